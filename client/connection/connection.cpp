@@ -1,0 +1,56 @@
+#include "client/connection/connection.h"
+
+#include <pthread.h>
+
+#include <csignal>
+
+#include "client/connection/transport.h"
+
+namespace teletensor::client {
+
+Connection::Connection(net::Link link, const ConnectionOptions& options)
+    : link_(std::move(link)), stream_(options.blocker), traffic_(std::make_shared<net::Traffic>()) {
+  std::promise<void> attached;
+  std::future<void> ready = attached.get_future();
+  thread_ = std::thread([this, attached = std::move(attached),
+                         limit = options.silence_limit]() mutable { carry(attached, limit); });
+  try {
+    options.blocker(
+        [&] { return ready.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready; });
+    ready.get();
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+Connection::~Connection() { close(); }
+
+void Connection::close() {
+  stream_.end(Error(ErrorKind::kSessionEnded, "the session with ", link_.endpoint,
+                    " was closed, and its tensors are gone; connect again"));
+  std::call_once(joined_, [this] { thread_.join(); });
+}
+
+Stats Connection::stats() const {
+  return {stream_.ops(), stream_.round_trips(), traffic_->sent_bytes, traffic_->received_bytes};
+}
+
+void Connection::carry(std::promise<void>& attached, std::chrono::milliseconds silence_limit) {
+  // The program's signals are for its own threads.
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+
+  std::optional<Transport> transport;
+  try {
+    devices_ = transport.emplace(stream_, link_.endpoint).attach(link_, traffic_);
+  } catch (...) {
+    attached.set_exception(std::current_exception());
+    return;
+  }
+  attached.set_value();
+  transport->carry(silence_limit);
+}
+
+}  // namespace teletensor::client

@@ -1,0 +1,60 @@
+// A session with a server: a Stream, and the thread that carries it over TLS. Any thread may use
+// it.
+#pragma once
+
+#include <chrono>
+#include <future>
+#include <thread>
+
+#include "client/connection/stream.h"
+#include "shared/backends/backend.h"
+#include "shared/net/link.h"
+
+namespace teletensor::net {
+struct Traffic;
+}
+
+namespace teletensor::client {
+
+struct ConnectionOptions {
+  // How long the server may be silent before calls that wait for it give up.
+  std::chrono::milliseconds silence_limit = std::chrono::seconds(10);
+  Blocker blocker = [](const std::function<bool()>& wait_briefly) {
+    while (!wait_briefly()) {
+    }
+  };
+};
+
+struct Stats {
+  std::uint64_t ops = 0;
+  std::uint64_t round_trips = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+};
+
+class Connection {
+ public:
+  // Blocks until the session is ready.
+  Connection(net::Link link, const ConnectionOptions& options);
+  ~Connection();
+
+  // Ends the session without waiting for queued work, in half a second at most.
+  void close();
+
+  Stream& stream() { return stream_; }
+  const net::Link& link() const { return link_; }
+  const std::vector<DeviceName>& devices() const { return devices_; }
+  Stats stats() const;
+
+ private:
+  void carry(std::promise<void>& attached, std::chrono::milliseconds silence_limit);
+
+  net::Link link_;
+  Stream stream_;
+  std::shared_ptr<net::Traffic> traffic_;
+  std::vector<DeviceName> devices_;
+  std::once_flag joined_;
+  std::thread thread_;
+};
+
+}  // namespace teletensor::client

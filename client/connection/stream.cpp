@@ -1,0 +1,376 @@
+#include "client/connection/stream.h"
+
+#include <chrono>
+#include <utility>
+
+#include "schema/teletensor.capnp.h"
+
+namespace teletensor::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kFullCodeBytes = std::size_t{16} << 10;
+// How far a program may run ahead of its server: far enough to hide any link's delay, near enough
+// that Ctrl-C doesn't leave hours of work queued.
+constexpr std::size_t kMaxQueuedOps = 32768;
+// Smaller than the schema allows, so that a chunk is still in the processor's cache at each step.
+constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES / 2;
+
+void check_call_size(const EncodedSignature& signature, std::string_view operands) {
+  if (std::max(signature.bytes.size(), operands.size()) <= kMaxCallBytes) return;
+  throw Error(ErrorKind::kValue, "an op's arguments take more than ", format_bytes(kMaxCallBytes),
+              " to describe; pass it fewer tensors at a time");
+}
+
+}  // namespace
+
+// One caller's wait for one or more receipts. Declare it before any lock: it takes the lock itself
+// when it goes.
+class Stream::Waiter {
+ public:
+  explicit Waiter(Stream& stream) : stream_(stream) {}
+  Waiter(const Waiter&) = delete;
+  Waiter& operator=(const Waiter&) = delete;
+
+  ~Waiter() {
+    std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
+    const Lock lock(stream_.mutex_);
+    reply_->abandoned = true;
+    if (reply_->failure && !stream_.unclaimed_failure_)
+      stream_.unclaimed_failure_ = reply_->failure;
+    auto& lenders = stream_.lenders_;
+    for (; !lenders.empty() && lenders.front().first <= stream_.last_acknowledged_;
+         lenders.pop_front()) {
+      owners.push_back(std::move(lenders.front().second));
+    }
+  }
+
+  // Sends the open batch, whose wait's details are already set.
+  void send(Batch::Wait wait) {
+    stream_.open_->wait = wait;
+    stream_.open_->reply = reply_;
+    ++reply_->missing_receipts;
+    stream_.seal();
+  }
+
+  bool failed() const { return reply_->failure.has_value(); }
+
+  std::vector<Result> finish(Lock& lock) {
+    ++stream_.round_trips_;
+    stream_.block_until(lock, [this] { return reply_->missing_receipts == 0; });
+    const std::optional<Error> own = std::exchange(reply_->failure, std::nullopt);
+    if (auto earlier = std::exchange(stream_.unclaimed_failure_, std::nullopt))
+      throw Error(*earlier);
+    if (own) throw Error(*own);
+    return std::move(reply_->results);
+  }
+
+ private:
+  Stream& stream_;
+  std::shared_ptr<Reply> reply_ = std::make_shared<Reply>();
+};
+
+template <class Condition>
+void Stream::block_until(Lock& lock, const Condition& condition) {
+  while (!condition()) {
+    if (ended_) throw Error(*ended_);
+    if (silence_) throw Error(*silence_);
+    lock.unlock();
+    blocker_([&] {
+      Lock waiting(mutex_);
+      return changed_.wait_for(waiting, 50ms, [&] { return condition() || ended_ || silence_; });
+    });
+    lock.lock();
+  }
+}
+
+Stream::Lock Stream::lock_with_credit() {
+  Lock lock(mutex_);
+  block_until(lock, [this] {
+    return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps;
+  });
+  return lock;
+}
+
+void Stream::appended() {
+  if (open_->code.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes) {
+    seal();
+  } else if (!std::exchange(ticking_, true)) {
+    wake_();
+  }
+}
+
+void Stream::seal() {
+  Batch& batch = *open_;
+  // Cap'n Proto sends external data in whole words.
+  batch.data.resize((batch.data.size() + 7) / 8 * 8);
+  batch.number = ++last_sealed_;
+  batch.cost_bytes = wire::BATCH_OVERHEAD_BYTES + batch.code.size() + batch.payload().size() +
+                     batch.ask.size() + batch.read_into.size();
+  queued_bytes_ += batch.cost_bytes;
+  queued_ops_ += batch.ops;
+  unacknowledged_.push_back(std::exchange(open_, std::make_unique<Batch>()));
+  wake_();
+}
+
+StorageId Stream::new_id() {
+  if (free_ids_.empty()) {
+    if (highest_id_ + 1 < kMaxStorages) return StorageId(++highest_id_);
+    throw Error(ErrorKind::kOutOfMemory, "a session can hold at most ", kMaxStorages - 1,
+                " tensors; free some");
+  }
+  const StorageId id = free_ids_.top();
+  free_ids_.pop();
+  return id;
+}
+
+void Stream::put_storage_instruction(Opcode opcode, StorageId id) {
+  open_->code.put_enum(opcode);
+  open_->code.put_enum(id);
+}
+
+StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
+  const Lock lock = lock_with_credit();
+  const StorageId id = new_id();
+  put_storage_instruction(Opcode::kAllocate, id);
+  open_->code.put_enum(device);
+  open_->code.put_uint(size_bytes);
+  appended();
+  return id;
+}
+
+void Stream::release(StorageId id) noexcept {
+  const Lock lock(mutex_);
+  if (ended_ || id == StorageId::kEmpty) return;
+  put_storage_instruction(Opcode::kFree, id);
+  free_ids_.push(id);
+  appended();
+}
+
+void Stream::revive(StorageId id) {
+  const Lock lock = lock_with_credit();
+  put_storage_instruction(Opcode::kRevive, id);
+  appended();
+}
+
+void Stream::abandon(StorageId id) noexcept {
+  const Lock lock(mutex_);
+  if (ended_) return;
+  put_storage_instruction(Opcode::kAbandon, id);
+  appended();
+}
+
+std::uint32_t Stream::define(EncodedSignature& signature) {
+  if (signature.table == table_) return signature.number;
+  if (defined_count_ == kMaxSignatures ||
+      defined_bytes_ + signature.bytes.size() > kMaxSignatureTableBytes) {
+    // Those still in use are sent again as they come up, which costs less than tracking their ages.
+    open_->code.put_enum(Opcode::kForget);
+    ++table_;
+    defined_count_ = 0;
+    defined_bytes_ = 0;
+  }
+  open_->code.put_enum(Opcode::kDefine);
+  open_->code.put_bytes(signature.bytes);
+  defined_bytes_ += signature.bytes.size();
+  signature.table = table_;
+  signature.number = defined_count_++;
+  return signature.number;
+}
+
+void Stream::run(EncodedSignature& signature, std::string_view operands,
+                 std::span<StorageId> outputs) {
+  check_call_size(signature, operands);
+  const Lock lock = lock_with_credit();
+  for (StorageId& id : outputs) id = new_id();
+  const std::uint32_t number = define(signature);
+  ByteWriter& code = open_->code;
+  code.put_uint(std::uint64_t(Opcode::kFirstSignature) + number);
+  code.put_raw(operands);
+  for (const StorageId id : outputs) code.put_enum(id);
+  ++open_->ops;
+  ++ops_;
+  appended();
+}
+
+std::vector<Result> Stream::ask(EncodedSignature& signature, std::string_view operands,
+                                std::span<StorageId> outputs) {
+  check_call_size(signature, operands);
+  bool sent = false;
+  try {
+    Waiter waiter(*this);
+    Lock lock = lock_with_credit();
+    for (StorageId& id : outputs) id = new_id();
+    ByteWriter instruction;
+    instruction.put_uint(define(signature));
+    instruction.put_raw(operands);
+    instruction.put_uint(outputs.size());
+    for (const StorageId id : outputs) instruction.put_enum(id);
+    open_->ask = instruction.view();
+    ++ops_;
+    waiter.send(Batch::Wait::kAsk);
+    sent = true;
+    return waiter.finish(lock);
+  } catch (...) {
+    if (sent) std::ranges::for_each(outputs, [this](StorageId id) { release(id); });
+    throw;
+  }
+}
+
+void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_view chunk,
+                        bool borrow) {
+  std::string copy;  // Made outside the lock if it is large enough to hold up other threads.
+  if (!borrow && chunk.size() == kChunkBytes) copy = chunk;
+  const Lock lock = lock_with_credit();
+  if (open_->data.size() + chunk.size() > kChunkBytes) seal();
+  put_storage_instruction(Opcode::kWrite, id);
+  open_->code.put_uint(offset_bytes);
+  open_->code.put_uint(chunk.size());
+  if (borrow) {
+    open_->borrowed = chunk;
+    seal();
+    return;
+  }
+  if (copy.empty()) {
+    open_->data += chunk;
+  } else {
+    open_->data = std::move(copy);
+  }
+  appended();
+}
+
+void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
+                    std::shared_ptr<void> owner) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
+  std::size_t done = 0;
+  try {
+    for (; done < bytes.size(); done += kChunkBytes) {
+      // A chunk with more than the credit behind it has been acknowledged by the time the last one
+      // is let through, so it can go straight from the caller's memory. Only the tail is copied.
+      const bool borrow = aligned && bytes.size() - done > wire::CREDIT_BYTES + (2 * kChunkBytes);
+      send_chunk(id, offset_bytes + done, bytes.substr(done, kChunkBytes), borrow);
+    }
+  } catch (...) {
+    if (done > 0) abandon(id);
+    const Lock lock(mutex_);
+    lenders_.emplace_back(last_sealed_, std::move(owner));
+    throw;
+  }
+}
+
+void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  Waiter waiter(*this);
+  for (std::size_t done = 0;;) {
+    Lock lock = lock_with_credit();
+    if (waiter.failed()) {
+      waiter.finish(lock);
+      return;
+    }
+    open_->read_storage = id;
+    open_->read_offset_bytes = offset_bytes + done;
+    open_->read_into = into.subspan(done, std::min(kChunkBytes, into.size() - done));
+    done += open_->read_into.size();
+    waiter.send(Batch::Wait::kRead);
+    if (done < into.size()) continue;
+    waiter.finish(lock);
+    return;
+  }
+}
+
+void Stream::synchronize() {
+  Waiter waiter(*this);
+  Lock lock = lock_with_credit();
+  waiter.send(Batch::Wait::kSynchronize);
+  waiter.finish(lock);
+}
+
+void Stream::flush() {
+  const Lock lock(mutex_);
+  if (!ended_ && open_->code.size() > 0) seal();
+}
+
+bool Stream::ended() const {
+  const Lock lock(mutex_);
+  return ended_.has_value();
+}
+
+void Stream::set_wake(std::function<void()> wake) {
+  const Lock lock(mutex_);
+  wake_ = std::move(wake);
+}
+
+std::vector<const Batch*> Stream::take_batches() {
+  const Lock lock(mutex_);
+  std::vector<const Batch*> taken;
+  while (!ended_ && sent_count_ < unacknowledged_.size() && sent_bytes_ < wire::CREDIT_BYTES) {
+    taken.push_back(unacknowledged_[sent_count_++].get());
+    sent_bytes_ += taken.back()->cost_bytes;
+  }
+  return taken;
+}
+
+bool Stream::needs_ticks() const {
+  const Lock lock(mutex_);
+  return ticking_;
+}
+
+bool Stream::tick() {
+  const Lock lock(mutex_);
+  ticking_ = !ended_ && open_->code.size() > 0;
+  // Behind a backlog the open batch may as well keep growing.
+  if (ticking_ && sent_count_ == unacknowledged_.size()) seal();
+  return ticking_;
+}
+
+void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
+  std::unique_ptr<Batch> batch;
+  {
+    const Lock lock(mutex_);
+    if (sent_count_ == 0 || number != last_acknowledged_ + 1) {
+      throw Error(ErrorKind::kProtocol, "the server answered out of order");
+    }
+    if (Reply* const reply = unacknowledged_.front()->reply.get()) {
+      const std::span<char> into = unacknowledged_.front()->read_into;
+      if (!receipt.failure && receipt.data.size() != into.size()) {
+        throw Error(ErrorKind::kProtocol, "the server sent the wrong number of bytes");
+      }
+      std::optional<Error>& failure = reply->abandoned ? unclaimed_failure_ : reply->failure;
+      if (!failure) failure = std::move(receipt.failure);
+      if (!reply->abandoned && !failure) std::ranges::copy(receipt.data, into.begin());
+      reply->results = std::move(receipt.results);
+      --reply->missing_receipts;
+    }
+    batch = std::move(unacknowledged_.front());
+    unacknowledged_.pop_front();
+    --sent_count_;
+    sent_bytes_ -= batch->cost_bytes;
+    queued_bytes_ -= batch->cost_bytes;
+    queued_ops_ -= batch->ops;
+    last_acknowledged_ = number;
+    silence_.reset();
+  }
+  changed_.notify_all();
+}
+
+void Stream::set_silence(std::optional<Error> silence) {
+  const Lock lock(mutex_);
+  silence_ = std::move(silence);
+  if (silence_) changed_.notify_all();
+}
+
+void Stream::end(const Error& why) {
+  const Lock lock(mutex_);
+  if (!ended_) ended_ = why;
+  wake_();
+  changed_.notify_all();
+}
+
+void Stream::drop_batches() {
+  const Lock lock(mutex_);
+  unacknowledged_.clear();
+  sent_count_ = 0;
+  last_acknowledged_ = last_sealed_;
+}
+
+}  // namespace teletensor::client

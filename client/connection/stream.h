@@ -1,0 +1,164 @@
+// A session as its client sees it: an ordered stream of instructions, cut into batches. Calls
+// return without a reply unless they say that they wait, though any but `release` may block for
+// credit. It does no I/O: a Transport takes its batches and brings back their receipts. Any thread
+// may call it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <queue>
+#include <span>
+
+#include "shared/ops/bytes.h"
+#include "shared/ops/signature.h"
+
+namespace teletensor::client {
+
+// How a caller blocks. It is given a function that waits for a moment and says whether the wait is
+// over, and calls that until it is. In between it may throw, which abandons the wait.
+using Blocker = std::function<void(const std::function<bool()>& wait_briefly)>;
+
+// An encoded signature, and where one stream has last defined it.
+struct EncodedSignature {
+  std::string bytes;
+  std::uint32_t number = 0;
+  std::uint64_t table = 0;
+};
+
+// What a waiting caller shares with the batches that it waits for.
+struct Reply {
+  std::size_t missing_receipts = 0;
+  bool abandoned = false;
+  std::optional<Error> failure;
+  std::vector<Result> results;
+};
+
+struct Batch {
+  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk };
+
+  std::string_view payload() const { return borrowed.empty() ? data : borrowed; }
+
+  std::uint64_t number = 0;
+  ByteWriter code;
+  std::string data;
+  std::string_view borrowed;  // In place of `data`, a chunk of the caller's own memory.
+  Wait wait = Wait::kNone;
+  StorageId read_storage{};
+  std::uint64_t read_offset_bytes = 0;
+  std::span<char> read_into;
+  std::string ask;
+  std::shared_ptr<Reply> reply;
+  std::size_t ops = 0;
+  std::uint64_t cost_bytes = 0;
+};
+
+struct Receipt {
+  std::optional<Error> failure;
+  std::string_view data;
+  std::vector<Result> results;
+};
+
+class Stream {
+ public:
+  explicit Stream(Blocker blocker) : blocker_(std::move(blocker)) {}
+
+  StorageId allocate(DeviceId device, std::uint64_t size_bytes);
+  void release(StorageId id) noexcept;
+
+  // Fills `outputs` with the ids of the op's new storages.
+  void run(EncodedSignature& signature, std::string_view operands, std::span<StorageId> outputs);
+
+  // Waits for the op's results. Its tensors take the ids put in `outputs`, in order, and the caller
+  // releases them all. If it throws there are none to release.
+  std::vector<Result> ask(EncodedSignature& signature, std::string_view operands,
+                          std::span<StorageId> outputs);
+
+  // Sends the bytes as they are during the call. If it is interrupted, the storage is poisoned and
+  // `owner` is kept for as long as chunks of that memory are on their way.
+  void upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
+              std::shared_ptr<void> owner);
+  // Clears poison, ahead of writes that will cover the whole storage.
+  void revive(StorageId id);
+  // Poisons a storage that has been only partly filled.
+  void abandon(StorageId id) noexcept;
+
+  // Waits. If it is interrupted, nothing more is written to `into`.
+  void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
+  // Waits.
+  void synchronize();
+
+  // Sends the open batch now rather than in a millisecond.
+  void flush();
+
+  bool ended() const;
+  std::uint64_t ops() const { return ops_; }
+  std::uint64_t round_trips() const { return round_trips_; }
+
+  // For the transport.
+
+  // `wake` is called, under the stream's lock, when there are batches to take or ticks are needed.
+  void set_wake(std::function<void()> wake);
+  // The batches that credit now allows. Each stays valid until it is acknowledged.
+  std::vector<const Batch*> take_batches();
+  bool needs_ticks() const;
+  // Closes the open batch. Returns whether there was one, and so whether to tick again.
+  bool tick();
+  void acknowledge(std::uint64_t number, Receipt receipt);
+  // While it is set, calls that block throw the error. The session may yet recover.
+  void set_silence(std::optional<Error> silence);
+  // From now on every call throws the first such error.
+  void end(const Error& why);
+  // Once nothing refers to the batches any more.
+  void drop_batches();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  class Waiter;
+
+  template <class Condition>
+  void block_until(Lock& lock, const Condition& condition);
+  Lock lock_with_credit();
+  StorageId new_id();
+  std::uint32_t define(EncodedSignature& signature);
+  void put_storage_instruction(Opcode opcode, StorageId id);
+  void appended();
+  void seal();
+  void send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_view chunk, bool borrow);
+
+  Blocker blocker_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::function<void()> wake_ = [] {};
+  bool ticking_ = false;
+  std::optional<Error> ended_;
+  std::optional<Error> silence_;
+  std::optional<Error> unclaimed_failure_;  // Reported to a wait that had been abandoned.
+
+  std::unique_ptr<Batch> open_ = std::make_unique<Batch>();
+  std::deque<std::unique_ptr<Batch>> unacknowledged_;
+  std::size_t sent_count_ = 0;  // The first so many of those have been taken.
+  std::uint64_t sent_bytes_ = 0;
+  std::uint64_t queued_bytes_ = 0;
+  std::size_t queued_ops_ = 0;
+  std::uint64_t last_sealed_ = 0;
+  std::uint64_t last_acknowledged_ = 0;
+  // The owners of interrupted uploads' memory, each with the last batch that may refer to it.
+  std::deque<std::pair<std::uint64_t, std::shared_ptr<void>>> lenders_;
+
+  // The lowest free id is used first, which keeps ids short and makes steps repeat exactly.
+  std::priority_queue<StorageId, std::vector<StorageId>, std::greater<>> free_ids_;
+  std::uint32_t highest_id_ = 0;
+
+  std::uint64_t table_ = 1;
+  std::uint32_t defined_count_ = 0;
+  std::size_t defined_bytes_ = 0;
+
+  std::atomic<std::uint64_t> ops_ = 0;
+  std::atomic<std::uint64_t> round_trips_ = 0;
+};
+
+}  // namespace teletensor::client

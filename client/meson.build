@@ -1,0 +1,15 @@
+connection = declare_dependency(
+  link_with: static_library(
+    'connection',
+    'connection/connection.cpp',
+    'connection/handshake.cpp',
+    'connection/stream.cpp',
+    'connection/transport.cpp',
+    dependencies: [net, schema],
+  ),
+  dependencies: [net, schema],
+)
+
+if have_torch
+  subdir('python/teletensor')
+endif

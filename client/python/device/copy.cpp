@@ -1,0 +1,166 @@
+#include "client/python/device/copy.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/empty_like.h>
+
+#include "client/python/device/devices.h"
+#include "client/python/device/forward.h"
+#include "client/python/device/python.h"
+#include "shared/backends/libtorch/types.h"
+
+namespace teletensor::device {
+namespace {
+
+using at::Tensor;
+
+// A copy that needs rearranging or converting is staged in pieces of at most this size.
+constexpr std::size_t kStagingBytes = std::size_t{16} << 20;
+
+const RemoteStorage& storage_of(const Tensor& tensor) { return remote_storage(tensor.storage()); }
+client::Stream& stream_of(const Tensor& tensor) { return storage_of(tensor).device->stream(); }
+std::uint64_t offset_bytes(const Tensor& tensor) {
+  return tensor.storage_offset() * tensor.itemsize();
+}
+
+// Whether one's bytes can be copied straight into the other's.
+bool same_bytes(const Tensor& one, const Tensor& other) {
+  for (std::int64_t axis = 0; axis < one.dim(); ++axis) {
+    if (one.size(axis) > 1 && one.stride(axis) != other.stride(axis)) return false;
+  }
+  return one.is_non_overlapping_and_dense() && one.scalar_type() == other.scalar_type() &&
+         one.is_conj() == other.is_conj() && one.is_neg() == other.is_neg();
+}
+
+void copy_on_server(const Tensor& to, const Tensor& from) {
+  static const Op kCopy("aten::copy_");
+  torch::jit::Stack stack = {to, from, false};
+  forward(kCopy, stack);
+}
+
+void send_bytes(const Tensor& to, const Tensor& from) {
+  if (to.is_cpu()) {
+    stream_of(from).download(storage_of(from).id, offset_bytes(from),
+                             {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()});
+  } else {
+    stream_of(to).upload(storage_of(to).id, offset_bytes(to),
+                         {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
+                         std::make_shared<c10::Storage>(from.storage()));
+  }
+}
+
+// A tensor beside `neighbour` whose bytes lie as those of the host's `pattern` do.
+Tensor remote_twin(const Tensor& pattern, const Tensor& neighbour) {
+  const Layout layout = libtorch::result_layout(pattern);
+  return libtorch::view_of(allocate_storage(*storage_of(neighbour).device, layout.extent_bytes()),
+                           layout);
+}
+
+// Either side may be the CPU. The values cross the wire in the narrower of the two dtypes.
+void copy_piece(const Tensor& to, const Tensor& from) {
+  const at::ScalarType dtype = (to.itemsize() < from.itemsize() ? to : from).scalar_type();
+  const Tensor& host = to.is_cpu() ? to : from;
+  const bool usable = host.is_cpu() && host.is_non_overlapping_and_dense() &&
+                      host.scalar_type() == dtype && !host.is_conj() && !host.is_neg();
+  const Tensor staged = usable ? host : at::empty_like(host, at::device(at::kCPU).dtype(dtype));
+
+  if (!from.is_privateuseone()) {
+    if (!usable) staged.copy_(from);
+  } else if (same_bytes(staged, from)) {
+    send_bytes(staged, from);
+  } else {
+    const Tensor twin = remote_twin(staged, from);
+    copy_on_server(twin, from);
+    send_bytes(staged, twin);
+  }
+
+  if (!to.is_privateuseone()) {
+    if (!usable) to.copy_(staged);
+  } else if (same_bytes(to, staged)) {
+    send_bytes(to, staged);
+  } else {
+    const Tensor twin = remote_twin(staged, to);
+    send_bytes(twin, staged);
+    copy_on_server(to, twin);
+  }
+}
+
+void copy_in_pieces(const Tensor& to, const Tensor& from) {
+  if ((to.is_cpu() || from.is_cpu()) && same_bytes(to, from)) {
+    send_bytes(to, from);
+  } else if (std::min(to.nbytes(), from.nbytes()) <= kStagingBytes) {
+    copy_piece(to, from);
+  } else {
+    // Halving the host's outermost axis keeps its pieces dense if it is.
+    const Tensor& host = to.is_cpu() ? to : from;
+    std::int64_t outer = -1;
+    for (std::int64_t axis = 0; axis < host.dim(); ++axis) {
+      if (host.size(axis) > 1 && (outer < 0 || host.stride(axis) > host.stride(outer)))
+        outer = axis;
+    }
+    const std::int64_t half = host.size(outer) / 2;
+    copy_in_pieces(to.slice(outer, 0, half), from.slice(outer, 0, half));
+    copy_in_pieces(to.slice(outer, half), from.slice(outer, half));
+  }
+}
+
+void copy_across_link(const Tensor& to, const Tensor& from) {
+  if (!to.is_privateuseone()) {
+    copy_in_pieces(to, from);
+    return;
+  }
+  const StorageId id = storage_of(to).id;
+  if (to.is_non_overlapping_and_dense() && to.nbytes() == to.storage().nbytes())
+    stream_of(to).revive(id);
+  const std::uint64_t ops_before = stream_of(to).ops();
+  try {
+    copy_in_pieces(to, from);
+  } catch (...) {
+    if (stream_of(to).ops() != ops_before) stream_of(to).abandon(id);
+    throw;
+  }
+}
+
+// Blocking and non-blocking copies are the same: an upload takes the values as they are during the
+// call and doesn't wait for the server, and a download always waits.
+Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      to.layout() == at::kStrided && from.layout() == at::kStrided && !to.is_quantized() &&
+          !from.is_quantized(),
+      "remote devices hold only dense tensors; use to_dense() or dequantize()");
+  TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (to.is_meta()) return to;
+  if (from._is_zerotensor()) return to.zero_();
+  at::assert_no_internal_overlap(to);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Tensor source = from.sizes() == to.sizes() ? from : from.expand(to.sizes());
+  if (to.numel() == 0) return to;
+  raising_in_python([&] {
+    if (to.is_privateuseone() && from.is_privateuseone() &&
+        storage_of(to).device->connection == storage_of(from).device->connection) {
+      copy_on_server(to, source);
+    } else if (from.numel() == to.numel()) {
+      copy_across_link(to, source);
+    } else {
+      to.copy_(from.to(to.device()));  // Broadcast after crossing.
+    }
+  });
+  return to;
+}
+
+at::Scalar item(const Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const Tensor value = at::detail::empty_cpu({}, self.scalar_type());
+  raising_in_python([&] { send_bytes(value, self); });
+  return at::native::_local_scalar_dense_cpu(value);
+}
+
+}  // namespace
+
+void register_copies(torch::Library& aten) {
+  aten.impl("copy_", TORCH_FN(copy));
+  aten.impl("_local_scalar_dense", TORCH_FN(item));
+}
+
+}  // namespace teletensor::device

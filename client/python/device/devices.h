@@ -1,0 +1,61 @@
+// The process's remote devices: which session stands behind each index, and their storages.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <atomic>
+#include <memory>
+
+#include "client/connection/connection.h"
+#include "client/python/device/plan_cache.h"
+
+namespace teletensor::device {
+
+inline constexpr c10::DeviceType kRemote = c10::DeviceType::PrivateUse1;
+
+// One device of one session. Its tensors keep it alive, so a later session that takes its index is
+// never confused with it.
+struct Device : std::enable_shared_from_this<Device> {
+  // Throws in a forked child, which must not touch its parent's session.
+  client::Stream& stream() const;
+  c10::Device torch_device() const { return {kRemote, index}; }
+  const DeviceName& name() const { return connection->devices()[std::size_t(id)]; }
+
+  std::shared_ptr<client::Connection> connection;
+  DeviceId id{};
+  c10::DeviceIndex index = 0;
+  std::atomic<std::int64_t> allocated_bytes = 0;
+  std::atomic<std::int64_t> peak_allocated_bytes = 0;
+  PlanCache plans;
+};
+
+// Returns the index of the server's first device. A link whose session is alive gives the same
+// devices again; one whose session has ended gets its old indices back.
+c10::DeviceIndex connect(const net::Link& link, std::chrono::milliseconds silence_limit);
+
+// Ends every session, as the process exits.
+void close_all();
+
+c10::DeviceIndex device_count();
+// A negative index stands for the thread's current device.
+std::shared_ptr<Device> device_at(c10::DeviceIndex index);
+c10::DeviceIndex& current_device();
+bool in_forked_child();
+
+// What stands behind a remote tensor's storage.
+struct RemoteStorage {
+  std::shared_ptr<Device> device;
+  StorageId id;
+  std::int64_t size_bytes;
+};
+
+const RemoteStorage& remote_storage(const c10::Storage& storage);
+
+// Takes ownership of a storage that exists on the server.
+c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes);
+c10::Storage allocate_storage(Device& device, std::size_t size_bytes);
+
+// Allocates on the current device.
+c10::Allocator& allocator();
+
+}  // namespace teletensor::device

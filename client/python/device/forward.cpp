@@ -1,0 +1,253 @@
+#include "client/python/device/forward.h"
+
+#include "client/python/device/encoded_call.h"
+#include "client/python/device/local_ops.h"
+#include "client/python/device/python.h"
+#include "client/python/device/shapes.h"
+#include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/libtorch/types.h"
+
+namespace teletensor::device {
+namespace {
+
+using Returns = c10::SmallVector<c10::IValue, 3>;
+using Ids = c10::SmallVector<StorageId, 8>;
+
+at::Tensor adopt_tensor(Device& device, StorageId id, const Layout& layout) {
+  return libtorch::view_of(adopt_storage(device, id, layout.extent_bytes()), layout);
+}
+
+// The op's returns, given a source of the new ones.
+template <class NextNew>
+Returns assemble_returns(const Op& op, Arguments arguments, const NextNew& next_new) {
+  Returns returns;
+  for (std::size_t i = 0; i < op.returned_parameters.size(); ++i) {
+    const std::optional<std::size_t>& parameter = op.returned_parameters[i];
+    returns.push_back(parameter ? arguments[*parameter]
+                                : next_new(op.handle.schema().returns()[i]));
+  }
+  return returns;
+}
+
+bool is_list(const c10::Argument& result) {
+  return result.type()->kind() == c10::TypeKind::ListType;
+}
+
+Returns run(const Op& op, Arguments arguments, Device& device, EncodedCall& call, Plan& plan) {
+  Ids ids(
+      std::ranges::count_if(plan.outputs, [](const auto& output) { return output.has_value(); }));
+  device.stream().run(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
+
+  const StorageId* id = ids.data();
+  auto output = plan.outputs.begin();
+  auto list_length = plan.list_lengths.begin();
+  const auto next_tensor = [&] {
+    const std::optional<Layout>& layout = *output++;
+    return layout ? adopt_tensor(device, *id++, *layout) : at::Tensor();
+  };
+  return assemble_returns(op, arguments, [&](const c10::Argument& result) -> c10::IValue {
+    if (!is_list(result)) return next_tensor();
+    c10::List<at::Tensor> list;
+    for (std::size_t left = *list_length++; left > 0; --left) list.push_back(next_tensor());
+    return list;
+  });
+}
+
+// No fewer than the tensors that the op can return.
+std::size_t most_outputs(const Op& op, Arguments arguments) {
+  std::size_t longest = kMaxRank;
+  std::size_t outs = 0;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isTensorList()) longest = std::max(longest, arguments[i].toListRef().size());
+    if (op.parameters[i].is_out) for_each_tensor(arguments[i], [&](const at::Tensor&) { ++outs; });
+  }
+  for (const c10::Argument& result : op.handle.schema().returns())
+    outs += is_list(result) ? longest : 1;
+  return outs;
+}
+
+// The results of an op that the server was asked about, as values.
+class Answer {
+ public:
+  Answer(Device& device, std::vector<Result> results, Ids ids)
+      : device_(device), results_(std::move(results)), ids_(std::move(ids)) {}
+  Answer(const Answer&) = delete;
+  Answer& operator=(const Answer&) = delete;
+  ~Answer() {
+    for (; next_id_ < ids_.size(); ++next_id_) device_.connection->stream().release(ids_[next_id_]);
+  }
+
+  c10::IValue next() {
+    return std::visit([this](const auto& result) { return this->value(result); },
+                      results_.at(next_result_++));
+  }
+
+  // A plan that predicts the results that have been taken.
+  Plan learnt;
+
+ private:
+  c10::IValue value(std::monostate /*absent*/) {
+    learnt.outputs.emplace_back();
+    return at::Tensor();
+  }
+
+  c10::IValue value(const Layout& layout) {
+    TORCH_CHECK(next_id_ < ids_.size(), "the server returned too many tensors");
+    learnt.outputs.emplace_back(layout);
+    return adopt_tensor(device_, ids_[next_id_++], layout);
+  }
+
+  c10::IValue value(ListOf header) {
+    learnt.list_lengths.push_back(header.length);
+    c10::List<at::Tensor> list;
+    while (list.size() < header.length) list.push_back(next().toTensor());
+    return list;
+  }
+
+  template <class Number>
+  c10::IValue value(Number number) {
+    return number;
+  }
+
+  Device& device_;
+  std::vector<Result> results_;
+  Ids ids_;
+  std::size_t next_result_ = 0;
+  std::size_t next_id_ = 0;
+};
+
+Returns ask(const Op& op, Arguments arguments, Device& device, std::string_view key, Plan& plan) {
+  EncodedCall call(op, arguments, device, /*fresh_outs=*/true);
+  Ids ids(most_outputs(op, arguments));
+  std::vector<Result> results =
+      device.stream().ask(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
+  Answer answer(device, std::move(results), std::move(ids));
+  Returns returns =
+      assemble_returns(op, arguments, [&](const c10::Argument&) { return answer.next(); });
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!op.parameters[i].is_out) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& out) {
+      const at::Tensor made = answer.next().toTensor();
+      if (out.sizes() != made.sizes()) resize_tensor(out, made.sizes(), made.strides());
+      out.copy_(made);
+    });
+  }
+  if (plan.route == Plan::Route::kAskOnce) {
+    answer.learnt.signature.bytes = call.writer().signature(answer.learnt.outputs);
+    device.plans.insert(key, std::make_shared<Plan>(std::move(answer.learnt)));
+  }
+  return returns;
+}
+
+std::shared_ptr<Plan> plan_for(const Op& op, Arguments arguments, Device& device,
+                               const EncodedCall& call) {
+  if (auto known = device.plans.find(call.key())) return known;
+  auto plan = std::make_shared<Plan>(infer(op, arguments, device));
+  plan->signature.bytes =
+      plan->route == Plan::Route::kRun
+          ? call.writer().signature(plan->outputs)
+          : EncodedCall(op, arguments, device, /*fresh_outs=*/true).writer().signature();
+  device.plans.insert(call.key(), plan);
+  return plan;
+}
+
+Returns dispatch(const Op& op, Arguments arguments, Device& device, bool resized = false) {
+  EncodedCall call(op, arguments, device, /*fresh_outs=*/false);
+  const std::shared_ptr<Plan> plan = plan_for(op, arguments, device, call);
+  if (plan->route != Plan::Route::kRun) return ask(op, arguments, device, call.key(), *plan);
+  if (plan->resizes.empty() || resized) return run(op, arguments, device, call, *plan);
+  const std::vector<at::Tensor> written = written_tensors(op, arguments);
+  for (const auto& [position, layout] : plan->resizes) {
+    resize_tensor(written[position], layout.sizes(), layout.strides());
+  }
+  return dispatch(op, arguments, device, /*resized=*/true);
+}
+
+void move_indices(const Op& op, Arguments arguments) {
+  if (!arguments[0].toTensor().is_privateuseone()) {
+    throw Error(ErrorKind::kRuntime,
+                "indices should be either on cpu or on the same device as the "
+                "indexed tensor (cpu); move them with .cpu()");
+  }
+  const c10::Device target = arguments[0].toTensor().device();
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!op.parameters[i].is_indices) continue;
+    c10::impl::GenericList moved(arguments[i].toList().elementType());
+    for (const c10::IValue& index : arguments[i].toListRef()) {
+      const bool on_cpu =
+          index.isTensor() && index.toTensor().defined() && index.toTensor().is_cpu();
+      moved.push_back(on_cpu ? index.toTensor().to(target) : index);
+    }
+    arguments[i] = moved;
+  }
+}
+
+// Describes its op on first use, which keeps `connect` quick.
+class ForwardingKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    std::call_once(described_, [&] { op_ = std::make_unique<Op>(handle); });
+    forward(*op_, *stack);
+  }
+
+ private:
+  std::once_flag described_;
+  std::unique_ptr<Op> op_;
+};
+
+// PyTorch prefers a composite kernel to a backend's fallback, so such ops are claimed by name. Sent
+// whole, an op is one instruction, runs the server's best kernel, and is poisoned as one.
+bool takes_whole(const c10::OperatorHandle& op) {
+  using c10::DispatchKey;
+  const c10::FunctionSchema& schema = op.schema();
+  if (!libtorch::is_allowed(schema.name()) ||
+      op.hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
+      op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+    return false;
+  }
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU)) return true;
+  if (!op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
+      !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
+    return false;
+  }
+  // The other composites only allocate and fill, or call another overload.
+  const auto& arguments = schema.arguments();
+  if (schema.name().starts_with("aten::_foreach_"))
+    return std::ranges::none_of(arguments, &c10::Argument::is_out);
+  return !schema.is_mutable() && !schema.argumentIndexWithName("pin_memory");
+}
+
+}  // namespace
+
+void forward(const Op& op, torch::jit::Stack& stack) {
+  const std::size_t first = stack.size() - op.parameters.size();
+  const Arguments arguments(stack.data() + first, op.parameters.size());
+  Returns returns = raising_in_python([&] {
+    if (op.has_indices) move_indices(op, arguments);
+    return dispatch(op, arguments, *device_of(arguments));
+  });
+  stack.resize(first);
+  for (c10::IValue& value : returns) stack.push_back(std::move(value));
+}
+
+void register_forwarded_ops(torch::Library& aten, torch::Library& fallback) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (op && takes_whole(*op)) {
+      aten.impl(concat(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForwardingKernel>()));
+    }
+  }
+  // The server has the last word on what it runs.
+  constexpr void (*kAskServer)(const c10::OperatorHandle&, torch::jit::Stack*) =
+      [](const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+        Op op(handle);
+        op.data_dependent = true;
+        forward(op, *stack);
+      };
+  fallback.fallback(torch::CppFunction::makeFromBoxedFunction<kAskServer>());
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,106 @@
+#include "client/python/device/generator.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <array>
+#include <cstring>
+
+#include "client/python/device/devices.h"
+
+namespace teletensor::device {
+namespace {
+
+// SplitMix64's finaliser: a bijection in which every input bit affects every output bit.
+std::uint64_t mix(std::uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
+}
+
+class RemoteGenerator final : public c10::GeneratorImpl {
+ public:
+  explicit RemoteGenerator(c10::DeviceIndex index)
+      : GeneratorImpl({kRemote, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  std::uint64_t next() { return mix(mix(state_.seed) + (++state_.draws * 0x9e3779b97f4a7c15)); }
+
+  void set_current_seed(std::uint64_t seed) override { state_ = {.seed = seed}; }
+  std::uint64_t current_seed() const override { return state_.seed; }
+  void set_offset(std::uint64_t offset) override { state_.draws = offset; }
+  std::uint64_t get_offset() const override { return state_.draws; }
+
+  std::uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state_.seed;
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    State state{.version = 0};
+    if (bytes.numel() == sizeof state) std::memcpy(&state, bytes.data(), sizeof state);
+    TORCH_CHECK(state.version == State().version,
+                "this is not the state of a remote generator; get one from get_state()");
+    state_ = state;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof state_);
+    return bytes.getIntrusivePtr();
+  }
+
+ private:
+  // Users keep this in their checkpoints, so it has a version.
+  struct State {
+    std::uint64_t version = 1;
+    std::uint64_t seed = c10::default_rng_seed_val;
+    std::uint64_t draws = 0;
+  };
+
+  GeneratorImpl* clone_impl() const override {
+    auto* const copy = new RemoteGenerator(device().index());
+    copy->state_ = state_;
+    return copy;
+  }
+
+  State state_;
+};
+
+const std::vector<at::Generator>& default_generators() {
+  static const auto* const shared = [] {
+    auto* generators = new std::vector<at::Generator>;
+    for (c10::DeviceIndex i = 0; i < std::numeric_limits<c10::DeviceIndex>::max(); ++i) {
+      generators->push_back(new_generator(i));
+    }
+    return generators;
+  }();
+  return *shared;
+}
+
+}  // namespace
+
+at::Generator new_generator(c10::DeviceIndex index) {
+  return at::make_generator<RemoteGenerator>(index < 0 ? current_device() : index);
+}
+
+const at::Generator& default_generator(c10::DeviceIndex index) {
+  return default_generators().at(index < 0 ? current_device() : index);
+}
+
+void seed_all(std::uint64_t seed) {
+  for (at::Generator generator : default_generators()) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
+std::uint64_t next_seed(const at::Generator& generator) {
+  TORCH_CHECK(generator.device().type() == kRemote,
+              "Expected a 'remote' device type for generator but found '",
+              generator.device().type(), "'; make one with torch.Generator(device)");
+  auto* const remote = generator.get<RemoteGenerator>();
+  const std::scoped_lock lock(remote->mutex_);
+  return remote->next();
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,163 @@
+// The extension module `teletensor._C`, and the device's other contacts with Python.
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+
+#include "client/python/device/devices.h"
+#include "client/python/device/generator.h"
+#include "client/python/device/python.h"
+#include "client/python/device/runtime.h"
+
+namespace py = pybind11;
+
+namespace teletensor::device {
+namespace {
+
+unsigned long main_thread = 0;
+
+// Carries the Python error that is set now through PyTorch's C++ frames. Needs the GIL.
+[[noreturn]] void throw_python_error() {
+  python_error error;
+  error.persist();
+  throw std::move(error);
+}
+
+void check_signals() {
+  using Clock = std::chrono::steady_clock;
+  static Clock::time_point next_check;
+  if (PyThread_get_thread_ident() != main_thread || Clock::now() < next_check) return;
+  next_check = Clock::now() + std::chrono::milliseconds(40);
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw_python_error();
+}
+
+const char* python_class(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kBadLink:
+      return "LinkError";
+    case ErrorKind::kSilence:
+      return "ServerSilentError";
+    case ErrorKind::kSessionEnded:
+    case ErrorKind::kProtocol:
+      return "SessionEndedError";
+    default:
+      return "ConnectError";
+  }
+}
+
+std::shared_ptr<Device> at(int index) {
+  return raising_in_python([&] {
+    if (index >= std::numeric_limits<c10::DeviceIndex>::max()) {
+      throw Error(ErrorKind::kValue, "there is no device remote:", index);
+    }
+    return device_at(static_cast<c10::DeviceIndex>(index));
+  });
+}
+
+int connect_to(const std::string& link, double silence_limit_s) {
+  const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(
+      std::chrono::duration<double>(silence_limit_s));
+  return raising_in_python([&] { return connect(net::Link::parse(link), limit); });
+}
+
+py::tuple stats(int index) {
+  const client::Stats now = at(index)->connection->stats();
+  return py::make_tuple(now.ops, now.round_trips, now.bytes_sent, now.bytes_received);
+}
+
+void synchronize(int index) {
+  raising_in_python([&] { at(index)->stream().synchronize(); });
+}
+
+}  // namespace
+
+void block_interruptibly(const std::function<bool()>& wait_briefly) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  // Also before the first wait, since a long transfer is a series of short waits.
+  check_signals();
+  while (!wait_briefly()) check_signals();
+}
+
+void raise_in_python(const Error& error) {
+  switch (error.kind()) {
+    case ErrorKind::kRuntime:
+      C10_THROW_ERROR(Error, error.what());
+    case ErrorKind::kIndex:
+      C10_THROW_ERROR(IndexError, error.what());
+    case ErrorKind::kValue:
+      C10_THROW_ERROR(ValueError, error.what());
+    case ErrorKind::kType:
+      C10_THROW_ERROR(TypeError, error.what());
+    case ErrorKind::kUnsupported:
+      C10_THROW_ERROR(NotImplementedError, error.what());
+    case ErrorKind::kOutOfMemory:
+      C10_THROW_ERROR(OutOfMemoryError, error.what());
+    case ErrorKind::kLinearAlgebra:
+      C10_THROW_ERROR(LinAlgError, error.what());
+    default:
+      const py::gil_scoped_acquire gil;
+      const py::object type =
+          py::module_::import("teletensor.errors").attr(python_class(error.kind()));
+      PyErr_SetString(type.ptr(), error.what());
+      throw_python_error();
+  }
+}
+
+bool dismiss_exception() {
+  const py::gil_scoped_acquire gil;
+  try {
+    throw;
+  } catch (const c10::Error& error) {
+    return dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr;
+  } catch (python_error& error) {
+    error.restore();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception&) {
+    return false;
+  }
+  if (PyErr_Occurred() == nullptr) return false;
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw_python_error();
+  const bool not_implemented = PyErr_ExceptionMatches(PyExc_NotImplementedError) != 0;
+  PyErr_Clear();
+  return not_implemented;
+}
+
+PYBIND11_MODULE(_C, module) {
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  // After the program's own exit handlers, which may still use their tensors.
+  Py_AtExit(close_all);
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  py::register_local_exception_translator(
+      [](std::exception_ptr thrown) { torch::translate_exception_to_python(thrown); });
+
+  module.def("install", install);
+  module.def("connect", connect_to);
+  module.def("stats", stats);
+  module.def("synchronize", synchronize);
+  module.def("device_count", [] { return int{device_count()}; });
+  module.def("current_device", [] { return int{current_device()}; });
+  module.def("set_device", [](int index) { current_device() = at(index)->index; });
+  module.def("device_name", [](int index) {
+    const std::shared_ptr<Device> device = at(index);
+    return concat(printable(device->name().kind), ":", device->name().index, " on ",
+                  device->connection->link().endpoint);
+  });
+  module.def("memory_allocated", [](int index) { return at(index)->allocated_bytes.load(); });
+  module.def("max_memory_allocated",
+             [](int index) { return at(index)->peak_allocated_bytes.load(); });
+  module.def("reset_peak_memory", [](int index) {
+    at(index)->peak_allocated_bytes = at(index)->allocated_bytes.load();
+  });
+  module.def("default_generator", [](int index) {
+    return py::reinterpret_steal<py::object>(
+        THPGenerator_Wrap(default_generator(at(index)->index)));
+  });
+  module.def("seed_all", seed_all);
+  module.def("in_forked_child", in_forked_child);
+}
+
+}  // namespace teletensor::device

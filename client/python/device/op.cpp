@@ -1,0 +1,83 @@
+#include "client/python/device/op.h"
+
+#include <algorithm>
+
+#include "shared/base/text.h"
+
+namespace teletensor::device {
+namespace {
+
+bool among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// The type without its optional or list.
+c10::TypeKind innermost(c10::TypePtr type) {
+  while (type->kind() == c10::TypeKind::OptionalType || type->kind() == c10::TypeKind::ListType) {
+    type = type->containedType(0);
+  }
+  return type->kind();
+}
+
+Parameter describe(std::string_view op, const c10::Argument& argument) {
+  Parameter parameter;
+  parameter.is_out = argument.is_out();
+  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
+    const bool overwrites =
+        argument.is_out() ||
+        among(op, {"copy_", "zero_", "fill_", "_foreach_zero_", "_foreach_copy_", "normal_",
+                   "uniform_", "random_", "bernoulli_", "exponential_"});
+    parameter.access = overwrites ? Access::kOverwrite : Access::kUpdate;
+  }
+  parameter.is_dtype = innermost(argument.real_type()) == c10::TypeKind::ScalarTypeType;
+  parameter.is_number = innermost(argument.type()) == c10::TypeKind::NumberType;
+  parameter.stays_on_host = among(argument.name(), {"scalars", "input_lengths", "target_lengths"});
+  parameter.is_indices = argument.name() == "indices" &&
+                         among(op, {"index", "index_put", "_index_put_impl", "_index_put_impl_"});
+  return parameter;
+}
+
+}  // namespace
+
+Op::Op(const char* name, const char* overload)
+    : Op(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)) {}
+
+Op::Op(const c10::OperatorHandle& dispatcher_op)
+    : handle(dispatcher_op), name(concat(dispatcher_op.operator_name())) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::string_view base =
+      std::string_view(schema.name()).substr(schema.name().find("::") + 2);
+  const auto& arguments = schema.arguments();
+  for (const c10::Argument& argument : arguments) parameters.push_back(describe(base, argument));
+  has_out = std::ranges::any_of(parameters, &Parameter::is_out);
+  has_indices = std::ranges::any_of(parameters, &Parameter::is_indices);
+
+  // Indexing is tagged because of boolean masks, which its shape function refuses by itself.
+  data_dependent = handle.hasTag(at::Tag::dynamic_output_shape) &&
+                   !among(name, {"aten::index.Tensor", "aten::repeat_interleave.Tensor"});
+  for (const c10::Argument& result : schema.returns()) {
+    auto& returned = returned_parameters.emplace_back();
+    if (innermost(result.type()) != c10::TypeKind::TensorType) data_dependent = true;
+    for (std::size_t i = 0; result.alias_info() != nullptr && i < arguments.size(); ++i) {
+      const c10::AliasInfo* const alias = arguments[i].alias_info();
+      if (alias != nullptr && alias->beforeSets() == result.alias_info()->beforeSets())
+        returned = i;
+    }
+  }
+  seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || name == "teletensor::attention";
+  numbers_set_shapes = among(base, {"arange", "range"});
+  device_dependent = base.find("batch_norm") != std::string_view::npos ||
+                     base.starts_with("native_group_norm") || base.starts_with("_embedding_bag") ||
+                     base.starts_with("log_sigmoid_forward");
+}
+
+std::vector<at::Tensor> written_tensors(const Op& op, Arguments arguments) {
+  std::vector<at::Tensor> tensors;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (op.parameters[i].access == Access::kRead) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  }
+  return tensors;
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,30 @@
+// The few things that the device needs from Python. Callers need not hold the GIL.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "shared/base/error.h"
+
+namespace teletensor::device {
+
+// A client::Blocker that releases the GIL, and answers Ctrl-C on the main thread.
+void block_interruptibly(const std::function<bool()>& wait_briefly);
+
+// Throws what PyTorch will show as the Python exception for that kind of error.
+[[noreturn]] void raise_in_python(const Error& error);
+
+template <class Action>
+auto raising_in_python(Action&& action) {
+  try {
+    return std::forward<Action>(action)();
+  } catch (const Error& error) {
+    raise_in_python(error);
+  }
+}
+
+// For use in a catch block. Clears the Python error behind the exception, if there is one, and says
+// whether it means "not implemented". Rethrows a KeyboardInterrupt or the like.
+bool dismiss_exception();
+
+}  // namespace teletensor::device

@@ -1,0 +1,108 @@
+#include "client/python/device/runtime.h"
+
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "client/python/device/attention.h"
+#include "client/python/device/copy.h"
+#include "client/python/device/devices.h"
+#include "client/python/device/forward.h"
+#include "client/python/device/generator.h"
+#include "client/python/device/local_ops.h"
+#include "client/python/device/python.h"
+
+namespace teletensor::device {
+namespace {
+
+// Autograd makes a thread for each device at the process's first backward pass, and asserts on a
+// device that appears later. So a thread that touches a remote device runs its own backward passes,
+// which also lets Ctrl-C reach them. Autograd asks for a node's stream before it queues the node.
+void keep_backward_on_this_thread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
+
+// A session has one stream, so every event is in order with all that follows it.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kRemote; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::Device getDevice() const override { return {kRemote, current_device()}; }
+  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) current_device() = device.index();
+  }
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    keep_backward_on_this_thread();
+    const c10::Device before = getDevice();
+    setDevice(device);
+    return before;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    keep_backward_on_this_thread();
+    return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return getStream(stream.device());
+  }
+  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {}
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
+
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    raising_in_python([&] { device_at(index)->stream().synchronize(); });
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return device_count() > 0; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return index < device_count(); }
+  c10::DeviceIndex deviceCount() const override { return device_count(); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return new_generator(index);
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return default_generator(index);
+  }
+
+  // Pinning does nothing for a network transfer.
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t size_bytes) const override {
+    resize_storage(storage, size_bytes);
+  }
+};
+
+}  // namespace
+
+void install() {
+  // These are never destroyed, since tensors may be used until the very end.
+  c10::impl::DeviceGuardImplRegistrar(kRemote, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(kRemote, &allocator());
+  const auto library = [](torch::Library::Kind kind, const char* name,
+                          std::optional<c10::DispatchKey> key) {
+    return new torch::Library(kind, name, key, __FILE__, __LINE__);
+  };
+  static auto* const aten = library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1);
+  static auto* const fallback = library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1);
+  static auto* const own = library(torch::Library::DEF, "teletensor", std::nullopt);
+  register_local_ops(*aten);
+  register_copies(*aten);
+  register_attention(*aten, *own);
+  register_forwarded_ops(*aten, *fallback);
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,126 @@
+#include "client/python/device/shapes.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "client/python/device/python.h"
+#include "shared/backends/libtorch/types.h"
+
+namespace teletensor::device {
+namespace {
+
+// `import torch` registers Python shape functions over ATen's C++ ones. The C++ ones are a hundred
+// times faster and are the very code that the real kernels run, but the dispatcher offers no way to
+// reach a kernel that has been overridden. An explicit instantiation may name private members, so
+// this reaches it, and stops compiling if a later PyTorch moves it.
+const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op);
+
+template <auto kDefinition, auto kKernels>
+struct DispatcherAccess {
+  friend const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op) {
+    const auto& kernels = (op.*kDefinition)->op.*kKernels;
+    const auto meta = kernels.find(c10::DispatchKey::Meta);
+    if (meta == kernels.end()) return nullptr;
+    const c10::impl::AnnotatedKernel& oldest = meta->second.back();
+    return oldest.debug.find(".cpp") != std::string::npos ? &oldest.kernel : nullptr;
+  }
+};
+template struct DispatcherAccess<&c10::OperatorHandle::operatorDef_,
+                                 &c10::impl::OperatorEntry::kernels_>;
+
+// Keeps the user's modes and autograd from seeing the meta tensors.
+class Unobserved {
+ public:
+  Unobserved() { at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~Unobserved() { at::impl::PythonTorchFunctionTLS::set_disabled_state(before_); }
+
+ private:
+  at::impl::TorchFunctionDisabledState before_ =
+      at::impl::PythonTorchFunctionTLS::get_disabled_state();
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+};
+
+c10::IValue to_meta(const c10::IValue& value) {
+  if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_privateuseone()) {
+    const at::Tensor& tensor = value.toTensor();
+    return at::Tensor(
+        at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+  }
+  if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& element : value.toListRef()) list.push_back(to_meta(element));
+    return list;
+  }
+  if (value.isDevice()) return c10::Device(at::kMeta);
+  return value.isGenerator() ? c10::IValue() : value;
+}
+
+void add_outputs(const c10::IValue& value, Plan& plan) {
+  if (value.isList()) {
+    plan.list_lengths.push_back(value.toListRef().size());
+    for (const c10::IValue& element : value.toListRef()) add_outputs(element, plan);
+  } else if (value.isTensor() && value.toTensor().defined()) {
+    plan.outputs.emplace_back(libtorch::result_layout(value.toTensor()));
+  } else {
+    plan.outputs.emplace_back();
+  }
+}
+
+Plan run_on_meta(const Op& op, Arguments arguments) {
+  const Unobserved unobserved;
+  torch::jit::Stack stack;
+  for (const c10::IValue& argument : arguments) stack.push_back(to_meta(argument));
+  const std::vector<at::Tensor> after = written_tensors(op, stack);
+  const c10::DispatchKeySet meta(c10::DispatchKey::Meta);
+  if (const c10::KernelFunction* const kernel = find_cpp_meta_kernel(op.handle)) {
+    kernel->callBoxed(op.handle, meta, &stack);
+  } else {
+    op.handle.redispatchBoxed(meta, &stack);
+  }
+
+  Plan plan;
+  const std::vector<at::Tensor> before = written_tensors(op, arguments);
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    if (before[i].sizes() != after[i].sizes())
+      plan.resizes.emplace_back(i, libtorch::result_layout(after[i]));
+  }
+  for (std::size_t i = 0; i < op.returned_parameters.size(); ++i) {
+    if (!op.returned_parameters[i]) add_outputs(stack.at(i), plan);
+  }
+  return plan;
+}
+
+// Where PyTorch's shape function describes the CUDA kernel, and the CPU's differs.
+void correct_for_cpu(const Op& op, Arguments arguments, Outputs& outputs) {
+  if (op.name != "aten::native_layer_norm") return;
+  // The saved mean and deviation take the parameters' dtype, or else the input's.
+  at::ScalarType saved = arguments[0].toTensor().scalar_type();
+  for (const c10::IValue& parameter : {arguments[3], arguments[2]}) {
+    for_each_tensor(parameter, [&](const at::Tensor& tensor) { saved = tensor.scalar_type(); });
+  }
+  for (auto& output : std::span(outputs).subspan(1)) {
+    if (output) output = Layout(libtorch::from_aten(saved), output->sizes(), output->strides());
+  }
+}
+
+}  // namespace
+
+Plan infer(const Op& op, Arguments arguments, const Device& device) {
+  if (op.data_dependent) return {.route = Plan::Route::kAsk};
+  if (op.device_dependent) return {.route = op.has_out ? Plan::Route::kAsk : Plan::Route::kAskOnce};
+  try {
+    Plan plan = run_on_meta(op, arguments);
+    if (device.name().kind == "cpu") correct_for_cpu(op, arguments, plan.outputs);
+    return plan;
+  } catch (const std::exception&) {
+    const bool no_shape_function = dismiss_exception();
+    const bool makes_nothing =
+        !op.has_out && std::ranges::all_of(op.returned_parameters, [](const auto& returned) {
+          return returned.has_value();
+        });
+    return {.route = no_shape_function && makes_nothing ? Plan::Route::kRun : Plan::Route::kAsk};
+  }
+}
+
+}  // namespace teletensor::device

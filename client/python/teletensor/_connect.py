@@ -1,0 +1,82 @@
+"""Starting sessions, and counting what they cost."""
+
+import dataclasses
+import os
+import threading
+
+import torch
+
+from teletensor import _C, _printing, remote
+from teletensor.errors import Error, LinkError
+
+_install_lock = threading.Lock()
+_installed = threading.Event()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """A session's totals so far. Subtract two to measure what lies between them."""
+
+    ops: int
+    """Ops sent to the server. Views, allocations and transfers are not ops."""
+    round_trips: int
+    """Times that the program waited for the server's answer."""
+    bytes_sent: int
+    """On the socket, TLS included."""
+    bytes_received: int
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(earlier), strict=True)
+        return Stats(*(now - then for now, then in pairs))
+
+
+def connect(link: str | None = None, *, timeout: float = 10.0) -> torch.device:
+    """Starts a session and returns the server's first device. Its others take the next indices.
+
+    `link` defaults to $TELETENSOR_SERVER. While a link's session is alive, connecting with it again
+    returns the same device. A call that waits for the server raises `ServerSilentError` once the
+    server has been silent for `timeout` seconds; a busy server is not silent.
+    """
+    if link is None:
+        link = os.environ.get("TELETENSOR_SERVER")
+    if link is None:
+        raise LinkError(
+            "no link was given; pass connect() the one that `teletensor serve` or "
+            "`teletensor invite` printed, or put it in TELETENSOR_SERVER"
+        )
+    if not isinstance(link, str):
+        raise TypeError(f"a link is a str, such as server.link, not a {type(link).__name__}")
+    if not timeout >= 2:
+        raise ValueError(
+            f"timeout is {timeout} s, but must be 2 or more: a server beats each second"
+        )
+    _check_device_slot()
+    index = _C.connect(link.encode(errors="replace"), min(timeout, 1e9))
+    _install()
+    return torch.device("remote", index)
+
+
+def stats(device: remote.DeviceLike = None) -> Stats:
+    """The totals of the device's session, which a server's devices share."""
+    return Stats(*_C.stats(remote.index_of(device)))
+
+
+def _check_device_slot() -> None:
+    holder = torch._C._get_privateuse1_backend_name()
+    if holder not in ("privateuseone", "remote"):
+        raise Error(
+            f"PyTorch has room for one custom device, and '{holder}' has taken it; "
+            "use teletensor in a process without that package"
+        )
+
+
+def _install() -> None:
+    with _install_lock:
+        if _installed.is_set():
+            return
+        torch.utils.rename_privateuse1_backend("remote")
+        _C.install()
+        _C.seed_all(torch.initial_seed())  # Honours a torch.manual_seed that came earlier.
+        torch.utils.generate_methods_for_privateuse1_backend()
+        _printing.install()
+        _installed.set()

@@ -1,0 +1,42 @@
+python_extension = python.extension_module(
+  '_C',
+  '../device/attention.cpp',
+  '../device/copy.cpp',
+  '../device/devices.cpp',
+  '../device/encoded_call.cpp',
+  '../device/forward.cpp',
+  '../device/generator.cpp',
+  '../device/local_ops.cpp',
+  '../device/module.cpp',
+  '../device/op.cpp',
+  '../device/runtime.cpp',
+  '../device/shapes.cpp',
+  link_args: '-ltorch_python',
+  dependencies: [connection, torch],
+  install: true,
+  install_rpath: torch_libdir,
+  subdir: 'teletensor',
+)
+
+# The copies make the build folder's package importable as it is.
+foreach source : [
+  '__init__.py',
+  '_C.pyi',
+  '_build.pyi',
+  '_connect.py',
+  '_local_server.py',
+  '_printing.py',
+  'errors.py',
+  'py.typed',
+  'remote.py',
+]
+  fs.copyfile(source)
+  python.install_sources(source, subdir: 'teletensor')
+endforeach
+
+configure_file(
+  input: '_build.py.in',
+  output: '_build.py',
+  configuration: {'VERSION': meson.project_version(), 'TORCH_VERSION': torch_version},
+  install_dir: python.get_install_dir() / 'teletensor',
+)

@@ -1,0 +1,36 @@
+# The one environment that builds, tests and lints teletensor. ./dev creates it.
+name: teletensor
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Build
+  - gxx=14
+  - meson>=1.3
+  - ninja
+  - ccache
+  - pkg-config
+  # Libraries
+  - capnproto>=1.1,<2
+  - libuv
+  - openssl>=3
+  - spdlog
+  - cli11
+  - nlohmann_json
+  - python=3.12
+  - pytorch-cpu=2.13
+  - pybind11
+  - numpy
+  - tqdm
+  # Tests, demo and benchmarks
+  - gtest
+  - pytest
+  - pytest-timeout
+  - psutil
+  - transformers=5
+  # Linters
+  - clang-format=22
+  - clang-tools=22
+  - clang-22  # the built-in headers that clang-tidy parses with
+  - ruff
+  - mypy

@@ -1,0 +1,42 @@
+project(
+  'teletensor',
+  'cpp',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.3',
+  default_options: [
+    'cpp_std=c++20',
+    'warning_level=2',
+    'optimization=2',
+    'debug=false',
+    'b_ndebug=true',
+  ],
+)
+
+fs = import('fs')
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  '-Wno-missing-field-initializers',
+  '-fvisibility=hidden',
+  '-fvisibility-inlines-hidden',
+  '-DTELETENSOR_VERSION="@0@"'.format(meson.project_version()),
+  language: 'cpp',
+)
+
+# Includes are spelled from the root of the checkout.
+root = declare_dependency(include_directories: '.', dependencies: dependency('threads'))
+capnp = dependency('capnp-rpc', version: ['>=1.1', '<2'], include_type: 'system')
+libuv = dependency('libuv', include_type: 'system')
+openssl = dependency('openssl', version: '>=3', include_type: 'system')
+plugin_dir = get_option('libdir') / 'teletensor'
+
+subdir('schema')
+subdir('shared')
+subdir('client')
+if host_machine.system() == 'linux'
+  subdir('server')
+  subdir('bench')
+  subdir('tests')
+endif
+
+summary({'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda}, bool_yn: true)

@@ -1,0 +1,260 @@
+@0xc5a1d0e7b3f29461;
+# The contract between a teletensor client and server. These comments are its specification.
+#
+# A client opens two TLS 1.3 connections to the one host and port in its link, each carrying
+# two-party Cap'n Proto RPC:
+#
+# 1. With no server name, it reaches the supervisor, whose key must match the link's pin. The
+#    bootstrap capability is a `Gate`, which trades the link's token for a `Ticket`.
+# 2. With the ticket's `serverName` as the TLS server name, it reaches the session's own worker,
+#    whose key must match the ticket's pin. The bootstrap capability is an `Entrance`.
+#
+# A pin is the SHA-256 of a key's DER SubjectPublicKeyInfo. A client sends nothing before it has
+# compared the pin.
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("teletensor::wire");
+
+struct VersionRange {
+  # The protocol versions that one side speaks, both ends included.
+  oldest @0 :UInt16;
+  newest @1 :UInt16;
+}
+
+const versions :VersionRange = (oldest = 1, newest = 1);
+
+interface Gate {
+  # The shape of `open` never changes, so that any two releases can tell each other their versions.
+
+  open @0 (versions :VersionRange, token :Data) -> (admission :Admission);
+  # Starts a session. May be called once per connection, within 5 seconds of connecting.
+}
+
+struct Admission {
+  versions @0 :VersionRange;
+  # The server's range. The session speaks the newest version that is in both ranges.
+
+  union {
+    ticket @1 :Ticket;
+    noCommonVersion @2 :Void;
+    unknownToken @3 :Void;
+    # The token was never issued, or was revoked.
+    unavailable @4 :Text;
+    # The token is good but no session can start now; says why.
+  }
+}
+
+struct Ticket {
+  serverName @0 :Text;
+  # Routes a connection to the session. It crosses in the clear, so it grants nothing.
+  secret @1 :Data;
+  pin @2 :Data;
+  # Of a key that the worker made for itself and that dies with it.
+}
+
+interface Entrance {
+  attach @0 (secret :Data, listener :Listener) -> (session :Session, devices :List(Device));
+  # Claims the session, within 30 seconds of the ticket's issue. The session ends when the
+  # connection closes, or after 15 minutes without a byte from the client.
+}
+
+struct Device {
+  # Batches name a device by its position in the list that `attach` returns.
+  kind @0 :Text;
+  # "cpu" or "cuda".
+  index @1 :UInt32;
+  # Among the server's devices of that kind.
+}
+
+interface Listener {
+  # The client's end of a session.
+
+  heartbeat @0 ();
+  # Called every second, whatever the devices are doing. Each side measures silence as time without
+  # any byte from the other, so neither a long op nor a slow transfer looks like a dead peer.
+
+  ended @1 (reason :Text);
+  # The server is about to close the connection.
+}
+
+const creditBytes :UInt32 = 33554432;
+const batchOverheadBytes :UInt32 = 1024;
+const chunkBytes :UInt32 = 1048576;
+const maxCodeBytes :UInt32 = 4194304;
+
+interface Session {
+  submit @0 (batch :Batch) -> (receipt :Receipt);
+  # Runs the batch after all earlier ones, and returns when it has run. The return is the batch's
+  # acknowledgement, and gives back its credit. Calls overlap: a client doesn't wait for one before
+  # making the next.
+  #
+  # A batch costs `batchOverheadBytes`, plus the sizes of its `code`, `data` and `ask`, plus the
+  # length of its `read`. A client submits only while its unacknowledged batches cost less than
+  # `creditBytes`, so a server never has to leave its socket unread.
+  #
+  # An op's failure never throws here: see `Receipt.failure`. A batch that is out of sequence, over
+  # a limit or undecodable ends the session.
+
+  close @1 ();
+  # Ends the session at once, dropping the batches that have not run.
+}
+
+struct Batch {
+  number @0 :UInt64;
+  # 1 for the first batch, then one more each time.
+
+  code @1 :Data;
+  # Instructions, back to back; at most `maxCodeBytes`. They are not structs because the usual op
+  # and the free of its result take about ten bytes, and a struct with one list takes 32.
+  #
+  # uint is LEB128, int is zigzag LEB128, f64 and u64 are 8 bytes little-endian, and bytes is a
+  # uint length followed by that many bytes. An instruction starts with a uint:
+  #
+  #   0 allocate   id device size   Creates a storage of `size` uninitialised bytes.
+  #   1 free       id
+  #   2 write      id offset length Takes the next `length` bytes of `data`.
+  #   3 revive     id               Clears poison, because what follows overwrites the whole storage.
+  #   4 abandon    id               Poisons a storage whose upload will not be finished.
+  #   5 define     bytes            Appends a signature to the table; the first is number 0.
+  #   6 forget                      Empties the table of signatures.
+  #   16+n run     operands         Runs signature n, which must declare its outputs.
+  #
+  # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
+  # of no bytes that always exists. The table holds at most 4,096 signatures and 8 MiB.
+  #
+  # A signature is everything about a call that stays the same from one step to the next:
+  #
+  #   signature = op:bytes device:uint defaultFloat:dtype seeded:uint count:uint argument* outputs
+  #   outputs   = 0                 Not declared: the op can only be run by `ask`.
+  #             | count+1 output*   The new tensors that the op returns, with lists flattened.
+  #   output    = 0 | 1 layout      0 is an absent tensor.
+  #   layout    = dtype rank:uint size:uint* stride:uint*      In elements; the rank is at most 64.
+  #   dtype     = uint              A `DType`.
+  #
+  #   argument                      Its operand
+  #    0 none
+  #    1 boolean  uint
+  #    2 integer  int
+  #    3 integers count:uint int*
+  #    4 text     bytes
+  #    5 dtype    dtype
+  #    6 device                     (stands for the signature's device)
+  #    7 list     count:uint argument*   Those of its elements. Lists don't nest.
+  #    8 tensor   flags:uint layout  uint 2*id, or uint 2*id+1 and a uint offset in elements
+  #    9 host     wrapped:uint layout    The bytes of a small contiguous tensor in host memory.
+  #   10 fresh    dtype             (an empty tensor for the op to resize and fill; it is an output,
+  #                                  counted after those that the op returns)
+  #   11 truth                      uint
+  #   12 whole                      int
+  #   13 real                       f64
+  #   14 complex                    f64 f64
+  #
+  # A tensor's flags are its access (0 read, 1 update, 2 overwrite), plus 4 if it is lazily
+  # conjugated, plus 8 if it is lazily negated. A wrapped host tensor is a number from the user's
+  # program, which takes less part in type promotion than a tensor does.
+  #
+  # A call's operands are those of its arguments in order, then a u64 seed if the signature is
+  # seeded, then a new storage id for each output that is not absent. Each output gets a storage of
+  # its own, laid out as declared: the server copies a result whose strides differ, and fails the op
+  # if its sizes or dtype do.
+
+  data @2 :Data;
+  # What the `write` instructions consume; at most `chunkBytes`.
+
+  wait :union {
+    # What a caller is waiting for, done after `code`.
+
+    none @3 :Void;
+
+    synchronize @4 :Void;
+    # Waits until the session's devices are idle.
+
+    read :group {
+      storage @5 :UInt32;
+      offset @6 :UInt64;
+      length @7 :UInt32;
+      # In bytes; at most `chunkBytes`.
+    }
+
+    ask @8 :Data;
+    # Runs an op whose results the client can't predict: a uint signature number, the operands of
+    # its arguments, its seed if any, then a uint count and that many new storage ids. The tensors
+    # in `Receipt.results` take those ids in order. The ids left over, or all of them on a failure,
+    # become empty storages, so the client frees each one whatever happens.
+  }
+}
+
+struct Receipt {
+  failure @0 :Failure;
+  # Set only if the batch has a `wait`, which is then not carried out.
+  #
+  # When an op fails, its outputs are poisoned. An op with a poisoned input is skipped: its outputs
+  # are poisoned too. A storage that a failed or skipped op would have updated keeps its bytes and
+  # is held, which counts as poisoned until the failure is reported; if it had never been written,
+  # it is poisoned for good. After an `outOfMemory` failure every written storage that is older than
+  # the failure is safe from updates too, so that half an optimizer step is never applied.
+  #
+  # The next wait reports the first failure, once, and releases what is held. Reading a poisoned
+  # storage always fails. Overwriting all of it cures it.
+
+  data @1 :Data;
+  # For `read`.
+
+  results @2 :List(Result);
+  # For `ask`: one for each thing that the op returns and that is not one of its arguments, then one
+  # for each `fresh` argument.
+}
+
+struct Failure {
+  kind @0 :Kind;
+  message @1 :Text;
+
+  enum Kind {
+    runtime @0;
+    index @1;
+    value @2;
+    type @3;
+    unsupported @4;
+    outOfMemory @5;
+    linearAlgebra @6;
+  }
+}
+
+struct Result {
+  union {
+    absent @0 :Void;
+    tensor @1 :Layout;
+    truth @2 :Bool;
+    whole @3 :Int64;
+    real @4 :Float64;
+    list @5 :UInt32;
+    # A list, whose elements are the next so many results.
+  }
+}
+
+struct Layout {
+  dtype @0 :DType;
+  sizes @1 :List(Int64);
+  strides @2 :List(Int64);
+}
+
+enum DType {
+  bool @0;
+  u8 @1;
+  u16 @2;
+  u32 @3;
+  u64 @4;
+  i8 @5;
+  i16 @6;
+  i32 @7;
+  i64 @8;
+  f16 @9;
+  bf16 @10;
+  f32 @11;
+  f64 @12;
+  c32 @13;
+  c64 @14;
+  c128 @15;
+  f8e4m3 @16;
+  f8e5m2 @17;
+}

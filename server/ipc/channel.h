@@ -1,0 +1,57 @@
+// Cap'n Proto messages between the processes of one server, one to a packet on a Unix socket. A
+// packet can carry a descriptor, which is how a client's socket reaches its worker.
+#pragma once
+
+#include <capnp/message.h>
+#include <capnp/serialize.h>
+
+#include <memory>
+
+#include "shared/net/socket.h"
+
+namespace teletensor::server {
+
+class Packet {
+ public:
+  Packet(kj::Array<capnp::word> words, Descriptor attached)
+      : words_(kj::mv(words)),
+        reader_(kj::heap<capnp::FlatArrayMessageReader>(words_)),
+        attached_(std::move(attached)) {}
+
+  template <class Message>
+  typename Message::Reader get() {
+    return reader_->getRoot<Message>();
+  }
+
+  Descriptor take_descriptor() { return std::move(attached_); }
+
+ private:
+  kj::Array<capnp::word> words_;
+  kj::Own<capnp::FlatArrayMessageReader> reader_;
+  Descriptor attached_;
+};
+
+class Channel {
+ public:
+  // `socket` is a connected SOCK_SEQPACKET socket.
+  Channel(net::EventLoop& loop, Descriptor socket) : socket_(loop, std::move(socket)) {}
+
+  // Sends the message that `fill` builds. It never waits: if the other end is gone, or so stuck
+  // that the kernel's queue is full, the message is dropped and the result is false.
+  template <class Message, class Fill>
+  bool send(Fill fill, int descriptor = -1) {
+    capnp::MallocMessageBuilder message;
+    fill(message.initRoot<Message>());
+    return send_words(capnp::messageToFlatArray(message), descriptor);
+  }
+
+  // Fails when the other end closes.
+  kj::Promise<Packet> receive();
+
+ private:
+  bool send_words(kj::ArrayPtr<const capnp::word> words, int descriptor);
+
+  net::Socket socket_;
+};
+
+}  // namespace teletensor::server

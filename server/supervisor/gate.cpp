@@ -1,0 +1,144 @@
+#include "server/supervisor/gate.h"
+
+#include <spdlog/spdlog.h>
+
+#include "schema/teletensor.capnp.h"
+#include "shared/base/error.h"
+#include "shared/net/client_hello.h"
+#include "shared/net/rpc_connection.h"
+
+namespace teletensor::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kHandshakeTime = 5s;
+constexpr auto kTicketTime = 130s;  // Long enough for a worker to start.
+constexpr std::size_t kMaxStrangers = 512;
+constexpr std::size_t kMaxVisitBytes = std::size_t{32} << 10;
+
+}  // namespace
+
+struct Gate::Visit {
+  std::string peer;
+  kj::Own<net::Socket> socket;
+  std::string hello;
+  bool asked = false;
+  bool admitted = false;
+  net::Bell evicted;
+  std::optional<net::RpcConnection> rpc;
+};
+
+class Gate::Server final : public wire::Gate::Server {
+ public:
+  Server(Gate& gate, Visit& visit) : gate_(gate), visit_(visit) {}
+
+ protected:
+  kj::Promise<void> open(OpenContext context) override {
+    if (std::exchange(visit_.asked, true)) return net::disconnected("one session per connection");
+    auto admission = context.getResults().initAdmission();
+    const wire::VersionRange::Reader ours = wire::VERSIONS;
+    const wire::VersionRange::Reader theirs = context.getParams().getVersions();
+    admission.setVersions(ours);
+    if (theirs.getOldest() > ours.getNewest() || theirs.getNewest() < ours.getOldest()) {
+      spdlog::warn("refused {}: it speaks protocol versions {} to {}", visit_.peer,
+                   theirs.getOldest(), theirs.getNewest());
+      admission.setNoCommonVersion();
+      return kj::READY_NOW;
+    }
+    try {
+      return admit(net::sha256(net::as_view(context.getParams().getToken())), admission);
+    } catch (const Error& error) {
+      spdlog::error("refused {}: {}", visit_.peer, error.what());
+      admission.setUnavailable("it has a fault, which its log describes");
+      return kj::READY_NOW;
+    }
+  }
+
+ private:
+  kj::Promise<void> admit(const std::string& token_hash, wire::Admission::Builder admission) {
+    const Records records = gate_.state_.read();
+    const User* const user = records.user_with(token_hash);
+    if (user == nullptr) {
+      spdlog::warn("refused {}: unknown or revoked token", visit_.peer);
+      admission.setUnknownToken();
+      return kj::READY_NOW;
+    }
+    visit_.admitted = true;
+    gate_.strangers_.remove(&visit_);
+    const std::uint64_t limit = user->memory_limit_bytes != 0 ? user->memory_limit_bytes
+                                                              : gate_.default_memory_limit_bytes_;
+    return gate_.sessions_
+        .open({.user = user->name, .token_hash = token_hash, .peer = visit_.peer}, limit)
+        .then(
+            [admission](const Ticket& ticket) mutable {
+              auto out = admission.initTicket();
+              out.setServerName(ticket.server_name);
+              out.setSecret(net::as_data(ticket.secret));
+              out.setPin(net::as_data(ticket.pin));
+            },
+            [admission](kj::Exception&& error) mutable {
+              admission.setUnavailable(error.getDescription());
+            });
+  }
+
+  Gate& gate_;
+  Visit& visit_;
+};
+
+Gate::Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
+           std::uint64_t default_memory_limit_bytes)
+    : loop_(loop),
+      state_(state),
+      sessions_(sessions),
+      default_memory_limit_bytes_(default_memory_limit_bytes),
+      tls_(state.key()) {}
+
+void Gate::accept(Descriptor socket, const net::Endpoint& peer) {
+  // The oldest makes way, so that idle sockets can't keep a real client out.
+  if (strangers_.size() == kMaxStrangers) {
+    strangers_.front()->evicted.ring();
+    strangers_.pop_front();
+  }
+  net::tune_tcp_socket(socket);
+  auto own = kj::heap<Visit>();
+  Visit& visit = *own;
+  visit.peer = concat(peer);
+  visit.socket = kj::heap<net::Socket>(loop_, std::move(socket));
+  strangers_.push_back(&visit);
+  auto deadline = loop_.after(kHandshakeTime).then([this, &visit] {
+    return loop_.after(visit.admitted ? kTicketTime : 0s);
+  });
+  tasks_.add(read_hello(visit)
+                 .exclusiveJoin(kj::mv(deadline))
+                 .exclusiveJoin(visit.evicted.next())
+                 .attach(kj::defer([this, &visit] { strangers_.remove(&visit); }), kj::mv(own)));
+}
+
+kj::Promise<void> Gate::read_hello(Visit& visit) {
+  const std::size_t missing = net::missing_hello_bytes(visit.hello);
+  if (missing == 0) return route(visit);
+  return visit.socket->readable().then([this, &visit, missing]() -> kj::Promise<void> {
+    std::string more(missing, '\0');
+    const ssize_t count = ::recv(visit.socket->number(), more.data(), more.size(), 0);
+    if (count == 0 || (count < 0 && !net::would_block(errno))) return kj::READY_NOW;
+    if (count > 0) visit.hello.append(more, 0, count);
+    return read_hello(visit);
+  });
+}
+
+kj::Promise<void> Gate::route(Visit& visit) {
+  if (WorkerProcess* const worker = sessions_.find(net::server_name_in(visit.hello))) {
+    worker->hand_over(*visit.socket, visit.hello);
+    return kj::READY_NOW;
+  }
+  auto stream = kj::heap<net::TlsStream>(kj::mv(visit.socket), tls_);
+  stream->limit_input(kMaxVisitBytes);
+  auto handshake = stream->accept(std::move(visit.hello));
+  return handshake.then([this, &visit, stream = kj::mv(stream)]() mutable {
+    return visit.rpc.emplace(kj::mv(stream), kMaxVisitBytes, kj::heap<Server>(*this, visit))
+        .closed();
+  });
+}
+
+}  // namespace teletensor::server

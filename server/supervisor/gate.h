@@ -1,0 +1,36 @@
+// What happens to a connection that reaches the server's port. One that names a session is handed
+// to that session's worker. Any other is served the schema's `Gate`.
+#pragma once
+
+#include <list>
+
+#include "server/supervisor/sessions.h"
+#include "shared/net/tls_stream.h"
+
+namespace teletensor::server {
+
+class Gate {
+ public:
+  Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
+       std::uint64_t default_memory_limit_bytes);
+
+  void accept(Descriptor socket, const net::Endpoint& peer);
+
+ private:
+  struct Visit;
+  class Server;
+
+  kj::Promise<void> read_hello(Visit& visit);
+  kj::Promise<void> route(Visit& visit);
+
+  net::EventLoop& loop_;
+  const StateFolder& state_;
+  Sessions& sessions_;
+  std::uint64_t default_memory_limit_bytes_;
+  net::TlsContext tls_;
+  // The visits that have not shown a good token, oldest first.
+  std::list<Visit*> strangers_;
+  net::Tasks tasks_;
+};
+
+}  // namespace teletensor::server

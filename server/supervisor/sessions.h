@@ -1,0 +1,60 @@
+// The server's workers: one spare that is loaded ahead of need, and one for each session.
+#pragma once
+
+#include <chrono>
+#include <list>
+
+#include "server/supervisor/state_folder.h"
+#include "server/supervisor/worker_process.h"
+
+namespace teletensor::server {
+
+inline constexpr std::size_t kMaxSessions = 64;
+
+struct SessionRecord {
+  std::string id;  // Empty while the worker is the spare.
+  std::string user;
+  std::string token_hash;
+  std::string peer;
+  std::chrono::steady_clock::time_point started;
+  std::unique_ptr<WorkerProcess> worker;
+};
+
+struct Ticket {
+  std::string server_name;
+  std::string secret;
+  std::string pin;
+};
+
+class Sessions {
+ public:
+  Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments);
+
+  // Waits for the first worker, and returns the names of its devices.
+  std::vector<std::string> warm_up();
+
+  // `request` has everything but the id, the time and the worker. Fails with the reason if no
+  // session can start.
+  kj::Promise<Ticket> open(SessionRecord request, std::uint64_t memory_limit_bytes);
+
+  // The worker that a TLS server name leads to, or null.
+  WorkerProcess* find(std::string_view server_name);
+
+  void end_revoked(const Records& records);
+  // Resolves when every worker is gone.
+  kj::Promise<void> end_all(const std::string& reason);
+
+  const std::list<SessionRecord>& all() const { return records_; }
+
+ private:
+  SessionRecord& spare();
+
+  net::EventLoop& loop_;
+  std::vector<std::string> worker_arguments_;
+  std::list<SessionRecord> records_;
+  bool closing_ = false;
+  net::Bell emptied_;
+  net::Tasks tasks_;
+};
+
+}  // namespace teletensor::server

@@ -1,0 +1,260 @@
+#include "server/supervisor/state_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "shared/base/error.h"
+#include "shared/net/link.h"
+
+namespace teletensor::server {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kKeyFile = "server.key";
+constexpr const char* kRecordsFile = "state.json";
+constexpr const char* kOperatorSocket = "operator.sock";
+
+Error cannot(std::string_view action, const fs::path& path) {
+  const std::string reason = describe_errno(errno);
+  return Error(ErrorKind::kRuntime, "can't ", action, " ", printable(path.native()), ": ", reason,
+               "; check its permissions and free space, or choose another folder with --state");
+}
+
+Error damaged(const fs::path& path, std::string_view why) {
+  return Error(ErrorKind::kValue, printable(path.native()), " is damaged: ", printable(why),
+               "; restore it from a backup, or delete it and invite every user again");
+}
+
+Records parse_records(const json& file) {
+  Records records;
+  if (file.contains("address")) {
+    records.address = net::Endpoint::parse(file.at("address").get<std::string>());
+  }
+  for (const json& entry : file.at("users").get<std::vector<json>>()) {
+    User& user = records.users.emplace_back();
+    user.name = entry.at("name");
+    user.memory_limit_bytes = entry.at("memory_limit_bytes");
+    for (const std::string& hex : entry.at("token_sha256").get<std::vector<std::string>>()) {
+      const auto hash = from_hex(hex);
+      if (!hash) throw Error(ErrorKind::kValue, "a token's hash is not hexadecimal");
+      user.token_hashes.push_back(*hash);
+    }
+  }
+  return records;
+}
+
+json to_json(const Records& records) {
+  json file = {{"version", kFormatVersion}, {"users", json::array()}};
+  if (records.address) file["address"] = concat(*records.address);
+  for (const User& user : records.users) {
+    json hashes = json::array();
+    for (const std::string& hash : user.token_hashes) hashes.push_back(to_hex(hash));
+    file["users"].push_back({{"name", user.name},
+                             {"memory_limit_bytes", user.memory_limit_bytes},
+                             {"token_sha256", hashes}});
+  }
+  return file;
+}
+
+// Binds or connects. The address goes through a descriptor of the folder, because a socket's path
+// may be only 107 bytes long.
+Descriptor operator_socket(const fs::path& folder, int (*attach)(int, const sockaddr*, socklen_t)) {
+  const Descriptor directory(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!directory) return {};
+  Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  concat("/proc/self/fd/", directory.get(), "/", kOperatorSocket)
+      .copy(address.sun_path, sizeof address.sun_path - 1);
+  if (attach(socket.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) return {};
+  return socket;
+}
+
+}  // namespace
+
+const User* Records::user_with(std::string_view token_hash) const {
+  const User* found = nullptr;
+  for (const User& user : users) {
+    for (const std::string& hash : user.token_hashes) {
+      if (net::secrets_equal(hash, token_hash)) found = &user;
+    }
+  }
+  return found;
+}
+
+std::string parse_user_name(std::string_view text) {
+  std::string name = lowercase(strip_pasted(text));
+  const auto allowed = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("._-@").find(char(c)) != std::string_view::npos;
+  };
+  if (name.empty() || name.size() > 64 || name.starts_with('-') ||
+      !std::ranges::all_of(name, allowed)) {
+    // Not quoted, since it may be a link that was pasted by mistake.
+    throw Error(ErrorKind::kValue,
+                "a user's name must be 1 to 64 ASCII letters, digits or . _ - @, such as ana");
+  }
+  return name;
+}
+
+fs::path StateFolder::default_path() {
+  const char* const state = std::getenv("XDG_STATE_HOME");
+  if (state != nullptr && fs::path(state).is_absolute()) return fs::path(state) / "teletensor";
+  const char* const home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') {
+    throw Error(ErrorKind::kValue, "HOME is not set; name the state folder with --state");
+  }
+  return fs::path(home) / ".local/state/teletensor";
+}
+
+StateFolder::StateFolder(const fs::path& path) : path_(fs::absolute(path)) {}
+
+Descriptor StateFolder::open_lock(const char* name) const {
+  std::error_code error;
+  if (fs::create_directories(path_, error)) fs::permissions(path_, fs::perms::owner_all, error);
+  if (error) {
+    errno = error.value();
+    throw cannot("create", path_);
+  }
+  Descriptor lock(open((path_ / name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  if (!lock) throw cannot("write in", path_);
+  return lock;
+}
+
+Descriptor StateFolder::lock_for_writing() const {
+  using namespace std::chrono_literals;
+  Descriptor lock = open_lock("write.lock");
+  const auto deadline = std::chrono::steady_clock::now() + 5s;
+  while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) throw cannot("lock", path_);
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error(ErrorKind::kRuntime, "another teletensor command has been writing to ",
+                  printable(path_.native()), " for 5 s; end it and try again");
+    }
+    std::this_thread::sleep_for(10ms);
+  }
+  return lock;
+}
+
+Descriptor StateFolder::claim() const {
+  Descriptor lock = open_lock("serve.lock");
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  if (errno != EWOULDBLOCK) throw cannot("lock", path_);
+  throw Error(ErrorKind::kRuntime, "another server is already using the state folder ",
+              printable(path_.native()), "; stop it, or give this one its own with --state");
+}
+
+std::optional<std::string> StateFolder::read_file(const char* name) const {
+  std::ifstream file(path_ / name, std::ios::binary);
+  if (!file && errno == ENOENT) return std::nullopt;
+  if (!file) throw cannot("read", path_ / name);
+  return concat(file.rdbuf());
+}
+
+void StateFolder::replace_file(const char* name, std::string_view content) const {
+  const fs::path draft = path_ / concat(name, ".new");
+  unlink(draft.c_str());
+  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!file) throw cannot("write", draft);
+  while (!content.empty()) {
+    const ssize_t written = write(file.get(), content.data(), content.size());
+    if (written < 0) throw cannot("write", draft);
+    content.remove_prefix(written);
+  }
+  if (fsync(file.get()) != 0 || rename(draft.c_str(), (path_ / name).c_str()) != 0) {
+    throw cannot("write", path_ / name);
+  }
+  fsync(Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+}
+
+net::PrivateKey StateFolder::key() const {
+  const Descriptor lock = lock_for_writing();
+  if (const auto pem = read_file(kKeyFile)) {
+    try {
+      return net::PrivateKey::from_pem(*pem);
+    } catch (const Error& error) {
+      throw damaged(path_ / kKeyFile, error.what());
+    }
+  }
+  net::PrivateKey key = net::PrivateKey::generate();
+  replace_file(kKeyFile, key.to_pem());
+  return key;
+}
+
+Records StateFolder::read() const {
+  const auto text = read_file(kRecordsFile);
+  if (!text) return {};
+  int version = 0;
+  try {
+    const json file = json::parse(*text);
+    version = file.at("version");
+    if (version == kFormatVersion) return parse_records(file);
+  } catch (const std::exception& error) {
+    throw damaged(path_ / kRecordsFile, error.what());
+  }
+  throw Error(ErrorKind::kVersion, printable((path_ / kRecordsFile).native()),
+              " has format version ", version, ", but this teletensor reads version ",
+              kFormatVersion, "; upgrade it");
+}
+
+void StateFolder::update(const std::function<void(Records&)>& change) const {
+  const Descriptor lock = lock_for_writing();
+  Records records = read();
+  change(records);
+  replace_file(kRecordsFile, to_json(records).dump(2) + "\n");
+}
+
+std::string StateFolder::invite(const std::string& name,
+                                std::optional<std::uint64_t> memory_limit_bytes) const {
+  std::string token = net::random_bytes(net::kTokenBytes);
+  update([&](Records& records) {
+    auto user = std::ranges::find(records.users, name, &User::name);
+    if (user == records.users.end()) user = records.users.insert(user, User{name});
+    user->token_hashes.push_back(net::sha256(token));
+    if (memory_limit_bytes) user->memory_limit_bytes = *memory_limit_bytes;
+  });
+  return token;
+}
+
+void StateFolder::revoke(const std::string& name) const {
+  const auto remove = [&](Records& records) {
+    if (std::erase_if(records.users, [&](const User& user) { return user.name == name; }) > 0)
+      return;
+    throw Error(ErrorKind::kValue, "there is no user ", name, " in ", printable(path_.native()),
+                "; `teletensor status` lists the users");
+  };
+  // Tried on a copy first, so that a mistyped --state doesn't create a folder.
+  Records copy = read();
+  remove(copy);
+  update(remove);
+}
+
+Descriptor StateFolder::listen_for_operator() const {
+  unlink((path_ / kOperatorSocket).c_str());
+  Descriptor socket = operator_socket(path_, bind);
+  if (!socket || chmod((path_ / kOperatorSocket).c_str(), 0600) != 0 ||
+      listen(socket.get(), 16) != 0) {
+    throw cannot("listen on", path_ / kOperatorSocket);
+  }
+  return socket;
+}
+
+Descriptor StateFolder::connect_as_operator() const {
+  Descriptor socket = operator_socket(path_, connect);
+  if (!socket && errno != ENOENT && errno != ECONNREFUSED) {
+    throw cannot("connect to", path_ / kOperatorSocket);
+  }
+  return socket;
+}
+
+}  // namespace teletensor::server

@@ -1,0 +1,58 @@
+// The supervisor's handle on one worker process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/ipc/channel.h"
+
+namespace teletensor::server {
+
+class WorkerProcess {
+ public:
+  // Starts this same program with `arguments`. Destroying the handle kills the process.
+  WorkerProcess(net::EventLoop& loop, std::vector<std::string> arguments);
+  ~WorkerProcess();
+
+  // Resolves when the backend is loaded; fails with the reason if it never will be.
+  kj::Promise<void> ready() { return ready_.addBranch(); }
+  // Resolves when the process is gone, with why, for the log.
+  kj::Promise<std::string> exited();
+
+  void start(std::string_view secret, std::uint64_t memory_limit_bytes);
+  void hand_over(const net::Socket& socket, std::string_view already_read);
+  // Has the worker tell its client why and exit, and kills it if it hasn't within a second.
+  void end(const std::string& reason);
+  void kill();
+
+  int pid() const { return process_->pid; }
+  const std::string& pin() const { return pin_; }
+  const std::vector<std::string>& devices() const { return devices_; }
+  std::uint64_t ops() const { return ops_; }
+  std::uint64_t memory_bytes() const { return memory_bytes_; }
+
+ private:
+  kj::Promise<void> listen();
+  std::string describe_exit() const;
+
+  net::EventLoop& loop_;
+  kj::Own<Channel> channel_;
+  net::OwnHandle<uv_process_t> process_;
+  bool running_ = true;
+  std::int64_t exit_status_ = 0;
+  int exit_signal_ = 0;
+  net::Bell reaped_;
+
+  std::string pin_;
+  std::vector<std::string> devices_;
+  std::uint64_t ops_ = 0;
+  std::uint64_t memory_bytes_ = 0;
+  std::string reason_;
+
+  kj::Own<kj::PromiseFulfiller<void>> became_ready_;
+  kj::ForkedPromise<void> ready_ = nullptr;
+  kj::ForkedPromise<void> gone_ = nullptr;
+  net::Tasks tasks_;
+};
+
+}  // namespace teletensor::server

@@ -1,0 +1,318 @@
+#include "server/worker/interpreter.h"
+
+#include <limits>
+#include <new>
+
+namespace teletensor::server {
+namespace {
+
+constexpr std::uint64_t kMaxSizeBytes = std::numeric_limits<std::int64_t>::max();
+
+StorageId decode_id(ByteReader& code) {
+  return StorageId(code.get_below(kMaxStorages, "storage id"));
+}
+
+void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t length) {
+  if (offset <= storage.size_bytes && length <= storage.size_bytes - offset) return;
+  throw Error(ErrorKind::kValue, length, " bytes at offset ", offset, " lie outside a storage of ",
+              storage.size_bytes, " bytes");
+}
+
+// Whatever is being thrown, as an Error.
+Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return Error(ErrorKind::kOutOfMemory, "out of memory on the server; use smaller tensors");
+  } catch (const std::exception& error) {
+    return Error(ErrorKind::kRuntime, error.what());
+  }
+}
+
+std::uint64_t output_bytes(const Signature& signature) {
+  std::uint64_t total = 0;
+  for (const auto& output : signature.outputs) {
+    if (output) total = std::min(total + output->extent_bytes(), kMaxSizeBytes);
+  }
+  return total;
+}
+
+}  // namespace
+
+Interpreter::Interpreter(Backend& backend, std::uint64_t memory_limit_bytes)
+    : backend_(backend),
+      device_count_(backend.devices().size()),
+      storages_(device_count_, memory_limit_bytes) {}
+
+template <class Action>
+Cause Interpreter::attempt(const Action& action) {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception&) {
+    const Error error = current_error();
+    if (error.kind() == ErrorKind::kProtocol) throw;
+    return failures_.fail(error);
+  }
+}
+
+void Interpreter::execute(std::string_view code, std::string_view data) {
+  ByteReader instructions(code);
+  ByteReader payload(data);
+  while (!instructions.done()) step(instructions.get_uint(), instructions, payload);
+}
+
+void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data) {
+  if (opcode >= std::uint64_t(Opcode::kFirstSignature)) {
+    run(definition(opcode - std::uint64_t(Opcode::kFirstSignature)), code);
+    return;
+  }
+  switch (Opcode(opcode)) {
+    case Opcode::kAllocate: {
+      const StorageId id = decode_id(code);
+      const auto device = DeviceId(code.get_below(device_count_, "device"));
+      allocate(id, device, code.get_below(kMaxSizeBytes, "size"));
+      return;
+    }
+    case Opcode::kFree:
+      attempt([&] { storages_.free(decode_id(code)); });
+      return;
+    case Opcode::kWrite: {
+      const StorageId id = decode_id(code);
+      const std::uint64_t offset = code.get_uint();
+      write(id, offset, data.get_raw(code.get_uint()));
+      return;
+    }
+    case Opcode::kRevive:
+      attempt([&] { revive(storages_.at(decode_id(code))); });
+      return;
+    case Opcode::kAbandon:
+      attempt([&] {
+        Storage& storage = storages_.at(decode_id(code));
+        if (storage.size_bytes == 0) return;
+        storage.poison = std::make_shared<Error>(ErrorKind::kRuntime,
+                                                 "its upload was interrupted; copy it again");
+      });
+      return;
+    case Opcode::kDefine:
+      define(code.get_bytes());
+      return;
+    case Opcode::kForget:
+      definitions_.clear();
+      definition_bytes_ = 0;
+      return;
+    default:
+      throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
+  }
+}
+
+Storage& Interpreter::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+  Storage& storage = storages_.create(id, device, size_bytes);
+  failures_.note_birth(storage);
+  return storage;
+}
+
+void Interpreter::provide_memory(Storage& storage) {
+  if (storage.buffer || storage.size_bytes == 0) return;
+  storages_.require_room(storage.device, storage.size_bytes);
+  storages_.give_memory(storage, backend_.allocate(storage.device, storage.size_bytes));
+}
+
+void Interpreter::allocate(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+  Storage& storage = create(id, device, size_bytes);
+  storage.poison = attempt([&] { provide_memory(storage); });
+}
+
+void Interpreter::revive(Storage& storage) {
+  if (failures_.blocks_writing(storage)) return;
+  provide_memory(storage);
+  storage.poison = nullptr;
+  storage.held_in_incident = 0;
+}
+
+void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_view bytes) {
+  attempt([&] {
+    Storage& storage = storages_.at(id);
+    check_range(storage, offset_bytes, bytes.size());
+    Cause cause = failures_.blocks_reading(storage);
+    if (!cause) cause = failures_.blocks_writing(storage);
+    if (cause) {
+      failures_.skip_update(storage, cause);
+    } else if (!bytes.empty()) {
+      backend_.write(*storage.buffer, offset_bytes, bytes);
+      storage.written = true;
+    }
+  });
+}
+
+void Interpreter::define(std::string_view bytes) {
+  definition_bytes_ += bytes.size();
+  if (definitions_.size() == kMaxSignatures || definition_bytes_ > kMaxSignatureTableBytes) {
+    throw Error(ErrorKind::kProtocol, "the table of signatures is full");
+  }
+  Definition& added = definitions_.emplace_back(Definition{Signature::decode(bytes)});
+  if (std::size_t(added.signature.device) >= device_count_) {
+    throw Error(ErrorKind::kProtocol, "a signature names a device that this session lacks");
+  }
+  added.operand_arguments = added.signature.operand_arguments();
+}
+
+Interpreter::Definition& Interpreter::definition(std::uint64_t number) {
+  if (number >= definitions_.size()) {
+    throw Error(ErrorKind::kProtocol, "signature ", number, " is not defined");
+  }
+  return definitions_[number];
+}
+
+void Interpreter::decode_operands(const Definition& definition, ByteReader& code) {
+  tensors_.clear();
+  call_.outputs.clear();
+  call_.results.clear();
+  call_.operands.resize(definition.operand_arguments.size());
+  for (std::size_t i = 0; i < call_.operands.size(); ++i) {
+    const Argument& argument = *definition.operand_arguments[i];
+    Operand& operand = call_.operands[i];
+    if (argument.kind == ArgumentKind::kTensor) {
+      const std::uint64_t tagged = code.get_below(2 * kMaxStorages, "storage id");
+      View& view = operand.emplace<View>(View{nullptr, tagged % 2 == 1 ? code.get_uint() : 0});
+      tensors_.push_back({StorageId(tagged / 2), &argument, &view});
+    } else if (argument.kind == ArgumentKind::kHostTensor) {
+      operand = code.get_raw(argument.layout().extent_bytes());
+    } else if (argument.kind == ArgumentKind::kTruth) {
+      operand = code.get_below(2, "boolean") != 0;
+    } else if (argument.kind == ArgumentKind::kWhole) {
+      operand = code.get_int();
+    } else if (const auto real = code.get_fixed<double>(); argument.kind == ArgumentKind::kReal) {
+      operand = real;
+    } else {
+      operand = std::complex(real, code.get_fixed<double>());
+    }
+  }
+  if (definition.signature.seeded) call_.seed = code.get_fixed<std::uint64_t>();
+  ops_.store(ops() + 1, std::memory_order_relaxed);
+}
+
+Cause Interpreter::bind_tensors() {
+  for (TensorOperand& tensor : tensors_) tensor.storage = &storages_.at(tensor.id);
+  for (const auto& [id, argument, view, storage] : tensors_) {
+    const Layout& layout = argument->layout();
+    if (!layout.fits(view->offset, storage->size_bytes)) {
+      throw Error(ErrorKind::kValue, "the view ", layout, " with strides ",
+                  format_list(layout.strides()), " at offset ", view->offset,
+                  " lies outside its storage of ", storage->size_bytes, " bytes");
+    }
+    const Access access = argument->flags.access;
+    const bool replaces_all = access == Access::kOverwrite && layout.dense() &&
+                              layout.extent_bytes() == storage->size_bytes;
+    Cause cause = replaces_all ? nullptr : failures_.blocks_reading(*storage);
+    if (!cause && access != Access::kRead) cause = failures_.blocks_writing(*storage);
+    if (cause) return cause;
+  }
+  for (const auto& [id, argument, view, storage] : tensors_) {
+    provide_memory(*storage);  // Only one that is being cured can lack it.
+    const bool empty = argument->layout().extent_bytes() == 0;
+    *view = empty ? View{} : View{storage->buffer.get(), view->offset};
+  }
+  return nullptr;
+}
+
+Cause Interpreter::invoke(Definition& definition) {
+  const Signature& signature = definition.signature;
+  try {
+    if (Cause cause = bind_tensors()) return cause;
+    if (!definition.kernel) definition.kernel = backend_.prepare(signature);
+    storages_.require_room(signature.device, output_bytes(signature));
+    definition.kernel->run(call_);
+  } catch (const std::exception&) {
+    call_.outputs.clear();
+    const Error error = current_error();
+    throw Error(error.kind(), error.what(), "\nin ", signature.describe());
+  }
+  for (const TensorOperand& tensor : tensors_) {
+    if (tensor.argument->flags.access == Access::kRead) continue;
+    tensor.storage->written = true;
+    tensor.storage->poison = nullptr;
+    tensor.storage->held_in_incident = 0;
+  }
+  return nullptr;
+}
+
+void Interpreter::skip_updates(const Cause& cause) {
+  for (const TensorOperand& tensor : tensors_) {
+    if (tensor.storage != nullptr && tensor.argument->flags.access != Access::kRead) {
+      failures_.skip_update(*tensor.storage, cause);
+    }
+  }
+}
+
+void Interpreter::run(Definition& definition, ByteReader& code) {
+  const Signature& signature = definition.signature;
+  if (!signature.declares_outputs) {
+    throw Error(ErrorKind::kProtocol, "a signature without outputs can only be asked");
+  }
+  decode_operands(definition, code);
+  Cause cause;
+  if (Cause failure = attempt([&] { cause = invoke(definition); })) cause = std::move(failure);
+  if (cause) skip_updates(cause);
+
+  std::size_t next = 0;
+  for (const auto& layout : signature.outputs) {
+    if (!layout) continue;
+    Storage& storage = create(decode_id(code), signature.device, layout->extent_bytes());
+    storage.poison = cause;
+    storage.written = !cause;
+    if (!cause) storages_.give_memory(storage, std::move(call_.outputs.at(next++)));
+  }
+}
+
+void Interpreter::throw_pending_failure() {
+  if (const auto error = failures_.report()) throw Error(*error);
+}
+
+void Interpreter::synchronize() {
+  throw_pending_failure();
+  backend_.synchronize();
+}
+
+void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  throw_pending_failure();
+  const Storage& storage = storages_.at(id);
+  if (storage.poison) throw poisoned_by(storage.poison);
+  check_range(storage, offset_bytes, into.size());
+  if (!into.empty()) backend_.read(*storage.buffer, offset_bytes, into);
+}
+
+std::vector<Result> Interpreter::ask(std::string_view instruction) {
+  ByteReader code(instruction);
+  Definition& asked = definition(code.get_uint());
+  if (asked.signature.declares_outputs) {
+    throw Error(ErrorKind::kProtocol, "a signature with outputs can't be asked");
+  }
+  decode_operands(asked, code);
+  const DeviceId device = asked.signature.device;
+  outputs_.resize(code.get_below(code.remaining(), "id count"));
+  for (Storage*& storage : outputs_) storage = &create(decode_id(code), device, 0);
+
+  throw_pending_failure();
+  if (const Cause cause = invoke(asked)) throw poisoned_by(cause);
+  std::vector<std::unique_ptr<Buffer>> buffers = std::move(call_.outputs);
+  if (buffers.size() > outputs_.size()) {
+    throw Error(ErrorKind::kUnsupported, asked.signature.describe(), " returned ", buffers.size(),
+                " tensors, more than the client made room for; run it on the CPU");
+  }
+  std::size_t next = 0;
+  for (const Result& result : call_.results) {
+    const auto* const layout = std::get_if<Layout>(&result);
+    if (layout == nullptr) continue;
+    storages_.require_room(device, layout->extent_bytes());
+    Storage& storage = *outputs_[next];
+    storage.size_bytes = layout->extent_bytes();
+    storage.written = true;
+    storages_.give_memory(storage, std::move(buffers.at(next++)));
+  }
+  return std::move(call_.results);
+}
+
+}  // namespace teletensor::server

@@ -1,0 +1,78 @@
+// Carries out a session's batches on a backend, in order. Everything that a client sent is checked
+// here before a backend sees it. An op's failure is kept for the next wait; the waits throw it. A
+// protocol error is thrown at once, and the interpreter must not be used after one. Used by one
+// thread at a time, except the counters.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "server/worker/failures.h"
+#include "shared/ops/bytes.h"
+
+namespace teletensor::server {
+
+class Interpreter {
+ public:
+  Interpreter(Backend& backend, std::uint64_t memory_limit_bytes);
+
+  void execute(std::string_view code, std::string_view data);
+
+  // The waits.
+  void synchronize();
+  void read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
+  std::vector<Result> ask(std::string_view instruction);
+
+  std::uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
+  std::uint64_t used_bytes() const { return storages_.used_bytes(); }
+
+ private:
+  struct Definition {
+    Signature signature;
+    std::vector<const Argument*> operand_arguments;
+    std::unique_ptr<Kernel> kernel;  // Prepared on first use.
+  };
+
+  struct TensorOperand {
+    StorageId id;
+    const Argument* argument;
+    View* view;
+    Storage* storage = nullptr;  // Null until it is found.
+  };
+
+  void step(std::uint64_t opcode, ByteReader& code, ByteReader& data);
+  void allocate(StorageId id, DeviceId device, std::uint64_t size_bytes);
+  void write(StorageId id, std::uint64_t offset_bytes, std::string_view bytes);
+  void revive(Storage& storage);
+  void define(std::string_view bytes);
+  void run(Definition& definition, ByteReader& code);
+
+  Definition& definition(std::uint64_t number);
+  void decode_operands(const Definition& definition, ByteReader& code);
+  // Checks the decoded call and runs it. If poison stops it, returns the cause.
+  Cause invoke(Definition& definition);
+  Cause bind_tensors();
+  void skip_updates(const Cause& cause);
+  Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
+  void provide_memory(Storage& storage);
+  void throw_pending_failure();
+
+  // Runs the action. A failure starts an incident, and is returned.
+  template <class Action>
+  Cause attempt(const Action& action);
+
+  Backend& backend_;
+  std::size_t device_count_;
+  StorageTable storages_;
+  Failures failures_;
+  std::deque<Definition> definitions_;
+  std::size_t definition_bytes_ = 0;
+  std::atomic<std::uint64_t> ops_ = 0;
+
+  // The call in hand, kept for their capacity.
+  Call call_;
+  std::vector<TensorOperand> tensors_;
+  std::vector<Storage*> outputs_;
+};
+
+}  // namespace teletensor::server

@@ -1,0 +1,139 @@
+#include "server/worker/session.h"
+
+#include "shared/net/rpc_connection.h"
+
+namespace teletensor::server {
+namespace {
+
+// The batch that takes a client past its credit may be of the largest size.
+constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CODE_BYTES);
+constexpr std::size_t kMaxMessageChars = 8192;
+
+void write_result(wire::Result::Builder out, const Result& result) {
+  if (const auto* const layout = std::get_if<Layout>(&result)) {
+    auto tensor = out.initTensor();
+    tensor.setDtype(wire::DType(layout->dtype()));
+    tensor.setSizes(kj::arrayPtr(layout->sizes().data(), layout->sizes().size()));
+    tensor.setStrides(kj::arrayPtr(layout->strides().data(), layout->strides().size()));
+  } else if (const auto* const truth = std::get_if<bool>(&result)) {
+    out.setTruth(*truth);
+  } else if (const auto* const whole = std::get_if<std::int64_t>(&result)) {
+    out.setWhole(*whole);
+  } else if (const auto* const real = std::get_if<double>(&result)) {
+    out.setReal(*real);
+  } else if (const auto* const list = std::get_if<ListOf>(&result)) {
+    out.setList(list->length);
+  }
+}
+
+}  // namespace
+
+// A batch, as views into its call's messages. Cap'n Proto keeps those until the call returns, even
+// if the client cancels it or disconnects, so the executor reads and fills them in place.
+struct Session::Job {
+  std::string_view code;
+  std::string_view data;
+  wire::Batch::Wait::Which wait = wire::Batch::Wait::NONE;
+  std::string_view ask;
+  StorageId read_storage{};
+  std::uint64_t read_offset = 0;
+  std::uint32_t read_length = 0;
+  std::span<char> read_into;
+  std::uint64_t cost_bytes = 0;
+
+  std::optional<Error> failure;
+  std::vector<Result> results;
+};
+
+void Session::admit(Job& job, wire::Batch::Reader batch) {
+  job.code = net::as_view(batch.getCode());
+  job.data = net::as_view(batch.getData());
+  const auto wait = batch.getWait();
+  job.wait = wait.which();
+  if (wait.isAsk()) job.ask = net::as_view(wait.getAsk());
+  if (wait.isRead()) {
+    job.read_storage = StorageId(wait.getRead().getStorage());
+    job.read_offset = wait.getRead().getOffset();
+    job.read_length = wait.getRead().getLength();
+  }
+  job.cost_bytes = wire::BATCH_OVERHEAD_BYTES + job.code.size() + job.data.size() + job.ask.size() +
+                   job.read_length;
+
+  if (batch.getNumber() != ++last_number_) {
+    throw Error(ErrorKind::kProtocol, "batch ", batch.getNumber(), " came in place of ",
+                last_number_);
+  }
+  if (job.wait > wire::Batch::Wait::ASK) throw Error(ErrorKind::kProtocol, "a wait is unknown");
+  if (std::max(job.code.size(), job.ask.size()) > wire::MAX_CODE_BYTES ||
+      std::max<std::size_t>(job.data.size(), job.read_length) > wire::CHUNK_BYTES) {
+    throw Error(ErrorKind::kProtocol, "a batch is too large");
+  }
+  queued_bytes_ += job.cost_bytes;
+  if (std::max<std::uint64_t>(queued_bytes_, host_.unsent_bytes() / 2) > kMaxQueuedBytes) {
+    throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
+  }
+}
+
+void Session::run(Job& job) {
+  if (broken_) return;
+  try {
+    interpreter_.execute(job.code, job.data);
+    if (job.wait == wire::Batch::Wait::SYNCHRONIZE) {
+      interpreter_.synchronize();
+    } else if (job.wait == wire::Batch::Wait::READ) {
+      interpreter_.read(job.read_storage, job.read_offset, job.read_into);
+    } else if (job.wait == wire::Batch::Wait::ASK) {
+      job.results = interpreter_.ask(job.ask);
+    }
+  } catch (const Error& error) {
+    job.failure = error;
+  } catch (const std::exception& error) {
+    job.failure = Error(ErrorKind::kProtocol, error.what());
+  }
+  if (job.failure && job.failure->kind() == ErrorKind::kProtocol) broken_ = true;
+}
+
+kj::Promise<void> Session::refuse(const std::string& why) {
+  broken_ = true;
+  host_.end("the client broke the protocol: " + why);
+  return kj::NEVER_DONE;
+}
+
+kj::Promise<void> Session::submit(SubmitContext context) {
+  auto job = kj::heap<Job>();
+  try {
+    admit(*job, context.getParams().getBatch());
+  } catch (const Error& error) {
+    return refuse(error.what());
+  } catch (const kj::Exception& error) {
+    return refuse(error.getDescription().cStr());
+  }
+  constexpr std::uint64_t kReceiptWords = 16;
+  auto receipt = context.getResults({{kReceiptWords + (job->read_length / 8), 0}}).initReceipt();
+  if (job->read_length > 0) {
+    job->read_into = {receipt.initData(job->read_length).asChars().begin(), job->read_length};
+  }
+  kj::Promise<void> ran = executor_.run([this, &job = *job] { run(job); });
+  return ran.then([this, receipt, job = kj::mv(job)]() mutable -> kj::Promise<void> {
+    queued_bytes_ -= job->cost_bytes;
+    if (job->failure) {
+      const std::string message = std::string(job->failure->what()).substr(0, kMaxMessageChars);
+      if (job->failure->kind() == ErrorKind::kProtocol) return refuse(message);
+      receipt.initFailure().setKind(wire::Failure::Kind(job->failure->kind()));
+      receipt.getFailure().setMessage(message);
+    } else if (broken_) {
+      return kj::NEVER_DONE;
+    }
+    if (job->results.empty()) return kj::READY_NOW;
+    auto results = receipt.initResults(job->results.size());
+    for (unsigned i = 0; i < results.size(); ++i) write_result(results[i], job->results[i]);
+    return kj::READY_NOW;
+  });
+}
+
+kj::Promise<void> Session::close(CloseContext /*context*/) {
+  host_.end("the client closed it");
+  return kj::READY_NOW;
+}
+
+}  // namespace teletensor::server

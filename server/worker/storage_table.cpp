@@ -1,0 +1,54 @@
+#include "server/worker/storage_table.h"
+
+namespace teletensor::server {
+
+StorageTable::StorageTable(std::size_t devices, std::uint64_t limit_bytes)
+    : by_id_(1), used_bytes_by_device_(devices), limit_bytes_(limit_bytes) {
+  by_id_.front().live = true;
+}
+
+Storage& StorageTable::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+  const auto index = static_cast<std::size_t>(id);
+  if (index >= by_id_.size()) by_id_.resize(index + 1);
+  Storage& storage = by_id_[index];
+  if (storage.live) throw Error(ErrorKind::kProtocol, "storage ", index, " already exists");
+  storage.live = true;
+  storage.device = device;
+  storage.size_bytes = size_bytes;
+  return storage;
+}
+
+Storage& StorageTable::at(StorageId id) {
+  const auto index = static_cast<std::size_t>(id);
+  if (index >= by_id_.size() || !by_id_[index].live) {
+    throw Error(ErrorKind::kValue, "this session has no storage ", index);
+  }
+  return by_id_[index];
+}
+
+void StorageTable::free(StorageId id) {
+  if (id == StorageId::kEmpty) return;
+  Storage& storage = at(id);
+  if (storage.buffer) account(storage.device, -static_cast<std::int64_t>(storage.size_bytes));
+  storage = {};
+}
+
+void StorageTable::require_room(DeviceId device, std::uint64_t size_bytes) const {
+  const std::uint64_t used = used_bytes_by_device_[static_cast<std::size_t>(device)];
+  if (limit_bytes_ == 0 || size_bytes <= limit_bytes_ - used) return;
+  throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes),
+              " with ", format_bytes(used), " of your ", format_bytes(limit_bytes_),
+              " in use; free tensors, use a smaller batch, or ask for a larger --memory");
+}
+
+void StorageTable::give_memory(Storage& storage, std::unique_ptr<Buffer> buffer) {
+  storage.buffer = std::move(buffer);
+  account(storage.device, static_cast<std::int64_t>(storage.size_bytes));
+}
+
+void StorageTable::account(DeviceId device, std::int64_t change_bytes) {
+  used_bytes_by_device_[static_cast<std::size_t>(device)] += change_bytes;
+  used_bytes_.store(used_bytes() + change_bytes, std::memory_order_relaxed);
+}
+
+}  // namespace teletensor::server

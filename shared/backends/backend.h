@@ -1,0 +1,86 @@
+// What a worker needs from the library that computes for it: memory, copies, ops and a wait. The
+// worker checks every id, view and range first, and calls a backend from one thread only. Work may
+// still be running on a device when a call returns, but it takes effect in the order of the calls.
+// Failures are thrown as Error.
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "shared/ops/signature.h"
+
+namespace teletensor {
+
+struct DeviceName {
+  std::string kind;  // "cpu" or "cuda".
+  std::uint32_t index = 0;
+};
+
+// A backend's memory on one device.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+};
+
+// A tensor operand. The buffer is null if the tensor has no elements.
+struct View {
+  Buffer* buffer = nullptr;
+  std::uint64_t offset = 0;  // In elements.
+};
+
+// The string is a host tensor's bytes.
+using Operand =
+    std::variant<View, std::string_view, bool, std::int64_t, double, std::complex<double>>;
+
+struct Call {
+  std::vector<Operand> operands;  // As in Signature::operand_arguments().
+  std::uint64_t seed = 0;
+
+  // The kernel adds a buffer for each new tensor. Nothing else refers to that memory, and the
+  // tensor starts at its first byte.
+  std::vector<std::unique_ptr<Buffer>> outputs;
+  // The kernel fills this in if the signature doesn't declare its outputs.
+  std::vector<Result> results;
+};
+
+// A signature made ready to run many times.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(Call& call) = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::vector<DeviceName> devices() const = 0;
+  virtual std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) = 0;
+  virtual void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) = 0;
+  virtual void read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) = 0;
+  // Refuses an op that it lacks or forbids. The signature outlives the kernel.
+  virtual std::unique_ptr<Kernel> prepare(const Signature& signature) = 0;
+  virtual void synchronize() = 0;
+};
+
+struct BackendOptions {
+  std::vector<DeviceName> devices;  // If none: every GPU, or else one CPU device.
+  unsigned threads = 0;             // For ops on the CPU; 0 leaves it to the backend.
+};
+
+// A plugin is a shared library that exports a function of this type as `teletensor_make_backend`.
+using MakeBackend = Backend*(const BackendOptions&);
+
+// Loads the plugin of that name for the life of the process.
+std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options);
+
+// "cpu:N" for N devices, or "cuda:0,1" for those GPUs. "auto" gives none.
+std::vector<DeviceName> parse_devices(std::string_view text);
+
+}  // namespace teletensor

@@ -1,0 +1,313 @@
+#include "shared/backends/libtorch/kernel.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/libtorch/seed.h"
+#include "shared/backends/libtorch/types.h"
+
+namespace teletensor::libtorch {
+namespace {
+
+c10::OperatorHandle find_op(const std::string& full_name) {
+  const std::size_t dot = std::min(full_name.find('.'), full_name.size());
+  const c10::OperatorName name(full_name.substr(0, dot),
+                               full_name.substr(std::min(dot + 1, full_name.size())));
+  const auto op = c10::Dispatcher::singleton().findSchema(name);
+  const auto returns_view = [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  };
+  if (!is_allowed(name.name) || (op && std::ranges::any_of(op->schema().returns(), returns_view))) {
+    throw Error(ErrorKind::kUnsupported,
+                "a server does not run this op; move its tensors to the CPU and run it there");
+  }
+  if (!op) {
+    throw Error(ErrorKind::kUnsupported,
+                "the server's PyTorch lacks this op; use the same version "
+                "of PyTorch on both machines");
+  }
+  return *op;
+}
+
+c10::TypePtr without_optional(const c10::TypePtr& type) {
+  const auto optional = type->cast<c10::OptionalType>();
+  return optional ? optional->getElementType() : type;
+}
+
+// ATen checks the tag of each boxed value as it unboxes, but indexes tables with enums unchecked.
+void check_enum(const Argument& argument, const c10::Argument& parameter) {
+  const auto integer_below = [&](auto limit) {
+    return argument.kind == ArgumentKind::kInteger && argument.integer >= 0 &&
+           argument.integer < static_cast<std::int64_t>(limit);
+  };
+  bool valid = true;
+  switch (without_optional(parameter.real_type())->kind()) {
+    case c10::TypeKind::ScalarTypeType:
+      valid = argument.kind == ArgumentKind::kDType;
+      break;
+    case c10::TypeKind::LayoutType:
+      valid = integer_below(1);  // Strided.
+      break;
+    case c10::TypeKind::MemoryFormatType:
+      valid = integer_below(c10::MemoryFormat::NumOptions);
+      break;
+    default:
+      break;
+  }
+  if (!valid && argument.kind != ArgumentKind::kNone) {
+    throw Error(ErrorKind::kUnsupported, "a server does not accept this ", parameter.name());
+  }
+}
+
+// Whether two layouts of the same sizes put each element in the same place.
+bool same_order(const at::Tensor& tensor, const Layout& layout) {
+  for (std::size_t axis = 0; axis < layout.sizes().size(); ++axis) {
+    if (layout.sizes()[axis] > 1 && tensor.strides()[axis] != layout.strides()[axis]) return false;
+  }
+  return true;
+}
+
+void check_matches(const at::Tensor& tensor, const Layout& expected) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided ||
+      tensor.scalar_type() != to_aten(expected.dtype()) ||
+      tensor.sizes() != at::IntArrayRef(expected.sizes())) {
+    throw Error(ErrorKind::kRuntime, "the client expected a result of ", expected, " but got ",
+                tensor.defined() ? concat(result_layout(tensor)) : "none",
+                "; use the same version of PyTorch on both machines, or run this op on the CPU");
+  }
+}
+
+class TorchKernel final : public Kernel {
+ public:
+  TorchKernel(const Signature& signature, c10::Device device)
+      : signature_(signature), device_(device), op_(find_op(signature.op)) {
+    const auto& parameters = op_.schema().arguments();
+    if (parameters.size() != signature.arguments.size()) {
+      throw Error(ErrorKind::kUnsupported, "on the server this op is ", op_.schema(),
+                  "; use the same version of PyTorch on both machines");
+    }
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Argument& argument = signature.arguments[i];
+      check_enum(argument, parameters[i]);
+      constants_.push_back(constant(argument));
+      const auto list = without_optional(parameters[i].type())->cast<c10::ListType>();
+      if (argument.kind == ArgumentKind::kList && !list) {
+        throw Error(ErrorKind::kType, parameters[i].name(), " can't be a list");
+      }
+      element_types_.push_back(list ? list->getElementType() : c10::TypePtr());
+    }
+  }
+
+  void run(Call& call) override {
+    translating_errors([&] {
+      const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+      if (c10::get_default_dtype_as_scalartype() != to_aten(signature_.default_float)) {
+        c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_aten(signature_.default_float)));
+      }
+      if (signature_.seeded) seed_device(device_, call.seed);
+      Frame frame{call};
+      torch::jit::Stack stack = box_arguments(frame);
+      op_.callBoxed(stack);
+      for (const Mutated& mutated : frame.mutated) restore_layout(mutated);
+      collect_results(stack, frame);
+    });
+  }
+
+ private:
+  struct Mutated {
+    at::Tensor tensor;
+    const Layout* layout;
+    std::int64_t offset;
+  };
+
+  // What one run has made so far.
+  struct Frame {
+    Call& call;
+    std::size_t next_operand = 0;
+    std::size_t next_output = 0;
+    c10::SmallVector<Mutated, 2> mutated;
+    c10::SmallVector<at::Tensor, 2> fresh;
+  };
+
+  // None for the arguments that are made anew for each run.
+  c10::IValue constant(const Argument& argument) const {
+    switch (argument.kind) {
+      case ArgumentKind::kBoolean:
+        return argument.integer != 0;
+      case ArgumentKind::kInteger:
+        return argument.integer;
+      case ArgumentKind::kIntegers:
+        return argument.integers;
+      case ArgumentKind::kText:
+        return argument.text;
+      case ArgumentKind::kDType:
+        return to_aten(argument.dtype);
+      case ArgumentKind::kDevice:
+        return device_;
+      default:
+        return {};
+    }
+  }
+
+  torch::jit::Stack box_arguments(Frame& frame) const {
+    torch::jit::Stack stack;
+    stack.reserve(constants_.size());
+    for (std::size_t i = 0; i < constants_.size(); ++i) {
+      const Argument& argument = signature_.arguments[i];
+      if (argument.kind == ArgumentKind::kList) {
+        c10::impl::GenericList list(element_types_[i]);
+        list.reserve(argument.elements.size());
+        for (const Argument& element : argument.elements) list.push_back(box(element, frame));
+        stack.emplace_back(std::move(list));
+      } else {
+        stack.push_back(constants_[i].isNone() ? box(argument, frame) : constants_[i]);
+      }
+    }
+    return stack;
+  }
+
+  c10::IValue box(const Argument& argument, Frame& frame) const {
+    const auto operand = [&]() -> const Operand& {
+      return frame.call.operands[frame.next_operand++];
+    };
+    switch (argument.kind) {
+      case ArgumentKind::kTensor:
+        return tensor(argument, std::get<View>(operand()), frame);
+      case ArgumentKind::kHostTensor:
+        return host_tensor(argument, std::get<std::string_view>(operand()));
+      case ArgumentKind::kFresh:
+        return frame.fresh.emplace_back(at::empty({0}, options(argument.dtype)));
+      case ArgumentKind::kTruth:
+        return std::get<bool>(operand());
+      case ArgumentKind::kWhole:
+        return std::get<std::int64_t>(operand());
+      case ArgumentKind::kReal:
+        return std::get<double>(operand());
+      case ArgumentKind::kComplex:
+        return c10::complex<double>(std::get<std::complex<double>>(operand()));
+      default:
+        return constant(argument);
+    }
+  }
+
+  at::TensorOptions options(DType dtype) const { return at::device(device_).dtype(to_aten(dtype)); }
+
+  at::Tensor allocate(const Layout& layout) const {
+    return at::empty_strided(layout.sizes(), layout.strides(), options(layout.dtype()));
+  }
+
+  at::Tensor tensor(const Argument& argument, View view, Frame& frame) const {
+    const auto offset = static_cast<std::int64_t>(view.offset);
+    at::Tensor tensor =
+        view.buffer == nullptr
+            ? allocate(argument.layout())
+            : view_of(static_cast<TorchBuffer*>(view.buffer)->storage, argument.layout(), offset);
+    if (argument.flags.conjugated) tensor._set_conj(true);
+    if (argument.flags.negated) tensor._set_neg(true);
+    if (argument.flags.access != Access::kRead) {
+      frame.mutated.push_back({tensor, &argument.layout(), offset});
+    }
+    return tensor;
+  }
+
+  static at::Tensor host_tensor(const Argument& argument, std::string_view bytes) {
+    const Layout& layout = argument.layout();
+    at::Tensor tensor =
+        at::detail::empty_strided_cpu(layout.sizes(), layout.strides(), to_aten(layout.dtype()));
+    if (!bytes.empty()) std::memcpy(tensor.mutable_data_ptr(), bytes.data(), bytes.size());
+    if (argument.integer != 0) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+    return tensor;
+  }
+
+  // Some kernels give an `out` tensor the strides that they prefer.
+  static void restore_layout(const Mutated& mutated) {
+    check_matches(mutated.tensor, *mutated.layout);
+    if (same_order(mutated.tensor, *mutated.layout)) return;
+    view_of(mutated.tensor.storage(), *mutated.layout, mutated.offset)
+        .copy_(mutated.tensor.clone());
+  }
+
+  void collect_results(const torch::jit::Stack& stack, Frame& frame) const {
+    for (std::size_t i = 0; i < stack.size(); ++i) {
+      if (op_.schema().returns()[i].alias_info() == nullptr) collect(stack[i], frame);
+    }
+    for (const at::Tensor& fresh : frame.fresh) collect_tensor(fresh, frame);
+    if (frame.next_output != signature_.outputs.size()) throw wrong_output_count();
+  }
+
+  static Error wrong_output_count() {
+    return Error(ErrorKind::kRuntime,
+                 "the client expected another number of results; use the same "
+                 "version of PyTorch on both machines");
+  }
+
+  void collect(const c10::IValue& value, Frame& frame) const {
+    std::vector<Result>& results = frame.call.results;
+    if (value.isTensor()) {
+      collect_tensor(value.toTensor(), frame);
+    } else if (value.isNone()) {
+      collect_tensor({}, frame);
+    } else if (value.isList()) {
+      const auto elements = value.toListRef();
+      if (!signature_.declares_outputs) {
+        results.emplace_back(ListOf{static_cast<std::uint32_t>(elements.size())});
+      }
+      for (const c10::IValue& element : elements) collect(element, frame);
+    } else if (value.isBool()) {
+      results.emplace_back(value.toBool());
+    } else if (value.isInt()) {
+      results.emplace_back(value.toInt());
+    } else {
+      results.emplace_back(value.toDouble());
+    }
+  }
+
+  void collect_tensor(const at::Tensor& tensor, Frame& frame) const {
+    if (signature_.declares_outputs) {
+      if (frame.next_output == signature_.outputs.size()) throw wrong_output_count();
+      if (const auto& layout = signature_.outputs[frame.next_output++]) {
+        adopt(tensor, *layout, frame.call);
+      }
+    } else if (tensor.defined()) {
+      Layout layout = result_layout(tensor);
+      adopt(tensor, layout, frame.call);
+      frame.call.results.emplace_back(std::move(layout));
+    } else {
+      frame.call.results.emplace_back();
+    }
+  }
+
+  // Takes over the result's memory if it is already what the client declared, or else copies it.
+  void adopt(const at::Tensor& tensor, const Layout& layout, Call& call) const {
+    check_matches(tensor, layout);
+    // Memory that is already a buffer, of an input or of an earlier output, is not resizable.
+    const bool usable = tensor.has_storage() && tensor.device() == device_ &&
+                        (tensor.storage().resizable() || tensor.storage().use_count() == 1) &&
+                        tensor.storage().nbytes() == layout.extent_bytes() &&
+                        same_order(tensor, layout) && !tensor.is_conj() && !tensor.is_neg();
+    call.outputs.push_back(std::make_unique<TorchBuffer>(
+        usable ? tensor.storage() : allocate(layout).copy_(tensor).storage()));
+  }
+
+  const Signature& signature_;
+  c10::Device device_;
+  c10::OperatorHandle op_;
+  std::vector<c10::IValue> constants_;
+  std::vector<c10::TypePtr> element_types_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device) {
+  return translating_errors([&] { return std::make_unique<TorchKernel>(signature, device); });
+}
+
+}  // namespace teletensor::libtorch

@@ -1,0 +1,29 @@
+core = declare_dependency(
+  link_with: static_library(
+    'core',
+    'base/text.cpp',
+    'tensor/layout.cpp',
+    'ops/signature.cpp',
+    'backends/backend.cpp',
+    dependencies: root,
+  ),
+  dependencies: [root, dependency('dl')],
+)
+
+net_dependencies = [core, capnp, libuv, openssl]
+net = declare_dependency(
+  link_with: static_library(
+    'net',
+    'net/client_hello.cpp',
+    'net/crypto.cpp',
+    'net/endpoint.cpp',
+    'net/event_loop.cpp',
+    'net/link.cpp',
+    'net/socket.cpp',
+    'net/tls_stream.cpp',
+    dependencies: net_dependencies,
+  ),
+  dependencies: net_dependencies,
+)
+
+subdir('backends/libtorch')

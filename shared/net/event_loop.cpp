@@ -1,0 +1,76 @@
+#include "shared/net/event_loop.h"
+
+#include <utility>
+
+#include "shared/base/error.h"
+
+namespace teletensor::net {
+namespace {
+
+kj::TimePoint now() { return kj::systemPreciseMonotonicClock().now(); }
+
+}  // namespace
+
+void check_uv(int status, const char* what) {
+  if (status < 0) throw Error(ErrorKind::kRuntime, "can't ", what, ": ", uv_strerror(status));
+}
+
+EventLoop::UvLoop::UvLoop() { check_uv(uv_loop_init(&loop), "start an event loop"); }
+
+EventLoop::UvLoop::~UvLoop() {
+  uv_run(&loop, UV_RUN_NOWAIT);  // Frees the handles that have been closed.
+  uv_loop_close(&loop);
+}
+
+EventLoop::EventLoop()
+    : alarm_(make_handle(uv_timer_init, uv(), this)),
+      timer_(now()),
+      events_(*this),
+      scope_(events_) {}
+
+kj::Promise<void> EventLoop::after(std::chrono::milliseconds delay) {
+  return timer_.atTime(now() + (delay.count() * kj::MILLISECONDS));
+}
+
+bool EventLoop::wait() {
+  constexpr std::uint64_t kLongestMs = 60'000;
+  const std::uint64_t delay_ms =
+      timer_.timeoutToNextEvent(now(), kj::MILLISECONDS, kLongestMs).orDefault(kLongestMs);
+  uv_update_time(uv());
+  // It repeats because libuv before 1.45 may run a due timer and then go to sleep.
+  uv_timer_start(alarm_.get(), [](uv_timer_t*) {}, delay_ms, 1);
+  uv_run(uv(), UV_RUN_ONCE);
+  timer_.advanceTo(now());
+  return false;
+}
+
+bool EventLoop::poll() {
+  uv_run(uv(), UV_RUN_NOWAIT);
+  timer_.advanceTo(now());
+  return false;
+}
+
+void Bell::ring() {
+  if (waiter_.get() != nullptr && waiter_->isWaiting()) {
+    waiter_->fulfill();
+  } else {
+    rung_ = true;
+  }
+}
+
+kj::Promise<void> Bell::next() {
+  if (std::exchange(rung_, false)) return kj::READY_NOW;
+  auto pair = kj::newPromiseAndFulfiller<void>();
+  waiter_ = kj::mv(pair.fulfiller);
+  return kj::mv(pair.promise);
+}
+
+Notifier::Notifier(EventLoop& loop)
+    : handle_(make_handle(uv_async_init, loop.uv(), &bell_,
+                          [](uv_async_t* handle) { static_cast<Bell*>(handle->data)->ring(); })) {}
+
+kj::Exception disconnected(const std::string& description) {
+  return {kj::Exception::Type::DISCONNECTED, "", 0, kj::str(description.c_str())};
+}
+
+}  // namespace teletensor::net

@@ -1,0 +1,58 @@
+#include "shared/net/link.h"
+
+#include "shared/base/error.h"
+
+namespace teletensor::net {
+namespace {
+
+constexpr std::string_view kScheme = "teletensor://";
+
+template <class... Parts>
+Error malformed(const Parts&... why) {
+  return Error(ErrorKind::kBadLink, "malformed link: ", why...,
+               ". A link looks like teletensor://TOKEN@HOST:PORT#PIN; copy the whole line that "
+               "`teletensor invite NAME` prints, and quote it in a shell");
+}
+
+std::string parse_hex_part(std::string_view hex, std::size_t size_bytes, std::string_view name) {
+  if (hex.size() != 2 * size_bytes) {
+    throw malformed("the ", name, " has ", hex.size(), " characters, not ", 2 * size_bytes);
+  }
+  auto bytes = from_hex(hex);
+  if (!bytes) throw malformed("the ", name, " has a character other than 0-9 and a-f");
+  return *bytes;
+}
+
+}  // namespace
+
+Link Link::parse(std::string_view text) {
+  std::string typed = lowercase(strip_pasted(text));
+  // Terminals and mail wrap long lines.
+  std::erase_if(typed, [](unsigned char c) { return std::isspace(c) != 0; });
+  if (typed.empty()) throw malformed("it is empty");
+  if (!typed.starts_with(kScheme)) throw malformed("it does not start with ", kScheme);
+  const std::string_view rest = std::string_view(typed).substr(kScheme.size());
+  const std::size_t at = rest.find('@');
+  if (at == std::string_view::npos) throw malformed("it has no token before an '@'");
+  const std::size_t hash = rest.find('#', at);
+  if (hash == std::string_view::npos) throw malformed("it has no pin after a '#'");
+
+  Link link;
+  link.token = parse_hex_part(rest.substr(0, at), kTokenBytes, "token");
+  link.pin = parse_hex_part(rest.substr(hash + 1), kPinBytes, "pin");
+  std::string_view address = rest.substr(at + 1, hash - at - 1);
+  if (address.ends_with('/')) address.remove_suffix(1);
+  try {
+    link.endpoint = Endpoint::parse(address);
+  } catch (const Error& error) {
+    throw malformed(error.what());
+  }
+  if (link.endpoint.port == 0) throw malformed("its port is 0");
+  return link;
+}
+
+std::string Link::reveal() const {
+  return concat(kScheme, to_hex(token), "@", endpoint, "#", to_hex(pin));
+}
+
+}  // namespace teletensor::net

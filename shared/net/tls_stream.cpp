@@ -1,0 +1,232 @@
+#include "shared/net/tls_stream.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <openssl/x509.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "shared/base/text.h"
+
+namespace teletensor::net {
+namespace {
+
+constexpr std::size_t kRecordBytes = 16384;
+constexpr std::size_t kBytesPerSystemCall = std::size_t{256} << 10;
+
+}  // namespace
+
+TlsContext::TlsContext() : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+  // AES-128 first: it is the fastest wherever the processor has AES instructions.
+  check_openssl(context_ != nullptr && SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) == 1 &&
+                    SSL_CTX_set_ciphersuites(get(),
+                                             "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:"
+                                             "TLS_CHACHA20_POLY1305_SHA256") == 1 &&
+                    SSL_CTX_set_num_tickets(get(), 0) == 1,
+                "set up TLS");
+  SSL_CTX_set_read_ahead(get(), 1);
+  SSL_CTX_set_default_read_buffer_len(get(), kBytesPerSystemCall);
+}
+
+TlsContext::TlsContext(const PrivateKey& key) : TlsContext() {
+  const std::unique_ptr<X509, decltype(&X509_free)> certificate(X509_new(), X509_free);
+  X509* const x509 = certificate.get();
+  check_openssl(x509 != nullptr, "make a certificate");
+  X509_NAME* const name = X509_get_subject_name(x509);
+  const auto* const common_name = reinterpret_cast<const unsigned char*>("teletensor");
+  // Clients trust the pin and ignore the dates.
+  check_openssl(X509_NAME_add_entry_by_txt(name, "CN", MBSTRING_ASC, common_name, -1, -1, 0) == 1 &&
+                    X509_set_issuer_name(x509, name) == 1 &&
+                    ASN1_TIME_set_string(X509_getm_notBefore(x509), "200101000000Z") == 1 &&
+                    ASN1_TIME_set_string(X509_getm_notAfter(x509), "99991231235959Z") == 1 &&
+                    X509_set_pubkey(x509, key.get()) == 1 &&
+                    X509_sign(x509, key.get(), nullptr) > 0 &&
+                    SSL_CTX_use_certificate(get(), x509) == 1 &&
+                    SSL_CTX_use_PrivateKey(get(), key.get()) == 1,
+                "make a certificate");
+}
+
+const BIO_METHOD* TlsStream::bio_method() {
+  static const BIO_METHOD* const shared = [] {
+    BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "teletensor");
+    check_openssl(method != nullptr, "set up TLS");
+    BIO_meth_set_read(method, [](BIO* bio, char* buffer, int capacity) {
+      BIO_clear_retry_flags(bio);
+      const int count = static_cast<TlsStream*>(BIO_get_data(bio))->receive(buffer, capacity);
+      if (count < 0) BIO_set_retry_read(bio);
+      return count;
+    });
+    BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int count) {
+      static_cast<TlsStream*>(BIO_get_data(bio))->ciphertext_.append(bytes, count);
+      return count;
+    });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    return method;
+  }();
+  return shared;
+}
+
+TlsStream::TlsStream(kj::Own<Socket> socket, const TlsContext& context,
+                     std::shared_ptr<Traffic> traffic)
+    : socket_(kj::mv(socket)),
+      traffic_(std::move(traffic)),
+      ssl_(SSL_new(context.get()), SSL_free) {
+  BIO* const bio = ssl_ ? BIO_new(bio_method()) : nullptr;
+  check_openssl(bio != nullptr, "set up TLS");
+  BIO_set_data(bio, this);
+  BIO_set_init(bio, 1);
+  SSL_set_bio(ssl_.get(), bio, bio);
+}
+
+// Gives OpenSSL ciphertext: how many bytes, 0 at the end, or -1 to make it wait for the socket.
+int TlsStream::receive(char* buffer, std::size_t capacity) {
+  if (!already_read_.empty()) {
+    const std::size_t count = already_read_.copy(buffer, capacity);
+    already_read_.erase(0, count);
+    return static_cast<int>(count);
+  }
+  // One recv per turn of the loop. It spares a small message the recv that would find nothing, and
+  // keeps a flood from starving timers and other connections.
+  if (!std::exchange(may_receive_, false)) return -1;
+  const ssize_t count = ::recv(socket_->number(), buffer, capacity, 0);
+  if (count < 0 && would_block(errno)) return -1;
+  if (count > 0 && (traffic_->received_bytes += count) <= input_limit_bytes_) {
+    return static_cast<int>(count);
+  }
+  input_ended_ = true;
+  if (count != 0) input_errno_ = count < 0 ? errno : EMSGSIZE;
+  return 0;
+}
+
+kj::Exception TlsStream::failure() const {
+  const std::string tls_error = take_openssl_error();
+  if (input_errno_ != 0) return disconnected(describe_errno(input_errno_));
+  return disconnected(input_ended_ ? "the connection was closed" : tls_error);
+}
+
+kj::Promise<void> TlsStream::connect(const std::string& server_name) {
+  SSL_set_connect_state(ssl_.get());
+  if (!server_name.empty() && SSL_set_tlsext_host_name(ssl_.get(), server_name.c_str()) != 1) {
+    return failure();
+  }
+  return handshake();
+}
+
+kj::Promise<void> TlsStream::accept(std::string already_read) {
+  SSL_set_accept_state(ssl_.get());
+  already_read_ = std::move(already_read);
+  return handshake();
+}
+
+kj::Promise<void> TlsStream::handshake() {
+  ERR_clear_error();
+  const int status = SSL_do_handshake(ssl_.get());
+  if (status == 1) return write_rest();
+  if (SSL_get_error(ssl_.get(), status) != SSL_ERROR_WANT_READ) {
+    socket_->send(ciphertext_);  // The alert that tells the peer why, if it fits.
+    return failure();
+  }
+  return write_rest().then([this] { return socket_->readable(); }).then([this] {
+    may_receive_ = true;
+    return handshake();
+  });
+}
+
+std::string TlsStream::peer_pin() const {
+  const X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
+  return certificate != nullptr ? pin_of(X509_get0_pubkey(certificate)) : "";
+}
+
+kj::Promise<size_t> TlsStream::tryRead(void* buffer, size_t min_bytes, size_t max_bytes) {
+  return read_rest(static_cast<char*>(buffer), 0, min_bytes, max_bytes);
+}
+
+kj::Promise<size_t> TlsStream::read_rest(char* buffer, size_t done, size_t min_bytes,
+                                         size_t max_bytes) {
+  while (done < min_bytes) {
+    size_t count = 0;
+    if (SSL_read_ex(ssl_.get(), buffer + done, max_bytes - done, &count) == 1) {
+      done += count;
+      continue;
+    }
+    const int error = SSL_get_error(ssl_.get(), 0);
+    if (error == SSL_ERROR_ZERO_RETURN) break;
+    if (error != SSL_ERROR_WANT_READ) return failure();
+    return socket_->readable().then([this, buffer, done, min_bytes, max_bytes] {
+      may_receive_ = true;
+      return read_rest(buffer, done, min_bytes, max_bytes);
+    });
+  }
+  return done;
+}
+
+kj::Promise<void> TlsStream::write(const void* buffer, size_t size) {
+  only_piece_ = kj::arrayPtr(static_cast<const kj::byte*>(buffer), size);
+  return write(kj::arrayPtr(&only_piece_, 1));
+}
+
+kj::Promise<void> TlsStream::write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) {
+  later_pieces_ = pieces;
+  piece_ = {};
+  return kj::evalNow([this] { return write_rest(); });
+}
+
+kj::Promise<void> TlsStream::write_rest() {
+  for (;;) {
+    if (ciphertext_sent_ == ciphertext_.size()) {
+      ciphertext_.clear();
+      ciphertext_sent_ = 0;
+      encrypt_some();
+      if (ciphertext_.empty()) return kj::READY_NOW;
+    }
+    const ssize_t count = socket_->send(std::string_view(ciphertext_).substr(ciphertext_sent_));
+    if (count < 0 && !would_block(errno)) return disconnected(describe_errno(errno));
+    if (count > 0) {
+      ciphertext_sent_ += count;
+      traffic_->sent_bytes += count;
+    }
+    if (ciphertext_sent_ < ciphertext_.size()) {
+      return socket_->writable().then([this] { return write_rest(); });
+    }
+  }
+}
+
+// Encrypts about one system call's worth of the pieces being written.
+void TlsStream::encrypt_some() {
+  while (ciphertext_.size() < kBytesPerSystemCall) {
+    if (piece_.empty()) {
+      if (later_pieces_.size() == 0) break;
+      piece_ = {later_pieces_.front().asChars().begin(), later_pieces_.front().size()};
+      later_pieces_ = later_pieces_.slice(1, later_pieces_.size());
+    }
+    const std::string_view part = piece_.substr(0, kRecordBytes - record_.size());
+    piece_.remove_prefix(part.size());
+    if (part.size() == kRecordBytes) {
+      encrypt(part);
+    } else if (record_.append(part).size() == kRecordBytes) {
+      encrypt(record_);
+      record_.clear();
+    }
+  }
+  if (!record_.empty()) encrypt(record_);
+  record_.clear();
+}
+
+void TlsStream::encrypt(std::string_view plaintext) {
+  size_t count = 0;
+  if (SSL_write_ex(ssl_.get(), plaintext.data(), plaintext.size(), &count) != 1) {
+    kj::throwFatalException(failure());
+  }
+}
+
+void TlsStream::shutdownWrite() {
+  if (ciphertext_sent_ == ciphertext_.size() && SSL_shutdown(ssl_.get()) >= 0) {
+    socket_->send(std::string_view(ciphertext_).substr(ciphertext_sent_));
+  }
+  ERR_clear_error();
+  ::shutdown(socket_->number(), SHUT_WR);
+}
+
+}  // namespace teletensor::net

@@ -1,0 +1,90 @@
+// TLS 1.3 over a Socket, as the byte stream that Cap'n Proto's RPC runs on. Unlike kj-tls it moves
+// many records per system call and packs small pieces into one record, which is what lets bulk
+// transfers approach the speed of raw TLS. Used on its loop's thread only.
+#pragma once
+
+#include <kj/async-io.h>
+#include <openssl/bio.h>
+#include <openssl/types.h>
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+
+#include "shared/net/crypto.h"
+#include "shared/net/socket.h"
+
+namespace teletensor::net {
+
+class TlsContext {
+ public:
+  // For clients. It accepts any key: the caller must compare TlsStream::peer_pin before it sends.
+  TlsContext();
+  // For servers, which present the key in a certificate that it signs itself.
+  explicit TlsContext(const PrivateKey& key);
+
+  SSL_CTX* get() const { return context_.get(); }
+
+ private:
+  std::shared_ptr<SSL_CTX> context_;
+};
+
+// Bytes on the socket, TLS framing included. Any thread may read them.
+struct Traffic {
+  std::atomic<std::uint64_t> sent_bytes = 0;
+  std::atomic<std::uint64_t> received_bytes = 0;
+};
+
+class TlsStream final : public kj::AsyncIoStream {
+ public:
+  TlsStream(kj::Own<Socket> socket, const TlsContext& context,
+            std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>());
+
+  // The handshakes. `server_name` may be empty. `already_read` was taken from the socket earlier.
+  kj::Promise<void> connect(const std::string& server_name);
+  kj::Promise<void> accept(std::string already_read);
+
+  std::string peer_pin() const;
+  const Traffic& traffic() const { return *traffic_; }
+
+  // Breaks the connection once the peer has sent this much in all.
+  void limit_input(std::uint64_t total_bytes) { input_limit_bytes_ = total_bytes; }
+
+  kj::Promise<size_t> tryRead(void* buffer, size_t min_bytes, size_t max_bytes) override;
+  kj::Promise<void> write(const void* buffer, size_t size) override;
+  kj::Promise<void> write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) override;
+  kj::Promise<void> whenWriteDisconnected() override { return kj::NEVER_DONE; }
+  void shutdownWrite() override;
+
+ private:
+  static const BIO_METHOD* bio_method();
+  int receive(char* buffer, std::size_t capacity);
+
+  kj::Promise<void> handshake();
+  kj::Promise<size_t> read_rest(char* buffer, size_t done, size_t min_bytes, size_t max_bytes);
+  kj::Promise<void> write_rest();
+  void encrypt_some();
+  void encrypt(std::string_view plaintext);
+  kj::Exception failure() const;
+
+  kj::Own<Socket> socket_;
+  std::shared_ptr<Traffic> traffic_;
+  std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
+
+  std::string already_read_;
+  std::uint64_t input_limit_bytes_ = std::numeric_limits<std::uint64_t>::max();
+  bool may_receive_ = true;  // False once the loop should have a turn before the next recv.
+  bool input_ended_ = false;
+  int input_errno_ = 0;
+
+  kj::ArrayPtr<const kj::byte> only_piece_;
+  kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> later_pieces_;
+  std::string_view piece_;  // What is left of the piece being written.
+  std::string record_;      // Small pieces, gathered into one record.
+  std::string ciphertext_;
+  std::size_t ciphertext_sent_ = 0;
+};
+
+}  // namespace teletensor::net

@@ -1,0 +1,125 @@
+// Encodes an op call in one pass over its arguments, into its signature and its operands. The
+// signature's bytes, less its outputs, also serve a client as the key of its shape cache.
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "shared/ops/bytes.h"
+#include "shared/ops/signature.h"
+
+namespace teletensor {
+
+// A layout whose sizes and strides belong to someone else.
+struct LayoutView {
+  DType dtype;
+  std::span<const std::int64_t> sizes;
+  std::span<const std::int64_t> strides;
+};
+
+class CallWriter {
+ public:
+  // One method call for each of the `count` arguments must follow, then `seed` if it is `seeded`.
+  CallWriter(std::string_view op, DeviceId device, DType default_float, bool seeded,
+             std::size_t count) {
+    head_.put_bytes(op);
+    head_.put_enum(device);
+    head_.put_enum(default_float);
+    head_.put_uint(seeded ? 1 : 0);
+    head_.put_uint(count);
+  }
+
+  // Constants, which become part of the signature.
+  void none() { begin(ArgumentKind::kNone); }
+  void device() { begin(ArgumentKind::kDevice); }
+  void boolean(bool value) { begin(ArgumentKind::kBoolean).put_uint(value ? 1 : 0); }
+  void integer(std::int64_t value) { begin(ArgumentKind::kInteger).put_int(value); }
+  void text(std::string_view value) { begin(ArgumentKind::kText).put_bytes(value); }
+  void dtype(DType value) { begin(ArgumentKind::kDType).put_enum(value); }
+  void fresh(DType value) { begin(ArgumentKind::kFresh).put_enum(value); }
+  void integers(std::span<const std::int64_t> values) {
+    begin(ArgumentKind::kIntegers).put_uint(values.size());
+    for (const std::int64_t value : values) head_.put_int(value);
+  }
+
+  // The next `count` arguments are the list's elements.
+  void list(std::size_t count) { begin(ArgumentKind::kList).put_uint(count); }
+
+  void tensor(LayoutView layout, TensorFlags flags, StorageId storage, std::uint64_t offset) {
+    begin(ArgumentKind::kTensor)
+        .put_uint(unsigned(flags.access) + (flags.conjugated ? 4 : 0) + (flags.negated ? 8 : 0));
+    put_layout(head_, layout);
+    operands_.put_uint((2 * std::uint64_t(storage)) + (offset != 0 ? 1 : 0));
+    if (offset != 0) operands_.put_uint(offset);
+  }
+
+  void host_tensor(LayoutView layout, bool wrapped, std::string_view bytes) {
+    begin(ArgumentKind::kHostTensor).put_uint(wrapped ? 1 : 0);
+    put_layout(head_, layout);
+    operands_.put_raw(bytes);
+  }
+
+  // Numbers, which may differ between calls of one signature.
+  void truth(bool value) {
+    begin(ArgumentKind::kTruth);
+    operands_.put_uint(value ? 1 : 0);
+  }
+  void whole(std::int64_t value) {
+    begin(ArgumentKind::kWhole);
+    operands_.put_int(value);
+  }
+  void real(double value) {
+    begin(ArgumentKind::kReal);
+    operands_.put_fixed(value);
+  }
+  void complex(std::complex<double> value) {
+    begin(ArgumentKind::kComplex);
+    operands_.put_fixed(value.real());
+    operands_.put_fixed(value.imag());
+  }
+
+  void seed(std::uint64_t value) { operands_.put_fixed(value); }
+
+  std::string_view head() const { return head_.view(); }
+  std::string_view operands() const { return operands_.view(); }
+
+  // The whole signature of a call whose results will be asked for.
+  std::string signature() const { return std::string(head()) + '\0'; }
+
+  // The whole signature of a call with known outputs.
+  std::string signature(const Outputs& outputs) const {
+    ByteWriter whole;
+    whole.put_raw(head());
+    whole.put_uint(outputs.size() + 1);
+    for (const auto& output : outputs) {
+      whole.put_uint(output ? 1 : 0);
+      if (output) put_layout(whole, {output->dtype(), output->sizes(), output->strides()});
+    }
+    return std::string(whole.view());
+  }
+
+ private:
+  ByteWriter& begin(ArgumentKind kind) {
+    head_.put_enum(kind);
+    return head_;
+  }
+
+  static void put_layout(ByteWriter& out, LayoutView layout) {
+    if (layout.sizes.size() > kMaxRank) {
+      throw Error(ErrorKind::kValue, "a remote tensor can have at most ", kMaxRank, " axes, not ",
+                  layout.sizes.size());
+    }
+    out.put_enum(layout.dtype);
+    out.put_uint(layout.sizes.size());
+    for (const std::int64_t size : layout.sizes) out.put_uint(size);
+    for (const std::int64_t stride : layout.strides) out.put_uint(stride);
+  }
+
+  ByteWriter head_;
+  ByteWriter operands_;
+};
+
+}  // namespace teletensor
