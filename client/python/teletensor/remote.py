@@ -6,6 +6,9 @@ from teletensor import _C
 
 DeviceLike = torch.device | str | int | None
 
+# Activation checkpointing restores a device's random state only if its module says this.
+_initialized = True
+
 
 def index_of(device: DeviceLike) -> int:
     """A device's index; the current device's if it has none."""

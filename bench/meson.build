@@ -1,0 +1,1 @@
+executable('tls-limit', 'tls_limit.cpp', dependencies: openssl)

@@ -1,0 +1,206 @@
+"""Runs the benchmarks, each interleaved with its baseline, and prints medians and targets."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import operator
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import teletensor
+import trials
+import workloads
+from slow_link import SlowLink
+
+# The GPU check sets this to "cuda:0", for both the server and the native baseline.
+DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
+NATIVE = "cpu" if DEVICES.startswith("cpu") else DEVICES
+ROUNDS = 7
+COMPARISONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, "==": operator.eq}
+
+Figures = dict[str, Any]
+Pair = tuple[Figures, Figures]  # Ours and the baseline's, from one round.
+
+
+@dataclasses.dataclass
+class Row:
+    name: str
+    unit: str
+    teletensor: float
+    baseline: float | None = None
+    ratio: float | None = None
+    ratio_range: tuple[float, float] | None = None
+    target: str | None = None  # On the ratio if there is one, as in "<= 3".
+    met: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.target:
+            comparison, bound = self.target.split()
+            judged = self.teletensor if self.ratio is None else self.ratio
+            self.met = COMPARISONS[comparison](judged, float(bound))
+
+
+def compared(
+    name: str, unit: str, pairs: list[tuple[float, float]], target: str | None = None
+) -> Row:
+    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+    ratios = [a / b for a, b in pairs]
+    return Row(
+        name, unit, ours, theirs, statistics.median(ratios), (min(ratios), max(ratios)), target
+    )
+
+
+class Side:
+    """A `trials.py` process."""
+
+    def __init__(self, stack: contextlib.ExitStack, workload: str, where: str) -> None:
+        command = [sys.executable, trials.__file__, workload, where]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        stack.enter_context(process)
+        assert process.stdin is not None
+        assert process.stdout is not None
+        self._input, self._output = process.stdin, process.stdout
+        self._output.readline()
+
+    def say(self, line: object) -> None:
+        print(line, file=self._input, flush=True)
+
+    def trial(self) -> Figures:
+        self.say("")
+        return dict(json.loads(self._output.readline() or sys.exit("bench: a trial crashed")))
+
+
+class Bench:
+    def __init__(self, build: Path) -> None:
+        self.build = build
+
+    def rounds(self, workload: str, *, raw_tls: bool = False, rtt_ms: float = 0) -> list[Pair]:
+        """Alternates between teletensor and the baseline. The first round only warms up."""
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(teletensor.local_server(DEVICES, threads=1))
+            ours = Side(stack, workload, through_slow_link(server.link, rtt_ms))
+            if workload == "transfer":
+                ours.say(worker_pid(server))
+            baseline = self.raw_tls if raw_tls else Side(stack, workload, NATIVE).trial
+            pairs = [(ours.trial(), baseline()) for _ in range(ROUNDS + 1)]
+        for mine, theirs in pairs:
+            expected = theirs.get("result", [trials.READS if workload == "item" else True])
+            both = zip(mine["result"], expected, strict=True)
+            if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in both):
+                sys.exit(f"bench: {workload} gave {mine['result']}, not {expected}")
+        return pairs[1:]
+
+    def raw_tls(self) -> Figures:
+        output = subprocess.run(self.build / "bench/tls-limit", check=True, capture_output=True)
+        return dict(json.loads(output.stdout))
+
+
+def through_slow_link(link: str, rtt_ms: float) -> str:
+    if not rtt_ms:
+        return link
+    return re.sub(r"(\d+)#", lambda port: f"{SlowLink(int(port[1]), rtt_ms, 1000).port}#", link)
+
+
+def worker_pid(server: teletensor.LocalServer) -> int:
+    command = ["teletensor", "status", "--json", f"--state={server.state}"]
+    status = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return int(status["sessions"][0]["pid"])
+
+
+def times(pairs: list[Pair], part: str, scale: float) -> list[tuple[float, float]]:
+    return [(a[part]["seconds"] * scale, b[part]["seconds"] * scale) for a, b in pairs]
+
+
+def most(pairs: list[Pair], part: str, figure: str) -> float:
+    return float(max(ours[part][figure] for ours, _ in pairs))
+
+
+def chain(bench: Bench) -> Iterator[Row]:
+    pairs = bench.rounds("chain")
+    yield compared("small op", "us", times(pairs, "chain", 1e6 / workloads.CHAIN_OPS), "<= 3")
+    sent = most(pairs, "chain", "bytes_sent") / workloads.CHAIN_OPS
+    yield Row("small op, bytes sent", "B", sent, target="<= 40")
+
+
+def train(bench: Bench) -> Iterator[Row]:
+    pairs = bench.rounds("train")
+    yield compared("training step", "ms", times(pairs, "steps", 1e3 / trials.TRAIN_STEPS))
+    yield Row("training step, round trips", "", most(pairs, "steps", "round_trips"), target="== 0")
+    waits = most(pairs, "step and loss", "round_trips")
+    yield Row("the same with loss.item()", "", waits, target="== 1")
+    pairs = bench.rounds("train", rtt_ms=40)
+    yield compared("step and loss at 40 ms", "ms", times(pairs, "step and loss", 1e3))
+
+
+def generate(bench: Bench) -> Iterator[Row]:
+    tokens = workloads.TOKENS
+    pairs = bench.rounds("generate")
+    yield compared("generated token", "ms", times(pairs, "generate", 1e3 / tokens))
+    waits = [(a["generate"]["round_trips"] / tokens, b["readbacks"] / tokens) for a, b in pairs]
+    yield compared("token, round trips to readbacks", "", waits, "<= 1")
+    pairs = bench.rounds("generate", rtt_ms=40)
+    yield compared("generated token at 40 ms", "ms", times(pairs, "generate", 1e3 / tokens))
+
+
+def item(bench: Bench) -> Iterator[Row]:
+    pairs = bench.rounds("item", raw_tls=True)
+    delays = [(a["item"]["seconds"] * 1e6 / trials.READS, b["round_trip_us"]) for a, b in pairs]
+    yield compared(".item() to raw TLS", "us", delays)
+
+
+def transfer(bench: Bench) -> Iterator[Row]:
+    pairs = bench.rounds("transfer", raw_tls=True)
+    for way in ("upload", "download"):
+        rates = [(trials.TRANSFER_BYTES / 1e9 / a[way]["seconds"], b["gb_per_s"]) for a, b in pairs]
+        yield compared(f"1 GiB {way} to raw TLS", "GB/s", rates, ">= 0.8")
+    for side in ("client", "server"):
+        extra = most(pairs, "extra_bytes", side) / 2**20
+        yield Row(f"1 GiB transfers, {side}'s extra memory", "MiB", extra, target="< 128")
+
+
+BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    benchmark.__name__: benchmark for benchmark in (chain, train, generate, item, transfer)
+}
+LINE = "{:<40} {:>12} {:>12} {:>19}  {}"
+
+
+def as_line(row: Row) -> str:
+    def amount(value: float | None) -> str:
+        return "" if value is None else f"{value:.3g} {row.unit}".strip()
+
+    ratio = "{:.2f} ({:.2f}-{:.2f})".format(row.ratio, *row.ratio_range) if row.ratio_range else ""
+    verdict = f"{row.target}: {'met' if row.met else 'MISSED'}" if row.target else ""
+    return LINE.format(row.name, amount(row.teletensor), amount(row.baseline), ratio, verdict)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("name", nargs="?", choices=BENCHMARKS)
+    parser.add_argument("--json", action="store_true", help="print JSON, and the table to stderr")
+    parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
+    options = parser.parse_args()
+    table = sys.stderr if options.json else sys.stdout
+    print(LINE.format("", "teletensor", "baseline", "ratio (range)", "target"), file=table)
+    rows = []
+    for name in [options.name] if options.name else BENCHMARKS:
+        for row in BENCHMARKS[name](Bench(options.build)):
+            print(as_line(row), file=table, flush=True)
+            rows.append(row)
+    if options.json:
+        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+    return int(options.check and any(row.met is False for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

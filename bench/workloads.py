@@ -1,0 +1,77 @@
+"""What the benchmarks run. Nothing here imports teletensor, so the native baselines share it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+CHAIN_OPS = 20_000
+TOKENS = 32
+
+
+def chain(x: torch.Tensor) -> torch.Tensor:
+    """Small ops, each needing the one before."""
+    step = torch.full_like(x, 0.25)
+    for _ in range(CHAIN_OPS // 4):
+        x = ((x + step) * 0.5).relu() - step
+    return x
+
+
+def small_gpt(
+    width: int = 64, layers: int = 2, words: int = 512, head_width: int = 32, positions: int = 128
+) -> Any:
+    """GPT-2's architecture, with seeded random weights and no dropout."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=words,
+        n_positions=positions,
+        n_embd=width,
+        n_layer=layers,
+        n_head=width // head_width,
+        bos_token_id=0,
+        eos_token_id=0,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> torch.Tensor:
+    optimizer.zero_grad()
+    loss: torch.Tensor = model(batch, labels=batch).loss
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def generate(model: Any, prompt: torch.Tensor, tokens: int) -> Any:
+    prompt = prompt.to(model.device)
+    return model.eval().generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+        pad_token_id=0,
+    )
+
+
+def count_readbacks(action: Callable[[], object]) -> int:
+    """How often the action turns a tensor into a Python value."""
+    reads = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if op is torch.ops.aten._local_scalar_dense.default:
+                reads.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with Counter():
+        action()
+    return len(reads)

@@ -1,0 +1,181 @@
+// What a server does with calls that the PyTorch device would never make.
+
+#include <random>
+
+#include "client/connection/connection.h"
+#include "client/connection/handshake.h"
+#include "shared/ops/call_writer.h"
+#include "tests/cpp/expect_error.h"
+#include "tests/cpp/test_server.h"
+
+namespace teletensor::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace std::string_view_literals;
+
+// A session that holds the bytes "abcd".
+struct Client {
+  Client() { stream.upload(bytes, 0, "abcd", nullptr); }
+
+  std::string read(StorageId id, std::uint64_t offset = 0, std::size_t length = 4) {
+    std::string found(length, '\0');
+    stream.download(id, offset, found);
+    return found;
+  }
+
+  // Runs an op of one uint8 vector, then a None, that returns `declared`.
+  StorageId run(std::string_view op, StorageId id, std::int64_t size, std::int64_t stride,
+                std::uint64_t offset, const Layout& declared = {DType::kU8, {4}, {1}}) {
+    CallWriter call(op, DeviceId{0}, DType::kF32, false, 2);
+    call.tensor({DType::kU8, {&size, 1}, {&stride, 1}}, {}, id, offset);
+    call.none();
+    client::EncodedSignature signature{call.signature({declared})};
+    StorageId output{};
+    stream.run(signature, call.operands(), {&output, 1});
+    return output;
+  }
+
+  client::Connection connection{server_link(), {}};
+  client::Stream& stream = connection.stream();
+  StorageId bytes = stream.allocate(DeviceId{0}, 4);
+};
+
+// Each test leaves a bystander's session, and its own, unharmed.
+class BadCall : public ::testing::Test {
+ protected:
+  void TearDown() override {
+    static Client bystander;
+    EXPECT_EQ(bystander.read(bystander.bytes), "abcd");
+    EXPECT_EQ(own.read(own.run("aten::clone", own.bytes, 4, 1, 0)), "abcd");
+  }
+
+  Client own;
+};
+
+// Submits batches as they are given, until the server ends the session.
+class RawSession {
+ public:
+  // Returns the server's reason for ending the session, or "" if it ran the batch.
+  template <class Fill>
+  std::string submit(const Fill& fill, int times = 1) {
+    kj::Promise<void> last = nullptr;
+    for (int i = 0; i < times; ++i) {
+      auto request = attached_.session.submitRequest();
+      request.initBatch().setNumber(++number_);
+      fill(request.getBatch());
+      last = request.send().ignoreResult();
+    }
+    loop_.run(loop_.within(20s, last.catch_([](kj::Exception&&) {})));
+    return reason_;
+  }
+
+  std::string submit_code(std::string_view code) {
+    return submit([&](wire::Batch::Builder batch) { batch.setCode(net::as_data(code)); });
+  }
+
+ private:
+  struct Listener final : wire::Listener::Server {
+    explicit Listener(std::string& out) : reason(out) {}
+    kj::Promise<void> ended(EndedContext context) override {
+      reason = context.getParams().getReason();
+      return kj::READY_NOW;
+    }
+    std::string& reason;
+  };
+
+  std::string reason_;
+  std::uint64_t number_ = 0;
+  net::EventLoop loop_;
+  client::Attached attached_ = client::attach(loop_, server_link(), kj::heap<Listener>(reason_),
+                                              std::make_shared<net::Traffic>(), kj::NEVER_DONE);
+};
+
+void expect_ended(const std::string& reason, std::string_view part) {
+  EXPECT_NE(reason.find(part), std::string::npos) << reason;
+}
+
+}  // namespace
+
+TEST_F(BadCall, AViewOutsideItsStorageFails) {
+  const auto outside = [&](std::int64_t size, std::int64_t stride, std::uint64_t offset) {
+    expect_error(ErrorKind::kValue, "outside",
+                 [&] { own.read(own.run("aten::clone", own.bytes, size, stride, offset)); });
+  };
+  outside(4, 1, 1);
+  outside(4, 2, 0);
+  outside(4, 1, ~std::uint64_t{0});
+  expect_error(ErrorKind::kValue, "outside", [&] { own.read(own.bytes, ~std::uint64_t{0}, 2); });
+  own.stream.upload(own.bytes, 3, "xy", nullptr);
+  expect_error(ErrorKind::kValue, "outside", [&] { own.stream.synchronize(); });
+}
+
+TEST_F(BadCall, AnUnknownIdFails) {
+  expect_error(ErrorKind::kValue, "no storage 99", [&] { own.read(StorageId{99}); });
+  own.run("aten::clone", StorageId{99}, 4, 1, 0);
+  expect_error(ErrorKind::kValue, "no storage 99", [&] { own.stream.synchronize(); });
+}
+
+TEST_F(BadCall, OpsOffTheAllowlistAreRefused) {
+  for (const char* op :
+       {"aten::from_file", "aten::save", "aten::_print", "prim::Print",
+        "aten::_sparse_coo_tensor_unsafe", "aten::_sparse_csr_tensor_unsafe",
+        "aten::_nested_view_from_buffer", "aten::as_strided", "aten::_reshape_alias_copy",
+        "aten::set_.source_Storage", "aten::resize_", "aten::_unsafe_view"}) {
+    expect_error(ErrorKind::kUnsupported, "does not run this op",
+                 [&] { own.read(own.run(op, own.bytes, 4, 1, 0)); });
+  }
+}
+
+TEST_F(BadCall, ACallThatDoesNotFitItsOpFails) {
+  const auto fails = [&](ErrorKind kind, const char* part, const char* op, const Layout& declared) {
+    expect_error(kind, part, [&] { own.read(own.run(op, own.bytes, 4, 1, 0, declared)); });
+  };
+  const Layout right(DType::kU8, {4}, {1});
+  fails(ErrorKind::kRuntime, "expected a result", "aten::clone", {DType::kU8, {400}, {1}});
+  fails(ErrorKind::kRuntime, "expected a result", "aten::clone", {DType::kF64, {4}, {1}});
+  fails(ErrorKind::kUnsupported, "on the server this op is", "aten::neg", right);
+  fails(ErrorKind::kUnsupported, "lacks this op", "aten::clone.missing", right);
+  fails(ErrorKind::kRuntime, "Tensor", "aten::mul.Tensor", right);
+}
+
+TEST(Protocol, MalformedCodeEndsTheSessionWithItsCause) {
+  expect_ended(RawSession().submit_code("\x0f"), "no instruction 15");
+  expect_ended(RawSession().submit_code("\x10"), "signature 0 is not defined");
+  expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x02\x01\x00\x04"sv), "cut short");
+  expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x00\x01\x00\x04"sv), "already exists");
+  expect_ended(RawSession().submit_code("\x00\x01\x07\x04"sv), "device 7");
+}
+
+TEST(Protocol, ARepeatedNumberEndsTheSession) {
+  RawSession session;
+  EXPECT_EQ(session.submit_code(""), "");
+  expect_ended(session.submit([](wire::Batch::Builder batch) { batch.setNumber(1); }),
+               "in place of 2");
+}
+
+TEST(Protocol, ReadsPastTheCreditEndTheSession) {
+  RawSession session;
+  EXPECT_EQ(session.submit_code("\x00\x01\x00\x80\x80\x40"sv), "");
+  const auto read = [](wire::Batch::Builder batch) {
+    auto wanted = batch.getWait().initRead();
+    wanted.setStorage(1);
+    wanted.setLength(wire::CHUNK_BYTES);
+  };
+  EXPECT_EQ(session.submit(read, 30), "");
+  expect_ended(session.submit(read, 400), "credit");
+}
+
+TEST(Protocol, RandomCodeIsRunOrRefusedWithACause) {
+  for (unsigned seed = 0; seed < 5; ++seed) {
+    std::mt19937 random(seed);
+    RawSession session;
+    std::string reason;
+    for (int batch = 0; batch < 1000 && reason.empty(); ++batch) {
+      reason = session.submit_code(std::string{char(random() % 7), char(random() % 8)});
+    }
+    expect_ended(reason, "broke the protocol");
+  }
+}
+
+}  // namespace teletensor::testing

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+import teletensor
+
+# The GPU check sets this to "cuda:0", and the same tests then run on a GPU.
+DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with teletensor.local_server(DEVICES) as server:
+        yield server
+
+
+@pytest.fixture
+def device(shared_server):
+    """A device that tests share. Each must leave it without a pending error."""
+    device = teletensor.connect(shared_server.link)
+    yield device
+    torch.remote.synchronize(device)
+
+
+@pytest.fixture
+def server():
+    """A server of the test's own, to do with as it likes."""
+    with teletensor.local_server(DEVICES) as server:
+        yield server

@@ -1,0 +1,114 @@
+"""Ways to drive and observe real processes."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+import types
+
+import psutil
+
+import teletensor
+
+ON_GPU = os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith("cuda")
+
+
+def command(*arguments):
+    return subprocess.run(
+        ["teletensor", *map(str, arguments)], capture_output=True, text=True, timeout=60
+    )
+
+
+def invite(state, name, *flags):
+    result = command("invite", name, "--state", state, *flags)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def status(state):
+    return json.loads(command("status", "--json", "--state", state).stdout)
+
+
+def worker_of(server):
+    (session,) = status(server.state)["sessions"]
+    return psutil.Process(session["pid"])
+
+
+@contextlib.contextmanager
+def serving(state, *flags):
+    """`teletensor serve` as an operator runs it, once it is listening."""
+    process = subprocess.Popen(
+        ["teletensor", "serve", "--state", str(state), "--devices", "cpu:1", *flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    with process:
+        try:
+            for line in process.stderr:
+                if "link follows" in line or "still work" in line:
+                    break
+            else:
+                raise AssertionError("the server did not start")
+            yield process
+        finally:
+            process.terminate()
+
+
+def parts(link):
+    token, host, port, pin = re.fullmatch(r"teletensor://(.*)@(.*):(\d+)#(.*)", link).groups()
+    return types.SimpleNamespace(token=token, host=host, port=int(port), pin=pin)
+
+
+def edited(link, **changes):
+    link = types.SimpleNamespace(**{**vars(parts(link)), **changes})
+    return f"teletensor://{link.token}@{link.host}:{link.port}#{link.pin}"
+
+
+def start_script(source, link=""):
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", textwrap.dedent(source)],
+        env={**os.environ, "TELETENSOR_SERVER": link},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    """What a script printed, once it has exited with status 0."""
+    try:
+        output, errors = process.communicate(timeout=120)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def run_script(source, link=""):
+    return finish(start_script(source, link))
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def cost_of(device, action):
+    before = teletensor.stats(device)
+    action()
+    return teletensor.stats(device) - before

@@ -1,0 +1,113 @@
+"""Copies to, from and between remote devices."""
+
+import random
+
+import psutil
+import pytest
+import torch
+
+import teletensor
+from harness import cost_of, edited, parts
+from slow_link import SlowLink
+
+DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32]
+
+
+def random_view(generator, shape):
+    """A function that makes a base of zeros on a device, and a strided view of it."""
+    order = generator.sample(range(len(shape)), len(shape))
+    steps = [generator.choice([1, 1, 2]) for _ in shape]
+    starts = [generator.choice([0, 0, 1]) for _ in shape]
+    dtype = generator.choice(DTYPES)
+
+    def make(device):
+        sizes = [starts[axis] + shape[axis] * steps[axis] for axis in order]
+        base = torch.zeros(sizes, dtype=dtype, device=device)
+        cuts = tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))
+        return base, base.permute([order.index(axis) for axis in range(len(shape))])[cuts]
+
+    return make
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_copies_between_any_layouts_and_dtypes(device, seed):
+    generator = random.Random(seed)
+    shape = [
+        generator.randint(0 if seed % 8 == 0 else 1, 4) for _ in range(generator.randint(0, 4))
+    ]
+    values = torch.randint(0, 100, shape, generator=torch.Generator().manual_seed(seed))
+    source, target = random_view(generator, shape), random_view(generator, shape)
+
+    def copy(start, end):
+        base, view = target(end)
+        view.copy_(source(start)[1].copy_(values))
+        return base.cpu()
+
+    for start, end in [("cpu", device), (device, "cpu"), (device, device)]:
+        assert torch.equal(copy(start, end), copy("cpu", "cpu"))
+
+
+def test_a_strided_download_leaves_the_gaps_alone(device):
+    base = torch.zeros(8)
+    base[::2].copy_(torch.arange(8, device=device)[::2])
+    assert base.tolist() == [0, 0, 2, 0, 4, 0, 6, 0]
+
+
+def test_copies_that_are_staged_in_pieces(device):
+    values = torch.arange(3000 * 6000, dtype=torch.int32).view(3000, 6000)
+    remote = values[:, ::2].to(device, torch.float64)
+    assert torch.equal(remote.t().to("cpu", torch.int32), values[:, ::2].t())
+
+
+def test_a_broadcast_crosses_once(device):
+    target = torch.empty(1000, 1000, device=device)
+    row = torch.arange(1000.0)
+    assert cost_of(device, lambda: target.copy_(row).sum().item()).bytes_sent < 10_000
+    assert torch.equal(target.cpu(), row.expand(1000, 1000))
+
+
+@pytest.mark.parametrize("count", [10, 20_000_000])
+def test_an_upload_takes_the_values_at_the_time_of_the_call(device, count):
+    source = torch.ones(count, dtype=torch.int32)
+    before = teletensor.stats(device)
+    remote = source.to(device, non_blocking=True)
+    source.fill_(7)
+    assert (teletensor.stats(device) - before).round_trips == 0
+    assert remote.sum().item() == count
+
+
+@pytest.mark.parametrize("gibibytes", [2, 4])
+def test_tensors_past_32_bit_sizes(device, gibibytes):
+    if psutil.virtual_memory().available < (3 * gibibytes + 1) << 30:
+        pytest.skip("not enough memory")
+    source = torch.arange((gibibytes << 27) + 3).mul_(0x9E3779B97F4A7C1).view(torch.uint8)
+    remote = source.to(device)
+    assert torch.equal(remote.cpu().view(torch.int64), source.view(torch.int64))
+    assert torch.equal(remote[-9:].cpu(), source[-9:])
+
+
+def test_a_transposed_tensor_moves_between_servers(device, server):
+    values = torch.arange(12.0).view(3, 4).t()
+    assert torch.equal(values.to(device).to(teletensor.connect(server.link)).cpu(), values)
+
+
+def test_a_copy_within_a_server_stays_there():
+    with teletensor.local_server(devices=2) as server:
+        first = teletensor.connect(server.link)
+        second = torch.device("remote", first.index + 1)
+        x = torch.arange(1e6, device=first)
+        cost = cost_of(first, lambda: x.to(second).sum().item())
+        assert cost.bytes_sent + cost.bytes_received < 5000
+        assert torch.equal(x.to(second).cpu(), torch.arange(1e6))
+        with pytest.raises(RuntimeError, match="same device"):
+            x + x.to(second)
+
+
+def test_stats_agree_with_a_relays_count(server):
+    relay = SlowLink(parts(server.link).port, rtt_ms=5)
+    device = teletensor.connect(edited(server.link, port=relay.port))
+    torch.ones(500_000).to(device).cpu()
+    stats = teletensor.stats(device)
+    assert stats.bytes_sent == pytest.approx(relay.bytes_up, abs=1000)
+    assert stats.bytes_received == pytest.approx(relay.bytes_down, abs=1000)
+    assert 2_000_000 < stats.bytes_sent < 2_030_000
