@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import math
 import operator
@@ -194,6 +195,9 @@ def main() -> int:
     print(LINE.format("", "teletensor", "baseline", "ratio (range)", "target"), file=table)
     rows = []
     for name in [options.name] if options.name else BENCHMARKS:
+        if name in ("train", "generate") and importlib.util.find_spec("transformers") is None:
+            print(f"{name}: not run, since this Python lacks transformers", file=table)
+            continue
         for row in BENCHMARKS[name](Bench(options.build)):
             print(as_line(row), file=table, flush=True)
             rows.append(row)

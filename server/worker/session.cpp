@@ -1,12 +1,13 @@
 #include "server/worker/session.h"
 
-#include "shared/net/rpc_connection.h"
-
 namespace teletensor::server {
 namespace {
 
 // The batch that takes a client past its credit may be of the largest size.
 constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CODE_BYTES);
+// Replies are made only this far ahead of the socket. That bounds what a client which never reads
+// can cost, and a download's chunks are still in the processor's cache when they are encrypted.
+constexpr std::size_t kMaxUnsentBytes = wire::CHUNK_BYTES;
 constexpr std::size_t kMaxMessageChars = 8192;
 
 void write_result(wire::Result::Builder out, const Result& result) {
@@ -31,6 +32,8 @@ void write_result(wire::Result::Builder out, const Result& result) {
 // A batch, as views into its call's messages. Cap'n Proto keeps those until the call returns, even
 // if the client cancels it or disconnects, so the executor reads and fills them in place.
 struct Session::Job {
+  SubmitContext context;
+  kj::Own<kj::PromiseFulfiller<void>> done;
   std::string_view code;
   std::string_view data;
   wire::Batch::Wait::Which wait = wire::Batch::Wait::NONE;
@@ -45,7 +48,15 @@ struct Session::Job {
   std::vector<Result> results;
 };
 
-void Session::admit(Job& job, wire::Batch::Reader batch) {
+Session::Session(Interpreter& interpreter, Executor& executor, net::RpcConnection& client, End end)
+    : interpreter_(interpreter), executor_(executor), client_(client), end_(std::move(end)) {
+  tasks_.add(start_jobs_as_replies_leave());
+}
+
+Session::~Session() noexcept(false) = default;
+
+void Session::admit(Job& job) {
+  const wire::Batch::Reader batch = job.context.getParams().getBatch();
   job.code = net::as_view(batch.getCode());
   job.data = net::as_view(batch.getData());
   const auto wait = batch.getWait();
@@ -69,7 +80,7 @@ void Session::admit(Job& job, wire::Batch::Reader batch) {
     throw Error(ErrorKind::kProtocol, "a batch is too large");
   }
   queued_bytes_ += job.cost_bytes;
-  if (std::max<std::uint64_t>(queued_bytes_, host_.unsent_bytes() / 2) > kMaxQueuedBytes) {
+  if (queued_bytes_ > kMaxQueuedBytes) {
     throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
   }
 }
@@ -93,46 +104,78 @@ void Session::run(Job& job) {
   if (job.failure && job.failure->kind() == ErrorKind::kProtocol) broken_ = true;
 }
 
-kj::Promise<void> Session::refuse(const std::string& why) {
+void Session::refuse(const std::string& why) {
   broken_ = true;
-  host_.end("the client broke the protocol: " + why);
-  return kj::NEVER_DONE;
+  end_("the client broke the protocol: " + why);
 }
 
 kj::Promise<void> Session::submit(SubmitContext context) {
-  auto job = kj::heap<Job>();
+  auto pair = kj::newPromiseAndFulfiller<void>();
+  auto job = kj::heap<Job>(Job{context, kj::mv(pair.fulfiller)});
   try {
-    admit(*job, context.getParams().getBatch());
+    admit(*job);
+    waiting_.push_back(kj::mv(job));
+    start_jobs();
   } catch (const Error& error) {
-    return refuse(error.what());
+    refuse(error.what());
   } catch (const kj::Exception& error) {
-    return refuse(error.getDescription().cStr());
+    refuse(error.getDescription().cStr());
   }
+  return kj::mv(pair.promise);
+}
+
+void Session::start_jobs() {
   constexpr std::uint64_t kReceiptWords = 16;
-  auto receipt = context.getResults({{kReceiptWords + (job->read_length / 8), 0}}).initReceipt();
-  if (job->read_length > 0) {
-    job->read_into = {receipt.initData(job->read_length).asChars().begin(), job->read_length};
-  }
-  kj::Promise<void> ran = executor_.run([this, &job = *job] { run(job); });
-  return ran.then([this, receipt, job = kj::mv(job)]() mutable -> kj::Promise<void> {
-    queued_bytes_ -= job->cost_bytes;
-    if (job->failure) {
-      const std::string message = std::string(job->failure->what()).substr(0, kMaxMessageChars);
-      if (job->failure->kind() == ErrorKind::kProtocol) return refuse(message);
-      receipt.initFailure().setKind(wire::Failure::Kind(job->failure->kind()));
-      receipt.getFailure().setMessage(message);
-    } else if (broken_) {
-      return kj::NEVER_DONE;
+  while (!waiting_.empty() && reading_bytes_ + client_.unsent_bytes() < kMaxUnsentBytes) {
+    kj::Own<Job> job = kj::mv(waiting_.front());
+    waiting_.pop_front();
+    auto receipt =
+        job->context.getResults({{kReceiptWords + (job->read_length / 8), 0}}).initReceipt();
+    if (job->read_length > 0) {
+      job->read_into = {receipt.initData(job->read_length).asChars().begin(), job->read_length};
     }
-    if (job->results.empty()) return kj::READY_NOW;
-    auto results = receipt.initResults(job->results.size());
-    for (unsigned i = 0; i < results.size(); ++i) write_result(results[i], job->results[i]);
-    return kj::READY_NOW;
+    reading_bytes_ += job->read_length;
+    kj::Promise<void> ran = executor_.run([this, &job = *job] { run(job); });
+    tasks_.add(ran.then([this, job = kj::mv(job)]() mutable {
+      finish(*job);
+      // By then the reply counts as unsent.
+      return kj::evalLast([this, length = job->read_length] {
+        reading_bytes_ -= length;
+        start_jobs();
+      });
+    }));
+  }
+}
+
+kj::Promise<void> Session::start_jobs_as_replies_leave() {
+  return client_.unsent_taken().then([this] {
+    start_jobs();
+    return start_jobs_as_replies_leave();
   });
 }
 
+void Session::finish(Job& job) {
+  queued_bytes_ -= job.cost_bytes;
+  auto receipt = job.context.getResults().getReceipt();
+  if (job.failure) {
+    const std::string message = std::string(job.failure->what()).substr(0, kMaxMessageChars);
+    if (job.failure->kind() == ErrorKind::kProtocol) refuse(message);
+    receipt.initFailure().setKind(wire::Failure::Kind(job.failure->kind()));
+    receipt.getFailure().setMessage(message);
+  }
+  if (!job.results.empty()) {
+    auto results = receipt.initResults(job.results.size());
+    for (unsigned i = 0; i < results.size(); ++i) write_result(results[i], job.results[i]);
+  }
+  if (broken_) {
+    job.done->reject(net::disconnected("the session has ended"));
+  } else {
+    job.done->fulfill();
+  }
+}
+
 kj::Promise<void> Session::close(CloseContext /*context*/) {
-  host_.end("the client closed it");
+  end_("the client closed it");
   return kj::READY_NOW;
 }
 

@@ -7,19 +7,16 @@
 #include "schema/teletensor.capnp.h"
 #include "server/worker/executor.h"
 #include "server/worker/interpreter.h"
+#include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
 
 class Session final : public wire::Session::Server {
  public:
-  struct Host {
-    // Replies that the client has not read yet, which count against its credit.
-    std::function<std::size_t()> unsent_bytes;
-    std::function<void(const std::string& reason)> end;
-  };
+  using End = std::function<void(const std::string& reason)>;
 
-  Session(Interpreter& interpreter, Executor& executor, Host host)
-      : interpreter_(interpreter), executor_(executor), host_(std::move(host)) {}
+  Session(Interpreter& interpreter, Executor& executor, net::RpcConnection& client, End end);
+  ~Session() noexcept(false);
 
  protected:
   kj::Promise<void> submit(SubmitContext context) override;
@@ -28,16 +25,23 @@ class Session final : public wire::Session::Server {
  private:
   struct Job;
 
-  void admit(Job& job, wire::Batch::Reader batch);
+  void admit(Job& job);
+  void start_jobs();
+  kj::Promise<void> start_jobs_as_replies_leave();
   void run(Job& job);
-  kj::Promise<void> refuse(const std::string& why);
+  void finish(Job& job);
+  void refuse(const std::string& why);
 
   Interpreter& interpreter_;
   Executor& executor_;
-  Host host_;
+  net::RpcConnection& client_;
+  End end_;
   std::uint64_t last_number_ = 0;
   std::uint64_t queued_bytes_ = 0;
+  std::deque<kj::Own<Job>> waiting_;
+  std::uint64_t reading_bytes_ = 0;  // What the started jobs will reply with.
   std::atomic<bool> broken_ = false;
+  net::Tasks tasks_;
 };
 
 }  // namespace teletensor::server

@@ -127,9 +127,8 @@ class Worker {
     client.stream().limit_input(std::numeric_limits<std::uint64_t>::max());
     listener_ = kj::mv(listener);
     tasks_.add(beat(0, 0s));
-    return kj::heap<Session>(*interpreter_, executor_,
-                             Session::Host{[&client] { return client.unsent_bytes(); },
-                                           [this](const std::string& reason) { end(reason); }});
+    return kj::heap<Session>(*interpreter_, executor_, client,
+                             [this](const std::string& reason) { end(reason); });
   }
 
   // Silence is counted in beats, so that time which this process spent stopped is not included.

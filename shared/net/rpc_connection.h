@@ -35,8 +35,10 @@ class RpcConnection {
   kj::Promise<void> closed() { return network_.onDisconnect(); }
   TlsStream& stream() { return *stream_; }
 
-  // Messages that are waiting for the peer to read.
+  // The messages that are queued behind the write in progress, and the moment when the next write
+  // takes them all.
   std::size_t unsent_bytes() { return network_.getCurrentQueueSize(); }
+  kj::Promise<void> unsent_taken() { return stream_->write_started(); }
 
  private:
   static capnp::ReaderOptions options(std::size_t max_message_bytes) {

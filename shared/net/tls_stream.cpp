@@ -25,8 +25,6 @@ TlsContext::TlsContext() : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
                                              "TLS_CHACHA20_POLY1305_SHA256") == 1 &&
                     SSL_CTX_set_num_tickets(get(), 0) == 1,
                 "set up TLS");
-  SSL_CTX_set_read_ahead(get(), 1);
-  SSL_CTX_set_default_read_buffer_len(get(), kBytesPerSystemCall);
 }
 
 TlsContext::TlsContext(const PrivateKey& key) : TlsContext() {
@@ -81,23 +79,31 @@ TlsStream::TlsStream(kj::Own<Socket> socket, const TlsContext& context,
 }
 
 // Gives OpenSSL ciphertext: how many bytes, 0 at the end, or -1 to make it wait for the socket.
+// The buffering is done here because OpenSSL's own read-ahead moves all that it has buffered to the
+// front again for each record.
 int TlsStream::receive(char* buffer, std::size_t capacity) {
-  if (!already_read_.empty()) {
-    const std::size_t count = already_read_.copy(buffer, capacity);
-    already_read_.erase(0, count);
-    return static_cast<int>(count);
-  }
+  if (unread_.empty() && !refill()) return input_ended_ ? 0 : -1;
+  const std::size_t count = unread_.copy(buffer, capacity);
+  unread_.remove_prefix(count);
+  return static_cast<int>(count);
+}
+
+bool TlsStream::refill() {
   // One recv per turn of the loop. It spares a small message the recv that would find nothing, and
   // keeps a flood from starving timers and other connections.
-  if (!std::exchange(may_receive_, false)) return -1;
-  const ssize_t count = ::recv(socket_->number(), buffer, capacity, 0);
-  if (count < 0 && would_block(errno)) return -1;
+  if (!std::exchange(may_receive_, false)) return false;
+  // The buffer grows with the traffic, so a connection that only shakes hands stays small.
+  input_.resize(
+      std::clamp<std::size_t>(traffic_->received_bytes, kRecordBytes, kBytesPerSystemCall));
+  const ssize_t count = ::recv(socket_->number(), input_.data(), input_.size(), 0);
+  if (count < 0 && would_block(errno)) return false;
   if (count > 0 && (traffic_->received_bytes += count) <= input_limit_bytes_) {
-    return static_cast<int>(count);
+    unread_ = {input_.data(), static_cast<std::size_t>(count)};
+    return true;
   }
   input_ended_ = true;
   if (count != 0) input_errno_ = count < 0 ? errno : EMSGSIZE;
-  return 0;
+  return false;
 }
 
 kj::Exception TlsStream::failure() const {
@@ -116,7 +122,8 @@ kj::Promise<void> TlsStream::connect(const std::string& server_name) {
 
 kj::Promise<void> TlsStream::accept(std::string already_read) {
   SSL_set_accept_state(ssl_.get());
-  already_read_ = std::move(already_read);
+  input_ = std::move(already_read);
+  unread_ = input_;
   return handshake();
 }
 
@@ -168,6 +175,7 @@ kj::Promise<void> TlsStream::write(const void* buffer, size_t size) {
 }
 
 kj::Promise<void> TlsStream::write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) {
+  write_started_.ring();
   later_pieces_ = pieces;
   piece_ = {};
   return kj::evalNow([this] { return write_rest(); });

@@ -49,6 +49,8 @@ class TlsStream final : public kj::AsyncIoStream {
   std::string peer_pin() const;
   const Traffic& traffic() const { return *traffic_; }
 
+  kj::Promise<void> write_started() { return write_started_.next(); }
+
   // Breaks the connection once the peer has sent this much in all.
   void limit_input(std::uint64_t total_bytes) { input_limit_bytes_ = total_bytes; }
 
@@ -61,6 +63,7 @@ class TlsStream final : public kj::AsyncIoStream {
  private:
   static const BIO_METHOD* bio_method();
   int receive(char* buffer, std::size_t capacity);
+  bool refill();
 
   kj::Promise<void> handshake();
   kj::Promise<size_t> read_rest(char* buffer, size_t done, size_t min_bytes, size_t max_bytes);
@@ -73,12 +76,14 @@ class TlsStream final : public kj::AsyncIoStream {
   std::shared_ptr<Traffic> traffic_;
   std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
 
-  std::string already_read_;
+  std::string input_;
+  std::string_view unread_;  // The part of it that OpenSSL has not taken.
   std::uint64_t input_limit_bytes_ = std::numeric_limits<std::uint64_t>::max();
   bool may_receive_ = true;  // False once the loop should have a turn before the next recv.
   bool input_ended_ = false;
   int input_errno_ = 0;
 
+  Bell write_started_;
   kj::ArrayPtr<const kj::byte> only_piece_;
   kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> later_pieces_;
   std::string_view piece_;  // What is left of the piece being written.

@@ -147,10 +147,10 @@ def test_servers_may_come_after_a_backward_pass():
 
 
 def test_safetensors_load_onto_the_device(device, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    save_file({"w": torch.arange(6.0)}, tmp_path / "w.safetensors")
-    moved = {name: w.to(device) for name, w in load_file(tmp_path / "w.safetensors").items()}
+    safetensors = pytest.importorskip("safetensors.torch")
+    path = tmp_path / "w.safetensors"
+    safetensors.save_file({"w": torch.arange(6.0)}, path)
+    moved = {name: w.to(device) for name, w in safetensors.load_file(path).items()}
     assert moved["w"].tolist() == [0, 1, 2, 3, 4, 5]
 
 

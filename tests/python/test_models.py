@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-import transformers
 from torch.testing import assert_close
 
 import teletensor
 from harness import ON_GPU, cost_of
 from workloads import count_readbacks, generate, small_gpt, train_step
+
+transformers = pytest.importorskip("transformers")  # A GPU machine may have only PyTorch.
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 TEXT = "A laptop can use another machine's GPU as if it were its own, which"
