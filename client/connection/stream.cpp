@@ -14,8 +14,7 @@ constexpr std::size_t kFullCodeBytes = std::size_t{16} << 10;
 // How far a program may run ahead of its server: far enough to hide any link's delay, near enough
 // that Ctrl-C doesn't leave hours of work queued.
 constexpr std::size_t kMaxQueuedOps = 32768;
-// Smaller than the schema allows, so that a chunk is still in the processor's cache at each step.
-constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES / 2;
+constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES;
 
 void check_call_size(const EncodedSignature& signature, std::string_view operands) {
   if (std::max(signature.bytes.size(), operands.size()) <= kMaxCallBytes) return;

@@ -124,6 +124,9 @@ void serve(const StateFolder& state, const ServeOptions& options) {
       }));
   spdlog::info("serving {} on {}; links name {}; the state is in {}", fmt::join(devices, ", "),
                concat(port.endpoint), concat(address), printable(state.path().native()));
+  if (port.endpoint.host == "127.0.0.1" || port.endpoint.host == "::1") {
+    spdlog::info("only this machine and tunnels to it can connect; --listen 0.0.0.0 admits others");
+  }
   publish(state, address);
 
   loop.run(stop.next());

@@ -7,7 +7,7 @@ namespace {
 constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CODE_BYTES);
 // Replies are made only this far ahead of the socket. That bounds what a client which never reads
 // can cost, and a download's chunks are still in the processor's cache when they are encrypted.
-constexpr std::size_t kMaxUnsentBytes = wire::CHUNK_BYTES;
+constexpr std::size_t kMaxUnsentBytes = 2 * wire::CHUNK_BYTES;
 constexpr std::size_t kMaxMessageChars = 8192;
 
 void write_result(wire::Result::Builder out, const Result& result) {

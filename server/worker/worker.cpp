@@ -186,6 +186,7 @@ void keep_freed_memory() {
 void run_worker(const BackendOptions& options) {
   // The closed channel also says that the supervisor is gone, but a stopped worker can't see that.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  prctl(PR_SET_NAME, "teletensor");  // Or `top` would list it as "exe".
   keep_freed_memory();
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));

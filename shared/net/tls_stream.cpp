@@ -13,7 +13,7 @@ namespace teletensor::net {
 namespace {
 
 constexpr std::size_t kRecordBytes = 16384;
-constexpr std::size_t kBytesPerSystemCall = std::size_t{256} << 10;
+constexpr std::size_t kBytesPerSystemCall = std::size_t{1} << 20;
 
 }  // namespace
 

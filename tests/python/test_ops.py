@@ -238,7 +238,8 @@ def test_attention_is_one_op_each_way(device, form):
 
     def results(d):
         inputs, run = attend(d)
-        return run(), torch.autograd.grad(run(), inputs, grid(2, 4, 6, 8, device=d))
+        upstream = grid(2, 4, 6, 8, device=d)
+        return run(), [torch.autograd.grad(run(), some, upstream) for some in (inputs, inputs[2])]
 
     assert_close(to_cpu(results(device)), results("cpu"), atol=1e-4, rtol=1e-4)
     if form != "mask":  # PyTorch first turns a mask into a bias.

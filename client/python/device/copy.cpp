@@ -101,25 +101,21 @@ void copy_in_pieces(const Tensor& to, const Tensor& from) {
     }
     const std::int64_t half = host.size(outer) / 2;
     copy_in_pieces(to.slice(outer, 0, half), from.slice(outer, 0, half));
-    copy_in_pieces(to.slice(outer, half), from.slice(outer, half));
+    try {
+      copy_in_pieces(to.slice(outer, half), from.slice(outer, half));
+    } catch (...) {
+      if (to.is_privateuseone()) stream_of(to).abandon(storage_of(to).id);
+      throw;
+    }
   }
 }
 
 void copy_across_link(const Tensor& to, const Tensor& from) {
-  if (!to.is_privateuseone()) {
-    copy_in_pieces(to, from);
-    return;
+  if (to.is_privateuseone() && to.is_non_overlapping_and_dense() &&
+      to.nbytes() == to.storage().nbytes()) {
+    stream_of(to).revive(storage_of(to).id);
   }
-  const StorageId id = storage_of(to).id;
-  if (to.is_non_overlapping_and_dense() && to.nbytes() == to.storage().nbytes())
-    stream_of(to).revive(id);
-  const std::uint64_t ops_before = stream_of(to).ops();
-  try {
-    copy_in_pieces(to, from);
-  } catch (...) {
-    if (stream_of(to).ops() != ops_before) stream_of(to).abandon(id);
-    throw;
-  }
+  copy_in_pieces(to, from);
 }
 
 // Blocking and non-blocking copies are the same: an upload takes the values as they are during the

@@ -16,7 +16,7 @@ bool forked = false;
 
 struct Table {
   Table() {
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    pthread_atfork(nullptr, nullptr, [] { forked = device_count() > 0; });
   }
 
   std::mutex mutex;

@@ -196,6 +196,13 @@ class ForwardingKernel final : public c10::OperatorKernel {
   std::unique_ptr<Op> op_;
 };
 
+// For every other op: the server has the last word on what it runs.
+void ask_server(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  Op op(handle);
+  op.data_dependent = true;
+  forward(op, *stack);
+}
+
 // PyTorch prefers a composite kernel to a backend's fallback, so such ops are claimed by name. Sent
 // whole, an op is one instruction, runs the server's best kernel, and is poisoned as one.
 bool takes_whole(const c10::OperatorHandle& op) {
@@ -240,14 +247,7 @@ void register_forwarded_ops(torch::Library& aten, torch::Library& fallback) {
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForwardingKernel>()));
     }
   }
-  // The server has the last word on what it runs.
-  constexpr void (*kAskServer)(const c10::OperatorHandle&, torch::jit::Stack*) =
-      [](const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-        Op op(handle);
-        op.data_dependent = true;
-        forward(op, *stack);
-      };
-  fallback.fallback(torch::CppFunction::makeFromBoxedFunction<kAskServer>());
+  fallback.fallback(torch::CppFunction::makeFromBoxedFunction<ask_server>());
 }
 
 }  // namespace teletensor::device

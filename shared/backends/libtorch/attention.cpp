@@ -26,8 +26,8 @@ class WithAutograd {
 
 struct Graph {
   Tensor output;
-  std::vector<Tensor> leaves;
-  Tensor seed;  // Owns the state's memory.
+  std::array<Tensor, 4> leaves;  // Those of the inputs whose gradients are wanted.
+  Tensor seed;                   // Owns the state's memory.
 };
 
 void delete_graph(void* graph) { delete static_cast<Graph*>(graph); }
@@ -37,9 +37,7 @@ Graph attend(std::array<Tensor, 4> inputs, double dropout, bool causal, std::opt
   const WithAutograd autograd;
   Graph graph;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!wanted[i]) continue;
-    inputs[i] = inputs[i].detach().requires_grad_();
-    graph.leaves.push_back(inputs[i]);
+    if (wanted[i]) graph.leaves[i] = inputs[i] = inputs[i].detach().requires_grad_();
   }
   const auto& [query, key, value, bias] = inputs;
   graph.output = at::scaled_dot_product_attention(
@@ -55,7 +53,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const
   auto graph = std::make_unique<Graph>(
       attend({query, key, value, bias.value_or(Tensor())}, dropout, causal, scale, wanted));
   const Tensor output = graph->output.detach();
-  if (graph->leaves.empty()) return {output, Tensor()};
+  if (wanted == Wanted{}) return {output, Tensor()};
 
   const Tensor state = at::scalar_tensor(seed, query.options().dtype(at::kLong));
   graph->seed = state;
@@ -84,8 +82,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const T
   }
   const WithAutograd autograd;
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  // One backward pass may want fewer gradients than the forward pass allowed for.
+  std::vector<Tensor> leaves;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i]) leaves.push_back(graph.leaves[i]);
+  }
   const std::vector<Tensor> found =
-      torch::autograd::grad({graph.output}, graph.leaves, {grad}, /*retain_graph=*/true);
+      torch::autograd::grad({graph.output}, leaves, {grad}, /*retain_graph=*/true);
   std::array<Tensor, 4> grads;
   for (std::size_t i = 0, next = 0; i < grads.size(); ++i) {
     if (wanted[i]) grads[i] = found.at(next++);

@@ -84,6 +84,12 @@ void check_matches(const at::Tensor& tensor, const Layout& expected) {
   }
 }
 
+// A kernel's warnings can quote a client's text and repeat without end, so they stay out of the
+// log.
+struct DropWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
 class TorchKernel final : public Kernel {
  public:
   TorchKernel(const Signature& signature, c10::Device device)
@@ -109,6 +115,8 @@ class TorchKernel final : public Kernel {
     translating_errors([&] {
       const c10::impl::ExcludeDispatchKeyGuard below_autograd(
           c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+      DropWarnings drop;
+      const c10::WarningUtils::WarningHandlerGuard quiet(&drop);
       if (c10::get_default_dtype_as_scalartype() != to_aten(signature_.default_float)) {
         c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_aten(signature_.default_float)));
       }
