@@ -179,7 +179,9 @@ def as_line(row: Row) -> str:
     def amount(value: float | None) -> str:
         return "" if value is None else f"{value:.3g} {row.unit}".strip()
 
-    ratio = "{:.2f} ({:.2f}-{:.2f})".format(row.ratio, *row.ratio_range) if row.ratio_range else ""
+    ratio = (
+        f"{row.ratio:.2f} " + "({:.2f}-{:.2f})".format(*row.ratio_range) if row.ratio_range else ""
+    )
     verdict = f"{row.target}: {'met' if row.met else 'MISSED'}" if row.target else ""
     return LINE.format(row.name, amount(row.teletensor), amount(row.baseline), ratio, verdict)
 

@@ -59,9 +59,7 @@ kj::Promise<Packet> Channel::receive() {
         ::close(extra);
       }
     }
-    Descriptor attached(descriptor);
-    return Packet(kj::heapArray(words.slice(0, size / sizeof(capnp::word)).asConst()),
-                  std::move(attached));
+    return Packet(kj::mv(words), size / sizeof(capnp::word), Descriptor(descriptor));
   });
 }
 

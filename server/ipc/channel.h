@@ -13,9 +13,9 @@ namespace teletensor::server {
 
 class Packet {
  public:
-  Packet(kj::Array<capnp::word> words, Descriptor attached)
+  Packet(kj::Array<capnp::word> words, std::size_t count, Descriptor attached)
       : words_(kj::mv(words)),
-        reader_(kj::heap<capnp::FlatArrayMessageReader>(words_)),
+        reader_(kj::heap<capnp::FlatArrayMessageReader>(words_.slice(0, count))),
         attached_(std::move(attached)) {}
 
   template <class Message>

@@ -8,7 +8,7 @@ Executor::Executor(net::EventLoop& loop) : job_finished_(loop), thread_([this] {
   tasks_.add(announce_finished_jobs());
 }
 
-Executor::~Executor() {
+Executor::~Executor() noexcept {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;

@@ -16,7 +16,7 @@ namespace teletensor::server {
 class Executor {
  public:
   explicit Executor(net::EventLoop& loop);
-  ~Executor();
+  ~Executor() noexcept;
 
   // Resolves on the loop's thread once `job` has run, after all earlier jobs. The job must not
   // throw, and runs even if the promise is dropped. The caller bounds the queue.

@@ -34,9 +34,9 @@ class Interpreter {
   };
 
   struct TensorOperand {
-    StorageId id;
-    const Argument* argument;
-    View* view;
+    StorageId id{};
+    const Argument* argument = nullptr;
+    View* view = nullptr;
     Storage* storage = nullptr;  // Null until it is found.
   };
 

@@ -74,8 +74,9 @@ std::uint64_t parse_bytes(std::string_view text) {
   if (unit.empty()) throw refuse("has no unit");
   const std::size_t power = std::string_view("bkmgt").find(unit.front());
   const std::string_view suffix = unit.substr(1);
-  if (power == std::string_view::npos ||
-      !(suffix.empty() || (power > 0 && (suffix == "b" || suffix == "ib" || suffix == "i")))) {
+  const bool known_suffix =
+      suffix.empty() || (power > 0 && (suffix == "b" || suffix == "ib" || suffix == "i"));
+  if (power == std::string_view::npos || !known_suffix) {
     throw refuse("has an unknown unit");
   }
   const double bytes = count * std::pow(suffix == "b" ? 1000.0 : 1024.0, power);

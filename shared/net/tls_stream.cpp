@@ -97,7 +97,8 @@ bool TlsStream::refill() {
       std::clamp<std::size_t>(traffic_->received_bytes, kRecordBytes, kBytesPerSystemCall));
   const ssize_t count = ::recv(socket_->number(), input_.data(), input_.size(), 0);
   if (count < 0 && would_block(errno)) return false;
-  if (count > 0 && (traffic_->received_bytes += count) <= input_limit_bytes_) {
+  if (count > 0) traffic_->received_bytes += count;
+  if (count > 0 && traffic_->received_bytes <= input_limit_bytes_) {
     unread_ = {input_.data(), static_cast<std::size_t>(count)};
     return true;
   }

@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 #include <vector>
 
@@ -17,9 +16,9 @@ namespace teletensor {
 static_assert(std::endian::native == std::endian::little, "tensors cross the wire as they are");
 
 // Holds a usual call without allocating.
-class ByteWriter {
+class ByteWriter {  // NOLINT(*-member-init): zeroing the buffer would tax every op
  public:
-  ByteWriter() = default;  // NOLINT(*-member-init): zeroing the buffer would tax every op
+  ByteWriter() = default;
   ByteWriter(const ByteWriter&) = delete;
   ByteWriter& operator=(const ByteWriter&) = delete;
 
@@ -112,7 +111,7 @@ class ByteReader {
   EightBytes get_fixed() {
     static_assert(sizeof(EightBytes) == 8);
     EightBytes value{};
-    std::memcpy(&value, get_raw(8).data(), 8);
+    get_raw(8).copy(reinterpret_cast<char*>(&value), 8);
     return value;
   }
 
@@ -120,7 +119,7 @@ class ByteReader {
 
   std::string_view get_raw(std::uint64_t count) {
     if (count > rest_.size()) throw Error(ErrorKind::kProtocol, "an instruction is cut short");
-    const std::string_view bytes(rest_.data(), count);
+    const std::string_view bytes = rest_.substr(0, count);
     rest_.remove_prefix(count);
     return bytes;
   }

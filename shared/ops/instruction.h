@@ -7,7 +7,7 @@
 namespace teletensor {
 
 // Names a storage within one session.
-enum class StorageId : std::uint32_t { kEmpty = 0 };
+enum class StorageId : std::uint32_t { kEmpty = 0 };  // NOLINT(performance-enum-size)
 
 // A device's position in its session's list.
 enum class DeviceId : std::uint32_t {};

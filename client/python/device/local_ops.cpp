@@ -59,7 +59,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<at::MemoryF
     self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
     resize_tensor(self, sizes, self.strides().vec());
   }
-  return self;
+  return self;  // NOLINT(*-const-ref-from-parameter): ATen fixes the signature
 }
 
 Tensor& set_view(Tensor& self, c10::Storage storage, std::int64_t offset, IntArrayRef sizes,

@@ -130,8 +130,8 @@ PYBIND11_MODULE(_C, module) {
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   // After the program's own exit handlers, which may still use their tensors.
   Py_AtExit(close_all);
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator(
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
       [](std::exception_ptr thrown) { torch::translate_exception_to_python(thrown); });
 
   module.def("install", install);

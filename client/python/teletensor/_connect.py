@@ -5,6 +5,7 @@ import os
 import threading
 
 import torch
+from torch.utils import backend_registration
 
 from teletensor import _C, _printing, remote
 from teletensor.errors import Error, LinkError
@@ -74,9 +75,9 @@ def _install() -> None:
     with _install_lock:
         if _installed.is_set():
             return
-        torch.utils.rename_privateuse1_backend("remote")
+        backend_registration.rename_privateuse1_backend("remote")
         _C.install()
         _C.seed_all(torch.initial_seed())  # Honours a torch.manual_seed that came earlier.
-        torch.utils.generate_methods_for_privateuse1_backend()
+        backend_registration.generate_methods_for_privateuse1_backend()
         _printing.install()
         _installed.set()
