@@ -16,9 +16,11 @@ namespace teletensor {
 static_assert(std::endian::native == std::endian::little, "tensors cross the wire as they are");
 
 // Holds a usual call without allocating.
-class ByteWriter {  // NOLINT(*-member-init): zeroing the buffer would tax every op
+// NOLINTBEGIN(*-member-init): zeroing the buffer would tax every op
+class ByteWriter {
  public:
   ByteWriter() = default;
+  // NOLINTEND(*-member-init)
   ByteWriter(const ByteWriter&) = delete;
   ByteWriter& operator=(const ByteWriter&) = delete;
 

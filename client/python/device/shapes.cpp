@@ -16,14 +16,18 @@ namespace {
 // this reaches it, and stops compiling if a later PyTorch moves it.
 const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op);
 
+template <class Kernels>
+const c10::KernelFunction* oldest_cpp_meta_kernel(const Kernels& kernels) {
+  const auto meta = kernels.find(c10::DispatchKey::Meta);
+  if (meta == kernels.end()) return nullptr;
+  const c10::impl::AnnotatedKernel& oldest = meta->second.back();
+  return oldest.debug.find(".cpp") != std::string::npos ? &oldest.kernel : nullptr;
+}
+
 template <auto kDefinition, auto kKernels>
 struct DispatcherAccess {
   friend const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op) {
-    const auto& kernels = (op.*kDefinition)->op.*kKernels;
-    const auto meta = kernels.find(c10::DispatchKey::Meta);
-    if (meta == kernels.end()) return nullptr;
-    const c10::impl::AnnotatedKernel& oldest = meta->second.back();
-    return oldest.debug.find(".cpp") != std::string::npos ? &oldest.kernel : nullptr;
+    return oldest_cpp_meta_kernel((op.*kDefinition)->op.*kKernels);
   }
 };
 template struct DispatcherAccess<&c10::OperatorHandle::operatorDef_,
