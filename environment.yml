@@ -17,6 +17,9 @@ dependencies:
   - spdlog
   - cli11
   - nlohmann_json
+  - onednn
+  - libhwy
+  - dlpack
   - python=3.12
   - pytorch-cpu=2.13
   - pybind11
@@ -24,6 +27,7 @@ dependencies:
   - tqdm
   # Tests, demo and benchmarks
   - gtest
+  - cmake  # to build a program against the installed library
   - pytest
   - pytest-timeout
   - psutil

@@ -23,20 +23,25 @@ add_project_arguments(
   language: 'cpp',
 )
 
-# Includes are spelled from the root of the checkout.
-root = declare_dependency(include_directories: '.', dependencies: dependency('threads'))
+# Includes are spelled from the root of the checkout, and public ones as users spell them.
+root = declare_dependency(
+  include_directories: ['.', 'shared/include'],
+  dependencies: dependency('threads'),
+)
 capnp = dependency('capnp-rpc', version: ['>=1.1', '<2'], include_type: 'system')
 libuv = dependency('libuv', include_type: 'system')
 openssl = dependency('openssl', version: '>=3', include_type: 'system')
+json = dependency('nlohmann_json', include_type: 'system')
 plugin_dir = get_option('libdir') / 'teletensor'
 
 subdir('schema')
 subdir('shared')
 subdir('client')
+subdir('examples')
 if host_machine.system() == 'linux'
   subdir('server')
   subdir('bench')
   subdir('tests')
 endif
 
-summary({'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda}, bool_yn: true)
+summary({'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda}, bool_yn: true)

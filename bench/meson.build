@@ -1,1 +1,5 @@
 executable('tls-limit', 'tls_limit.cpp', dependencies: openssl)
+
+if have_torch and have_cpu
+  executable('cpu-bench', 'cpu.cpp', dependencies: [teletensor, torch, json])
+endif

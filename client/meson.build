@@ -10,6 +10,7 @@ connection = declare_dependency(
   dependencies: [net, schema],
 )
 
+subdir('cpp')
 if have_torch
   subdir('python/teletensor')
 endif

@@ -53,9 +53,18 @@ struct Ticket {
 }
 
 interface Entrance {
-  attach @0 (secret :Data, listener :Listener) -> (session :Session, devices :List(Device));
+  attach @0 (secret :Data, listener :Listener, backend :Backend)
+      -> (session :Session, devices :List(Device), refusal :Text);
   # Claims the session, within 30 seconds of the ticket's issue. The session ends when the
-  # connection closes, or after 15 minutes without a byte from the client.
+  # connection closes, or after 15 minutes without a byte from the client. If the server lacks the
+  # backend, only `refusal` is set, and says why.
+
+  enum Backend {
+    libtorch @0;
+    # Runs `aten::` ops and `core::` ops.
+    native @1;
+    # Runs `core::` ops, which shared/ops/core specifies. The server picks its best for the devices.
+  }
 }
 
 struct Device {
@@ -117,6 +126,8 @@ struct Batch {
   #   4 abandon    id               Poisons a storage whose upload will not be finished.
   #   5 define     bytes            Appends a signature to the table; the first is number 0.
   #   6 forget                      Empties the table of signatures.
+  #   7 lane       uint             Says whose the instructions and waits from here on are; see
+  #                                 `Receipt.failure`. It is 0 at first.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
   #
   # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
@@ -196,6 +207,10 @@ struct Receipt {
   #
   # The next wait reports the first failure, once, and releases what is held. Reading a poisoned
   # storage always fails. Overwriting all of it cures it.
+  #
+  # Each lane has a first failure of its own, which only its own waits report, so that a client's
+  # threads don't get each other's errors. A lane that uses a storage held for another takes on that
+  # failure too. Of more than 1,024 lanes with unreported failures, the oldest is forgotten.
 
   data @1 :Data;
   # For `read`.

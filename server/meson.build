@@ -1,8 +1,9 @@
 server_dependencies = [
+  host_backend,
   net,
   schema,
   dependency('spdlog', include_type: 'system'),
-  dependency('nlohmann_json', include_type: 'system'),
+  json,
 ]
 server = declare_dependency(
   link_with: static_library(
@@ -14,6 +15,7 @@ server = declare_dependency(
     'supervisor/state_folder.cpp',
     'supervisor/supervisor.cpp',
     'supervisor/worker_process.cpp',
+    'worker/backends.cpp',
     'worker/executor.cpp',
     'worker/failures.cpp',
     'worker/interpreter.cpp',
@@ -30,7 +32,7 @@ server_program = executable(
   'cli/main.cpp',
   'cli/operator_commands.cpp',
   dependencies: [server, dependency('CLI11', include_type: 'system')],
-  build_rpath: '$ORIGIN/../shared/backends/libtorch',
+  build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/libtorch',
   install: true,
   install_rpath: '$ORIGIN' / fs.relative_to(plugin_dir, get_option('bindir')),
 )

@@ -3,6 +3,10 @@ core = declare_dependency(
     'core',
     'base/text.cpp',
     'tensor/layout.cpp',
+    'tensor/shape.cpp',
+    'ops/core/op.cpp',
+    'ops/core/table.cpp',
+    'ops/core/windows.cpp',
     'ops/signature.cpp',
     'backends/backend.cpp',
     dependencies: root,
@@ -26,4 +30,5 @@ net = declare_dependency(
   dependencies: net_dependencies,
 )
 
-subdir('backends/libtorch')
+subdir('backends')
+install_subdir('include/teletensor', install_dir: get_option('includedir'))

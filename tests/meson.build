@@ -1,24 +1,90 @@
 gtest = dependency('gtest_main', required: get_option('tests'), include_type: 'system')
-if not gtest.found() or not have_torch
+if not gtest.found()
   subdir_done()
 endif
+gtest = [gtest, dependency('gtest', include_type: 'system')]
 
-test(
-  'cpp',
-  executable(
-    'cpp-tests',
-    'cpp/client/handshake_test.cpp',
-    'cpp/server/session_test.cpp',
-    'cpp/shared/client_hello_test.cpp',
-    'cpp/shared/layout_test.cpp',
-    'cpp/shared/link_test.cpp',
-    'cpp/shared/signature_test.cpp',
-    'cpp/shared/text_test.cpp',
-    'cpp/shared/tls_stream_test.cpp',
-    'cpp/test_server.cpp',
-    dependencies: [connection, gtest, dependency('gtest', include_type: 'system')],
+# Tests spend their time in the library, and compile much faster unoptimised.
+quick = {'optimization': '0'}
+
+on_devices = declare_dependency(
+  link_with: static_library(
+    'test-devices',
+    'cpp/library/devices.cpp',
+    cpp_args: ['-DTELETENSOR_CPU=' + have_cpu.to_string(), '-DTELETENSOR_LIBTORCH=' + have_torch.to_string()],
+    dependencies: [teletensor, core, gtest],
+    override_options: quick,
   ),
-  depends: [server_program, libtorch_backend],
-  env: environment({'PATH': fs.parent(server_program.full_path())}, method: 'prepend'),
-  timeout: 300,
+  dependencies: [teletensor, core, gtest],
 )
+
+programs = {
+  'library': executable(
+    'library-tests',
+    'cpp/library/autodiff_test.cpp',
+    'cpp/library/capture_test.cpp',
+    'cpp/library/files_test.cpp',
+    'cpp/library/nn_test.cpp',
+    'cpp/library/quantization_test.cpp',
+    'cpp/library/refusals_test.cpp',
+    'cpp/library/remote_test.cpp',
+    'cpp/library/tensor_test.cpp',
+    'cpp/library/threads_test.cpp',
+    'cpp/library/transfer_test.cpp',
+    'cpp/shared/core_signatures_test.cpp',
+    dependencies: [on_devices, host_backend, net],
+    build_rpath: '$ORIGIN/../shared/backends/cpu',
+    override_options: quick,
+  ),
+}
+
+# For the Python tests, which have the independent references for files and models.
+executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
+
+if have_torch
+  programs += {
+    'protocol': executable(
+      'protocol-tests',
+      'cpp/client/handshake_test.cpp',
+      'cpp/server/session_test.cpp',
+      'cpp/shared/client_hello_test.cpp',
+      'cpp/shared/layout_test.cpp',
+      'cpp/shared/link_test.cpp',
+      'cpp/shared/signature_test.cpp',
+      'cpp/shared/text_test.cpp',
+      'cpp/shared/tls_stream_test.cpp',
+      'cpp/test_server.cpp',
+      dependencies: [connection, teletensor, gtest],
+      override_options: quick,
+    ),
+    'conformance': executable(
+      'conformance-tests',
+      'cpp/conformance/conformance_test.cpp',
+      'cpp/conformance/creation_cases.cpp',
+      'cpp/conformance/draw.cpp',
+      'cpp/conformance/elementwise_cases.cpp',
+      'cpp/conformance/indexing_cases.cpp',
+      'cpp/conformance/interplay_test.cpp',
+      'cpp/conformance/neural_cases.cpp',
+      'cpp/conformance/reduction_cases.cpp',
+      'cpp/conformance/window_cases.cpp',
+      link_with: shared_library(
+        'teletensor-counting',
+        'cpp/conformance/counting_backend.cpp',
+        dependencies: host_backend,
+      ),
+      dependencies: [on_devices, torch],
+      override_options: quick,
+    ),
+  }
+endif
+
+foreach name, program : programs
+  test(
+    name,
+    program,
+    depends: [server_program, plugins],
+    env: environment({'PATH': fs.parent(server_program.full_path())}, method: 'prepend'),
+    timeout: 900,
+  )
+endforeach

@@ -9,14 +9,15 @@
 namespace teletensor::client {
 
 Connection::Connection(net::Link link, const ConnectionOptions& options)
-    : link_(std::move(link)), stream_(options.blocker), traffic_(std::make_shared<net::Traffic>()) {
+    : link_(std::move(link)),
+      stream_(options.blocker, options.lane_per_thread),
+      traffic_(std::make_shared<net::Traffic>()) {
   std::promise<void> attached;
   std::future<void> ready = attached.get_future();
-  thread_ = std::thread([this, attached = std::move(attached),
-                         limit = options.silence_limit]() mutable { carry(attached, limit); });
+  thread_ = std::thread(
+      [this, attached = std::move(attached), options]() mutable { carry(attached, options); });
   try {
-    options.blocker(
-        [&] { return ready.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready; });
+    options.blocker([&] { return ready.wait_for(kPollInterval) == std::future_status::ready; });
     ready.get();
   } catch (...) {
     close();
@@ -27,6 +28,7 @@ Connection::Connection(net::Link link, const ConnectionOptions& options)
 Connection::~Connection() { close(); }
 
 void Connection::close() {
+  closed_ = true;
   stream_.end(Error(ErrorKind::kSessionEnded, "the session with ", link_.endpoint,
                     " was closed, and its tensors are gone; connect again"));
   std::call_once(joined_, [this] { thread_.join(); });
@@ -36,7 +38,7 @@ Stats Connection::stats() const {
   return {stream_.ops(), stream_.round_trips(), traffic_->sent_bytes, traffic_->received_bytes};
 }
 
-void Connection::carry(std::promise<void>& attached, std::chrono::milliseconds silence_limit) {
+void Connection::carry(std::promise<void>& attached, const ConnectionOptions& options) {
   // The program's signals are for its own threads.
   sigset_t all;
   sigfillset(&all);
@@ -44,13 +46,21 @@ void Connection::carry(std::promise<void>& attached, std::chrono::milliseconds s
 
   std::optional<Transport> transport;
   try {
-    devices_ = transport.emplace(stream_, link_.endpoint).attach(link_, traffic_);
+    devices_ =
+        transport.emplace(stream_, link_.endpoint).attach(link_, options.native_backend, traffic_);
   } catch (...) {
     attached.set_exception(std::current_exception());
     return;
   }
+  options.notify(Event::kStarted, concat("connected to ", link_.endpoint));
   attached.set_value();
-  transport->carry(silence_limit);
+  transport->carry(options.silence_limit, [&](const std::optional<Error>& silence) {
+    options.notify(
+        silence ? Event::kSilent : Event::kRecovered,
+        silence ? silence->what() : concat("the server at ", link_.endpoint, " answers again"));
+  });
+  if (const auto why = stream_.ended())
+    options.notify(closed_ ? Event::kClosed : Event::kLost, why->what());
 }
 
 }  // namespace teletensor::client

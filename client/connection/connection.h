@@ -16,7 +16,13 @@ struct Traffic;
 
 namespace teletensor::client {
 
+enum class Event : std::uint8_t { kStarted, kSilent, kRecovered, kClosed, kLost };
+
 struct ConnectionOptions {
+  bool native_backend = false;
+  bool lane_per_thread = false;
+  // Called on the connection's own thread. It must not throw.
+  std::function<void(Event, std::string_view)> notify = [](Event, std::string_view) {};
   // How long the server may be silent before calls that wait for it give up.
   std::chrono::milliseconds silence_limit = std::chrono::seconds(10);
   Blocker blocker = [](const std::function<bool()>& wait_briefly) {
@@ -47,12 +53,13 @@ class Connection {
   Stats stats() const;
 
  private:
-  void carry(std::promise<void>& attached, std::chrono::milliseconds silence_limit);
+  void carry(std::promise<void>& attached, const ConnectionOptions& options);
 
   net::Link link_;
   Stream stream_;
   std::shared_ptr<net::Traffic> traffic_;
   std::vector<DeviceName> devices_;
+  std::atomic<bool> closed_ = false;
   std::once_flag joined_;
   std::thread thread_;
 };

@@ -22,7 +22,7 @@ class Handshake {
             kj::Promise<void> cancelled)
       : loop_(loop), link_(link), traffic_(std::move(traffic)), cancelled_(cancelled.fork()) {}
 
-  Attached run(wire::Listener::Client listener) {
+  Attached run(wire::Listener::Client listener, wire::Entrance::Backend backend) {
     try {
       addresses_ = await(net::resolve(loop_, link_.endpoint), deadline_);
     } catch (const kj::Exception& error) {
@@ -35,7 +35,7 @@ class Handshake {
       request.setVersions(wire::VERSIONS);
       request.setToken(net::as_data(link_.token));
       const auto response = await(request.send().dropPipeline(), Clock::now() + kTicketTime);
-      return enter(ticket_in(response.getAdmission()), kj::mv(listener));
+      return enter(ticket_in(response.getAdmission()), kj::mv(listener), backend);
     } catch (const kj::Exception& error) {
       throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint,
                   " broke off while starting the session: ", reason_of(error),
@@ -100,13 +100,19 @@ class Handshake {
         "; try again later, or tell its operator");
   }
 
-  Attached enter(wire::Ticket::Reader ticket, wire::Listener::Client listener) {
+  Attached enter(wire::Ticket::Reader ticket, wire::Listener::Client listener,
+                 wire::Entrance::Backend backend) {
     deadline_ = Clock::now() + kDialTime;
     kj::Own<net::RpcConnection> rpc = dial(ticket.getServerName(), net::as_view(ticket.getPin()));
     auto request = rpc->bootstrap<wire::Entrance>().attachRequest();
     request.setSecret(ticket.getSecret());
     request.setListener(kj::mv(listener));
+    request.setBackend(backend);
     const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
+    if (response.hasRefusal()) {
+      throw Error(ErrorKind::kUnsupported, "the server at ", link_.endpoint,
+                  " can't run this session: ", printable(response.getRefusal().cStr()));
+    }
     std::vector<DeviceName> devices;
     for (const auto device : response.getDevices())
       devices.push_back({device.getKind(), device.getIndex()});
@@ -125,8 +131,9 @@ class Handshake {
 }  // namespace
 
 Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Client listener,
-                const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled) {
-  return Handshake(loop, link, traffic, kj::mv(cancelled)).run(kj::mv(listener));
+                const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled,
+                wire::Entrance::Backend backend) {
+  return Handshake(loop, link, traffic, kj::mv(cancelled)).run(kj::mv(listener), backend);
 }
 
 void check_versions(wire::VersionRange::Reader client, wire::VersionRange::Reader server,

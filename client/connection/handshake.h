@@ -17,7 +17,8 @@ struct Attached {
 
 // Runs the loop until it is done, or until `cancelled` resolves.
 Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Client listener,
-                const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled);
+                const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled,
+                wire::Entrance::Backend backend);
 
 // Throws unless the ranges share a version, saying which side to upgrade.
 void check_versions(wire::VersionRange::Reader client, wire::VersionRange::Reader server,

@@ -1,6 +1,5 @@
 #include "client/connection/stream.h"
 
-#include <chrono>
 #include <utility>
 
 #include "schema/teletensor.capnp.h"
@@ -8,13 +7,12 @@
 namespace teletensor::client {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr std::size_t kFullCodeBytes = std::size_t{16} << 10;
 // How far a program may run ahead of its server: far enough to hide any link's delay, near enough
 // that Ctrl-C doesn't leave hours of work queued.
 constexpr std::size_t kMaxQueuedOps = 32768;
 constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES;
+constexpr std::size_t kMaxUnclaimedFailures = 1024;
 
 void check_call_size(const EncodedSignature& signature, std::string_view operands) {
   if (std::max(signature.bytes.size(), operands.size()) <= kMaxCallBytes) return;
@@ -28,7 +26,7 @@ void check_call_size(const EncodedSignature& signature, std::string_view operand
 // when it goes.
 class Stream::Waiter {
  public:
-  explicit Waiter(Stream& stream) : stream_(stream) {}
+  explicit Waiter(Stream& stream) : stream_(stream) { reply_->lane = stream.lane_of_thread(); }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
 
@@ -36,8 +34,7 @@ class Stream::Waiter {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
     const Lock lock(stream_.mutex_);
     reply_->abandoned = true;
-    if (reply_->failure && !stream_.unclaimed_failure_)
-      stream_.unclaimed_failure_ = reply_->failure;
+    if (reply_->failure) stream_.keep_unclaimed(reply_->lane, *reply_->failure);
     auto& lenders = stream_.lenders_;
     for (; !lenders.empty() && lenders.front().first <= stream_.last_acknowledged_;
          lenders.pop_front()) {
@@ -45,23 +42,14 @@ class Stream::Waiter {
     }
   }
 
-  // Sends the open batch, whose wait's details are already set.
-  void send(Batch::Wait wait) {
-    stream_.open_->wait = wait;
-    stream_.open_->reply = reply_;
-    ++reply_->missing_receipts;
-    stream_.seal();
-  }
+  void send(Batch::Wait wait) { stream_.send_wait(wait, reply_); }
 
   bool failed() const { return reply_->failure.has_value(); }
 
   std::vector<Result> finish(Lock& lock) {
     ++stream_.round_trips_;
     stream_.block_until(lock, [this] { return reply_->missing_receipts == 0; });
-    const std::optional<Error> own = std::exchange(reply_->failure, std::nullopt);
-    if (auto earlier = std::exchange(stream_.unclaimed_failure_, std::nullopt))
-      throw Error(*earlier);
-    if (own) throw Error(*own);
+    if (const auto failure = stream_.claim_failure(*reply_)) throw Error(*failure);
     return std::move(reply_->results);
   }
 
@@ -78,7 +66,8 @@ void Stream::block_until(Lock& lock, const Condition& condition) {
     lock.unlock();
     blocker_([&] {
       Lock waiting(mutex_);
-      return changed_.wait_for(waiting, 50ms, [&] { return condition() || ended_ || silence_; });
+      return changed_.wait_for(waiting, kPollInterval,
+                               [&] { return condition() || ended_ || silence_; });
     });
     lock.lock();
   }
@@ -89,7 +78,40 @@ Stream::Lock Stream::lock_with_credit() {
   block_until(lock, [this] {
     return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps;
   });
+  if (const std::uint64_t lane = lane_of_thread(); std::exchange(lane_, lane) != lane) {
+    open_->code.put_enum(Opcode::kLane);
+    open_->code.put_uint(lane);
+  }
   return lock;
+}
+
+std::uint64_t Stream::lane_of_thread() const {
+  if (!lane_per_thread_) return 0;
+  // Never reused, so a new thread can't inherit an old one's failure.
+  static std::atomic<std::uint64_t> next = 0;
+  thread_local const std::uint64_t lane = next++;
+  return lane;
+}
+
+// Sends the open batch, whose wait's details are already set.
+void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
+  open_->wait = wait;
+  open_->reply = reply;
+  ++reply->missing_receipts;
+  seal();
+}
+
+void Stream::keep_unclaimed(std::uint64_t lane, const Error& failure) {
+  if (unclaimed_failures_.size() == kMaxUnclaimedFailures)
+    unclaimed_failures_.erase(unclaimed_failures_.begin());
+  unclaimed_failures_.try_emplace(lane, failure);
+}
+
+// The reply's own failure, unless its lane has an earlier one.
+std::optional<Error> Stream::claim_failure(Reply& reply) {
+  std::optional<Error> own = std::exchange(reply.failure, std::nullopt);
+  const auto earlier = unclaimed_failures_.extract(reply.lane);
+  return earlier ? earlier.mapped() : std::move(own);
 }
 
 void Stream::appended() {
@@ -241,21 +263,29 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
 
 void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
                     std::shared_ptr<void> owner) {
-  const bool aligned = reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
+  const bool lendable = owner && reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
   std::size_t done = 0;
   try {
     for (; done < bytes.size(); done += kChunkBytes) {
       // A chunk with more than the credit behind it has been acknowledged by the time the last one
       // is let through, so it can go straight from the caller's memory. Only the tail is copied.
-      const bool borrow = aligned && bytes.size() - done > wire::CREDIT_BYTES + (2 * kChunkBytes);
+      const bool borrow = lendable && bytes.size() - done > wire::CREDIT_BYTES + (2 * kChunkBytes);
       send_chunk(id, offset_bytes + done, bytes.substr(done, kChunkBytes), borrow);
     }
   } catch (...) {
     if (done > 0) abandon(id);
     const Lock lock(mutex_);
-    lenders_.emplace_back(last_sealed_, std::move(owner));
+    if (lendable) lenders_.emplace_back(last_sealed_, std::move(owner));
     throw;
   }
+}
+
+// Has the open batch read the first chunk of `into`, and returns its size.
+std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  open_->read_storage = id;
+  open_->read_offset_bytes = offset_bytes;
+  open_->read_into = into.first(std::min(kChunkBytes, into.size()));
+  return open_->read_into.size();
 }
 
 void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
@@ -266,14 +296,34 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
       waiter.finish(lock);
       return;
     }
-    open_->read_storage = id;
-    open_->read_offset_bytes = offset_bytes + done;
-    open_->read_into = into.subspan(done, std::min(kChunkBytes, into.size() - done));
-    done += open_->read_into.size();
+    done += prepare_read(id, offset_bytes + done, into.subspan(done));
     waiter.send(Batch::Wait::kRead);
     if (done < into.size()) continue;
     waiter.finish(lock);
     return;
+  }
+}
+
+// All its batches are queued at once, ahead of whatever changes the storage next. They hold no
+// data, and later calls wait for the credit that they take.
+void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                            std::function<void(std::exception_ptr)> done) {
+  const Lock lock = lock_with_credit();
+  const auto reply = std::make_shared<Reply>(Reply{.lane = lane_, .done = std::move(done)});
+  do {
+    const std::size_t size = prepare_read(id, offset_bytes, into);
+    send_wait(Batch::Wait::kRead, reply);
+    offset_bytes += size;
+    into = into.subspan(size);
+  } while (!into.empty());
+  ++round_trips_;
+}
+
+void Stream::fail_later_downloads(const Error& why) {
+  for (const auto& batch : unacknowledged_) {
+    if (!batch->reply || !batch->reply->done) continue;
+    batch->reply->abandoned = true;
+    std::exchange(batch->reply->done, nullptr)(std::make_exception_ptr(why));
   }
 }
 
@@ -289,9 +339,9 @@ void Stream::flush() {
   if (!ended_ && open_->code.size() > 0) seal();
 }
 
-bool Stream::ended() const {
+std::optional<Error> Stream::ended() const {
   const Lock lock(mutex_);
-  return ended_.has_value();
+  return ended_;
 }
 
 void Stream::set_wake(std::function<void()> wake) {
@@ -334,11 +384,17 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
       if (!receipt.failure && receipt.data.size() != into.size()) {
         throw Error(ErrorKind::kProtocol, "the server sent the wrong number of bytes");
       }
-      std::optional<Error>& failure = reply->abandoned ? unclaimed_failure_ : reply->failure;
-      if (!failure) failure = std::move(receipt.failure);
-      if (!reply->abandoned && !failure) std::ranges::copy(receipt.data, into.begin());
+      if (reply->abandoned) {
+        if (receipt.failure) keep_unclaimed(reply->lane, *receipt.failure);
+      } else {
+        if (!reply->failure) reply->failure = std::move(receipt.failure);
+        if (!reply->failure) std::ranges::copy(receipt.data, into.begin());
+      }
       reply->results = std::move(receipt.results);
-      --reply->missing_receipts;
+      if (--reply->missing_receipts == 0 && reply->done) {
+        const std::optional<Error> failure = claim_failure(*reply);
+        std::exchange(reply->done, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
+      }
     }
     batch = std::move(unacknowledged_.front());
     unacknowledged_.pop_front();
@@ -355,12 +411,15 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
 void Stream::set_silence(std::optional<Error> silence) {
   const Lock lock(mutex_);
   silence_ = std::move(silence);
-  if (silence_) changed_.notify_all();
+  if (!silence_) return;
+  fail_later_downloads(*silence_);
+  changed_.notify_all();
 }
 
 void Stream::end(const Error& why) {
   const Lock lock(mutex_);
   if (!ended_) ended_ = why;
+  fail_later_downloads(*ended_);
   wake_();
   changed_.notify_all();
 }

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <queue>
@@ -22,6 +24,8 @@ namespace teletensor::client {
 // over, and calls that until it is. In between it may throw, which abandons the wait.
 using Blocker = std::function<void(const std::function<bool()>& wait_briefly)>;
 
+inline constexpr std::chrono::milliseconds kPollInterval(10);
+
 // An encoded signature, and where one stream has last defined it.
 struct EncodedSignature {
   std::string bytes;
@@ -35,6 +39,9 @@ struct Reply {
   bool abandoned = false;
   std::optional<Error> failure;
   std::vector<Result> results;
+  std::uint64_t lane = 0;
+  // In place of a waiting caller. It is called once, under the stream's lock.
+  std::function<void(std::exception_ptr)> done;
 };
 
 struct Batch {
@@ -64,7 +71,9 @@ struct Receipt {
 
 class Stream {
  public:
-  explicit Stream(Blocker blocker) : blocker_(std::move(blocker)) {}
+  // With `lane_per_thread`, an op's failure is thrown only at the thread that issued it.
+  Stream(Blocker blocker, bool lane_per_thread)
+      : blocker_(std::move(blocker)), lane_per_thread_(lane_per_thread) {}
 
   StorageId allocate(DeviceId device, std::uint64_t size_bytes);
   void release(StorageId id) noexcept;
@@ -78,7 +87,8 @@ class Stream {
                           std::span<StorageId> outputs);
 
   // Sends the bytes as they are during the call. If it is interrupted, the storage is poisoned and
-  // `owner` is kept for as long as chunks of that memory are on their way.
+  // `owner` is kept for as long as chunks of that memory are on their way. With no owner, every
+  // chunk is copied.
   void upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
               std::shared_ptr<void> owner);
   // Clears poison, ahead of writes that will cover the whole storage.
@@ -88,13 +98,17 @@ class Stream {
 
   // Waits. If it is interrupted, nothing more is written to `into`.
   void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
+  // The same without waiting. `done` gets the failure or null, and must not call the stream.
+  void download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                      std::function<void(std::exception_ptr)> done);
   // Waits.
   void synchronize();
 
   // Sends the open batch now rather than in a millisecond.
   void flush();
 
-  bool ended() const;
+  // Why the session is over, if it is.
+  std::optional<Error> ended() const;
   std::uint64_t ops() const { return ops_; }
   std::uint64_t round_trips() const { return round_trips_; }
 
@@ -122,6 +136,12 @@ class Stream {
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
+  std::uint64_t lane_of_thread() const;
+  std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
+  void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
+  void keep_unclaimed(std::uint64_t lane, const Error& failure);
+  std::optional<Error> claim_failure(Reply& reply);
+  void fail_later_downloads(const Error& why);
   StorageId new_id();
   std::uint32_t define(EncodedSignature& signature);
   void put_storage_instruction(Opcode opcode, StorageId id);
@@ -130,13 +150,16 @@ class Stream {
   void send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_view chunk, bool borrow);
 
   Blocker blocker_;
+  bool lane_per_thread_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::function<void()> wake_ = [] {};
   bool ticking_ = false;
   std::optional<Error> ended_;
   std::optional<Error> silence_;
-  std::optional<Error> unclaimed_failure_;  // Reported to a wait that had been abandoned.
+  // Those that were reported to a wait which had been abandoned, by lane.
+  std::map<std::uint64_t, Error> unclaimed_failures_;
+  std::uint64_t lane_ = 0;
 
   std::unique_ptr<Batch> open_ = std::make_unique<Batch>();
   std::deque<std::unique_ptr<Batch>> unacknowledged_;

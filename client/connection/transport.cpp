@@ -114,10 +114,11 @@ Transport::~Transport() {
   stream_.drop_batches();
 }
 
-std::vector<DeviceName> Transport::attach(const net::Link& link,
+std::vector<DeviceName> Transport::attach(const net::Link& link, bool native_backend,
                                           const std::shared_ptr<net::Traffic>& traffic) {
-  Attached attached =
-      client::attach(loop_, link, kj::heap<Listener>(*this), traffic, until_ended());
+  Attached attached = client::attach(
+      loop_, link, kj::heap<Listener>(*this), traffic, until_ended(),
+      native_backend ? wire::Entrance::Backend::NATIVE : wire::Entrance::Backend::LIBTORCH);
   rpc_ = kj::mv(attached.rpc);
   session_ = kj::mv(attached.session);
   return std::move(attached.devices);
@@ -128,7 +129,8 @@ void Transport::lose(std::string_view how) {
                     " has ended: ", how, ". Its tensors are gone; connect again"));
 }
 
-void Transport::carry(std::chrono::milliseconds silence_limit) {
+void Transport::carry(std::chrono::milliseconds silence_limit, OnSilence on_silence) {
+  on_silence_ = std::move(on_silence);
   tasks_->add(rpc_->closed().then([this] {
     lose("the connection closed, so the server or its worker has died or the network has dropped");
   }));
@@ -195,6 +197,7 @@ kj::Promise<void> Transport::watch_silence(std::chrono::milliseconds limit,
           ErrorKind::kSilence, "the server at ", server_, " has been silent for ", longer / 1s,
           " s; check the network and the server. The session goes on if it answers again");
     }
+    if ((longer >= limit) != (silence >= limit)) on_silence_(report);
     stream_.set_silence(std::move(report));
     return watch_silence(limit, received_bytes, longer);
   });

@@ -12,11 +12,14 @@ class Transport {
   Transport(Stream& stream, net::Endpoint server);
   ~Transport();
 
-  std::vector<DeviceName> attach(const net::Link& link,
+  std::vector<DeviceName> attach(const net::Link& link, bool native_backend,
                                  const std::shared_ptr<net::Traffic>& traffic);
 
+  // Hears when a silence begins, and gets nothing when it ends.
+  using OnSilence = std::function<void(const std::optional<Error>&)>;
+
   // Returns when the stream has ended, from either side.
-  void carry(std::chrono::milliseconds silence_limit);
+  void carry(std::chrono::milliseconds silence_limit, OnSilence on_silence);
 
  private:
   class Listener;
@@ -36,6 +39,7 @@ class Transport {
   kj::Own<net::RpcConnection> rpc_;
   wire::Session::Client session_ = nullptr;
   bool ticking_ = false;
+  OnSilence on_silence_;
   kj::Own<net::Tasks> tasks_ = kj::heap<net::Tasks>();
 };
 

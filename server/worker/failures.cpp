@@ -3,6 +3,19 @@
 #include <utility>
 
 namespace teletensor::server {
+namespace {
+
+constexpr std::size_t kMaxIncidents = 1024;
+
+}  // namespace
+
+void Failures::enter_lane(std::uint64_t lane) {
+  lane_ = lane;
+  current_ = 0;
+  for (const auto& [number, incident] : open_) {
+    if (incident.lane == lane) current_ = number;
+  }
+}
 
 Cause Failures::fail(const Error& error) {
   Cause cause = std::make_shared<Error>(error);
@@ -10,11 +23,21 @@ Cause Failures::fail(const Error& error) {
   return cause;
 }
 
-void Failures::begin(const Cause& cause) {
-  if (cause_) return;
-  cause_ = cause;
-  ++incident_;
-  skipped_updates_ = 0;
+Failures::Incident& Failures::begin(const Cause& cause) {
+  if (current_ != 0) return open_.at(current_);
+  if (open_.size() == kMaxIncidents) open_.erase(open_.begin());
+  current_ = ++last_number_;
+  return open_[current_] = {lane_, cause};
+}
+
+// The lane that it was held for may never wait again, so the hold passes to this one.
+Cause Failures::take_over_hold(Storage& storage) {
+  const auto holder = open_.find(storage.held_in_incident);
+  if (holder == open_.end()) return nullptr;
+  Cause cause = holder->second.cause;
+  begin(cause);
+  storage.held_in_incident = current_;
+  return cause;
 }
 
 void Failures::skip_update(Storage& storage, const Cause& cause) {
@@ -24,17 +47,17 @@ void Failures::skip_update(Storage& storage, const Cause& cause) {
     return;
   }
   // Poison from an incident that was reported long ago must not lose an update silently.
-  begin(cause);
-  if (std::exchange(storage.held_in_incident, incident_) != incident_) ++skipped_updates_;
+  Incident& incident = begin(cause);
+  if (std::exchange(storage.held_in_incident, current_) != current_) ++incident.skipped_updates;
 }
 
 std::optional<Error> Failures::report() {
-  if (!cause_) return std::nullopt;
-  const Cause cause = std::exchange(cause_, nullptr);
-  if (skipped_updates_ == 0) return *cause;
-  return Error(cause->kind(), cause->what(), "\nUpdates to ", skipped_updates_,
-               skipped_updates_ == 1 ? " tensor were skipped; it keeps its"
-                                     : " tensors were skipped; they keep their",
+  if (current_ == 0) return std::nullopt;
+  const Incident over = std::move(open_.extract(std::exchange(current_, 0)).mapped());
+  if (over.skipped_updates == 0) return *over.cause;
+  return Error(over.cause->kind(), over.cause->what(), "\nUpdates to ", over.skipped_updates,
+               over.skipped_updates == 1 ? " tensor were skipped; it keeps its"
+                                         : " tensors were skipped; they keep their",
                " earlier values.");
 }
 

@@ -1,8 +1,9 @@
 // The rules for failed ops, as `Receipt.failure` in the schema gives them. An incident lasts from
-// an op's failure until a wait reports it. Storages note the number of an incident rather than
-// being listed here, so ending one touches none of them.
+// an op's failure until a wait of the same lane reports it. Storages note the number of an incident
+// rather than being listed here, so ending one touches none of them.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "server/worker/storage_table.h"
@@ -11,22 +12,24 @@ namespace teletensor::server {
 
 class Failures {
  public:
+  // The calls that follow are on behalf of that lane.
+  void enter_lane(std::uint64_t lane);
+
   // Starts an incident, unless one is under way.
   Cause fail(const Error& error);
 
-  void note_birth(Storage& storage) const { storage.born_in_incident = cause_ ? incident_ : 0; }
+  void note_birth(Storage& storage) const { storage.born_in_incident = current_; }
 
   // Why an op that depends on the storage's values must be skipped, or null.
-  Cause blocks_reading(const Storage& storage) const {
-    if (storage.poison) return storage.poison;
-    return storage.held_in_incident == incident_ ? cause_ : nullptr;
+  Cause blocks_reading(Storage& storage) {
+    return storage.poison || open_.empty() ? storage.poison : take_over_hold(storage);
   }
 
   // Why even an op that overwrites all of the storage must be skipped, or null.
   Cause blocks_writing(const Storage& storage) const {
-    const bool protect = cause_ && cause_->kind() == ErrorKind::kOutOfMemory && storage.written &&
-                         storage.born_in_incident != incident_;
-    return protect ? cause_ : nullptr;
+    if (current_ == 0 || !storage.written || storage.born_in_incident == current_) return nullptr;
+    const Cause& cause = open_.at(current_).cause;
+    return cause->kind() == ErrorKind::kOutOfMemory ? cause : nullptr;
   }
 
   void skip_update(Storage& storage, const Cause& cause);
@@ -35,11 +38,19 @@ class Failures {
   std::optional<Error> report();
 
  private:
-  void begin(const Cause& cause);
+  struct Incident {
+    std::uint64_t lane = 0;
+    Cause cause;
+    std::uint64_t skipped_updates = 0;
+  };
 
-  Cause cause_;
-  std::uint64_t incident_ = 0;
-  std::uint64_t skipped_updates_ = 0;
+  Incident& begin(const Cause& cause);
+  Cause take_over_hold(Storage& storage);
+
+  std::map<std::uint64_t, Incident> open_;  // By number, from 1.
+  std::uint64_t last_number_ = 0;
+  std::uint64_t lane_ = 0;
+  std::uint64_t current_ = 0;  // That lane's incident, or 0.
 };
 
 // What a caller is told when it waits for the values of a poisoned storage.

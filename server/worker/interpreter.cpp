@@ -18,19 +18,6 @@ void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t len
               storage.size_bytes, " bytes");
 }
 
-// Whatever is being thrown, as an Error.
-Error current_error() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return Error(ErrorKind::kOutOfMemory, "out of memory on the server; use smaller tensors");
-  } catch (const std::exception& error) {
-    return Error(ErrorKind::kRuntime, error.what());
-  }
-}
-
 std::uint64_t output_bytes(const Signature& signature) {
   std::uint64_t total = 0;
   for (const auto& output : signature.outputs) {
@@ -102,6 +89,9 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
     case Opcode::kForget:
       definitions_.clear();
       definition_bytes_ = 0;
+      return;
+    case Opcode::kLane:
+      failures_.enter_lane(code.get_uint());
       return;
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);

@@ -8,6 +8,7 @@
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "server/worker/backends.h"
 #include "server/worker/session.h"
 #include "shared/net/rpc_connection.h"
 
@@ -34,12 +35,12 @@ void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<Dev
 
 class Worker {
  public:
-  Worker(net::EventLoop& loop, Channel& supervisor, Backend& backend)
-      : loop_(loop), supervisor_(supervisor), backend_(backend), executor_(loop) {
+  Worker(net::EventLoop& loop, Channel& supervisor, Backends& backends)
+      : loop_(loop), supervisor_(supervisor), backends_(backends), executor_(loop) {
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto ready = message.initReady();
       ready.setPin(net::as_data(key_.pin()));
-      write_devices(ready.initDevices(backend_.devices().size()), backend_.devices());
+      write_devices(ready.initDevices(backends_.devices().size()), backends_.devices());
     });
   }
 
@@ -74,7 +75,15 @@ class Worker {
           worker_.client_ != nullptr || !visitor_.rpc) {
         return net::disconnected("the ticket is not valid");
       }
-      const std::vector<DeviceName> devices = worker_.backend_.devices();
+      try {
+        Backend& backend =
+            worker_.backends_.choose(request.getBackend() != wire::Entrance::Backend::LIBTORCH);
+        worker_.interpreter_ = std::make_unique<Interpreter>(backend, worker_.memory_limit_bytes_);
+      } catch (const Error& error) {
+        context.getResults().setRefusal(error.what());
+        return kj::READY_NOW;
+      }
+      const std::vector<DeviceName>& devices = worker_.backends_.devices();
       write_devices(context.getResults().initDevices(devices.size()), devices);
       context.getResults().setSession(worker_.attach(*visitor_.rpc, request.getListener()));
       return kj::READY_NOW;
@@ -87,14 +96,14 @@ class Worker {
 
   void start(wire::ToWorker::Start::Reader session) {
     secret_ = net::as_view(session.getSecret());
-    interpreter_ = std::make_unique<Interpreter>(backend_, session.getMemoryLimitBytes());
+    memory_limit_bytes_ = session.getMemoryLimitBytes();
     tasks_.add(loop_.after(kAttachTime).then([this] {
       if (client_ == nullptr) end("the client did not attach in time");
     }));
   }
 
   void accept(Descriptor socket, std::string already_read) {
-    if (!socket || !interpreter_ || client_ != nullptr || strangers_ == kMaxStrangers) return;
+    if (!socket || secret_.empty() || client_ != nullptr || strangers_ == kMaxStrangers) return;
     auto stream = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop_, std::move(socket)), tls_);
     stream->limit_input(kMaxStrangerBytes);
     auto visitor = kj::heap<Visitor>();
@@ -161,10 +170,11 @@ class Worker {
 
   net::EventLoop& loop_;
   Channel& supervisor_;
-  Backend& backend_;
+  Backends& backends_;
   net::PrivateKey key_ = net::PrivateKey::generate();
   net::TlsContext tls_{key_};
   std::string secret_;
+  std::uint64_t memory_limit_bytes_ = 0;
   std::unique_ptr<Interpreter> interpreter_;
   Executor executor_;
   std::size_t strangers_ = 0;
@@ -190,15 +200,15 @@ void run_worker(const BackendOptions& options) {
   keep_freed_memory();
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
-  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Backends> backends;
   try {
-    backend = load_backend("libtorch", options);
+    backends = std::make_unique<Backends>(options);
   } catch (const std::exception& error) {
     supervisor.send<wire::FromWorker>(
         [&](wire::FromWorker::Builder message) { message.setFailed(error.what()); });
     std::_Exit(1);
   }
-  Worker worker(loop, supervisor, *backend);
+  Worker worker(loop, supervisor, *backends);
   loop.run(worker.obey_supervisor().catch_([](kj::Exception&&) {}));
   std::_Exit(0);
 }

@@ -9,13 +9,13 @@
 namespace teletensor {
 
 std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options) {
-  // Found through the program's run path.
+  // Found through the run path of the program or library that this is linked into.
   const std::string file = concat("libteletensor-", name, ".so");
   void* library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "teletensor_make_backend") : nullptr;
   if (entry == nullptr) {
     throw Error(ErrorKind::kUnsupported, "can't load the ", name, " backend: ", dlerror(),
-                "; build teletensor with -D", name, "=enabled");
+                "; install a build of teletensor that has it, or use another device");
   }
   return std::unique_ptr<Backend>(reinterpret_cast<MakeBackend*>(entry)(options));
 }

@@ -1,11 +1,14 @@
-// What a worker needs from the library that computes for it: memory, copies, ops and a wait. The
-// worker checks every id, view and range first, and calls a backend from one thread only. Work may
-// still be running on a device when a call returns, but it takes effect in the order of the calls.
-// Failures are thrown as Error.
+// What computes for a worker or for the C++ library: memory, copies, ops and a wait. The caller
+// checks every view and range first. Work may still be running on a device when a call returns, but
+// it takes effect in the order of the calls. Failures are thrown as Error. Any thread may call a
+// backend, and several may run one kernel at once, except that `aten::` ops are for one thread
+// only.
 #pragma once
 
 #include <complex>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -42,8 +45,8 @@ struct Call {
   std::vector<Operand> operands;  // As in Signature::operand_arguments().
   std::uint64_t seed = 0;
 
-  // The kernel adds a buffer for each new tensor. Nothing else refers to that memory, and the
-  // tensor starts at its first byte.
+  // The kernel adds a buffer for each new tensor, which may be null for an empty one. Nothing else
+  // refers to that memory, and the tensor starts at its first byte.
   std::vector<std::unique_ptr<Buffer>> outputs;
   // The kernel fills this in if the signature doesn't declare its outputs.
   std::vector<Result> results;
@@ -67,6 +70,22 @@ class Backend {
   // Refuses an op that it lacks or forbids. The signature outlives the kernel.
   virtual std::unique_ptr<Kernel> prepare(const Signature& signature) = 0;
   virtual void synchronize() = 0;
+
+  // As `read`, but `done` may be called later and on another thread. It gets the failure, or null.
+  virtual void read_later(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into,
+                          const std::function<void(std::exception_ptr)>& done) {
+    read(buffer, offset_bytes, into);
+    done(nullptr);
+  }
+
+  // Where the buffer is in this process's memory, or null if it is elsewhere.
+  virtual char* host_address(Buffer& /*buffer*/) { return nullptr; }
+  // A buffer on someone else's host memory, or null if the backend can't compute there.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): those that can keep the owner
+  virtual std::unique_ptr<Buffer> borrow(void* /*data*/, std::uint64_t /*size_bytes*/,
+                                         std::shared_ptr<void> /*owner*/) {
+    return nullptr;
+  }
 };
 
 struct BackendOptions {

@@ -20,6 +20,35 @@ struct LayoutView {
   std::span<const std::int64_t> strides;
 };
 
+inline void put_layout(ByteWriter& out, LayoutView layout) {
+  if (layout.sizes.size() > kMaxRank) {
+    throw Error(ErrorKind::kValue, "a remote tensor can have at most ", kMaxRank, " axes, not ",
+                layout.sizes.size());
+  }
+  out.put_enum(layout.dtype);
+  out.put_uint(layout.sizes.size());
+  for (const std::int64_t size : layout.sizes) out.put_uint(size);
+  for (const std::int64_t stride : layout.strides) out.put_uint(stride);
+}
+
+inline void put_flags(ByteWriter& out, TensorFlags flags) {
+  out.put_uint(unsigned(flags.access) + (flags.conjugated ? 4 : 0) + (flags.negated ? 8 : 0));
+}
+
+inline void put_outputs(ByteWriter& out, const Outputs& outputs) {
+  out.put_uint(outputs.size() + 1);
+  for (const auto& output : outputs) {
+    out.put_uint(output ? 1 : 0);
+    if (output) put_layout(out, {output->dtype(), output->sizes(), output->strides()});
+  }
+}
+
+// A tensor's operand.
+inline void put_view(ByteWriter& out, StorageId storage, std::uint64_t offset) {
+  out.put_uint((2 * std::uint64_t(storage)) + (offset != 0 ? 1 : 0));
+  if (offset != 0) out.put_uint(offset);
+}
+
 class CallWriter {
  public:
   // One method call for each of the `count` arguments must follow, then `seed` if it is `seeded`.
@@ -49,11 +78,9 @@ class CallWriter {
   void list(std::size_t count) { begin(ArgumentKind::kList).put_uint(count); }
 
   void tensor(LayoutView layout, TensorFlags flags, StorageId storage, std::uint64_t offset) {
-    begin(ArgumentKind::kTensor)
-        .put_uint(unsigned(flags.access) + (flags.conjugated ? 4 : 0) + (flags.negated ? 8 : 0));
+    put_flags(begin(ArgumentKind::kTensor), flags);
     put_layout(head_, layout);
-    operands_.put_uint((2 * std::uint64_t(storage)) + (offset != 0 ? 1 : 0));
-    if (offset != 0) operands_.put_uint(offset);
+    put_view(operands_, storage, offset);
   }
 
   void host_tensor(LayoutView layout, bool wrapped, std::string_view bytes) {
@@ -93,11 +120,7 @@ class CallWriter {
   std::string signature(const Outputs& outputs) const {
     ByteWriter whole;
     whole.put_raw(head());
-    whole.put_uint(outputs.size() + 1);
-    for (const auto& output : outputs) {
-      whole.put_uint(output ? 1 : 0);
-      if (output) put_layout(whole, {output->dtype(), output->sizes(), output->strides()});
-    }
+    put_outputs(whole, outputs);
     return std::string(whole.view());
   }
 
@@ -105,17 +128,6 @@ class CallWriter {
   ByteWriter& begin(ArgumentKind kind) {
     head_.put_enum(kind);
     return head_;
-  }
-
-  static void put_layout(ByteWriter& out, LayoutView layout) {
-    if (layout.sizes.size() > kMaxRank) {
-      throw Error(ErrorKind::kValue, "a remote tensor can have at most ", kMaxRank, " axes, not ",
-                  layout.sizes.size());
-    }
-    out.put_enum(layout.dtype);
-    out.put_uint(layout.sizes.size());
-    for (const std::int64_t size : layout.sizes) out.put_uint(size);
-    for (const std::int64_t stride : layout.strides) out.put_uint(stride);
   }
 
   ByteWriter head_;

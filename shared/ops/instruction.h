@@ -20,6 +20,7 @@ enum class Opcode : std::uint8_t {
   kAbandon,
   kDefine,
   kForget,
+  kLane,
   kFirstSignature = 16,
 };
 

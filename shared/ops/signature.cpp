@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "shared/base/error.h"
-#include "shared/ops/bytes.h"
+#include "shared/ops/call_writer.h"
 
 namespace teletensor {
 namespace {
@@ -12,19 +12,6 @@ namespace {
 constexpr std::size_t kMaxElements = 65536;
 
 DType decode_dtype(ByteReader& in) { return DType(in.get_below(kDTypes.size(), "dtype")); }
-
-Layout decode_layout(ByteReader& in) {
-  const DType dtype = decode_dtype(in);
-  std::vector<std::int64_t> sizes(in.get_below(kMaxRank + 1, "rank"));
-  std::vector<std::int64_t> strides(sizes.size());
-  for (std::int64_t& size : sizes) size = static_cast<std::int64_t>(in.get_uint());
-  for (std::int64_t& stride : strides) stride = static_cast<std::int64_t>(in.get_uint());
-  try {
-    return {dtype, std::move(sizes), std::move(strides)};
-  } catch (const Error& error) {
-    throw Error(ErrorKind::kProtocol, error.what());
-  }
-}
 
 Layout decode_dense_layout(ByteReader& in) {
   Layout layout = decode_layout(in);
@@ -123,11 +110,62 @@ std::string describe_all(const std::vector<Argument>& arguments) {
   return text;
 }
 
-bool takes_operand(const Argument& argument) {
-  return argument.kind >= ArgumentKind::kTensor && argument.kind != ArgumentKind::kFresh;
+void encode_layout(ByteWriter& out, const Layout& layout) {
+  put_layout(out, {layout.dtype(), layout.sizes(), layout.strides()});
+}
+
+void encode_arguments(ByteWriter& out, const std::vector<Argument>& arguments) {
+  out.put_uint(arguments.size());
+  for (const Argument& argument : arguments) {
+    out.put_enum(argument.kind);
+    switch (argument.kind) {
+      case ArgumentKind::kBoolean:
+      case ArgumentKind::kHostTensor:
+        out.put_uint(argument.integer);
+        break;
+      case ArgumentKind::kInteger:
+        out.put_int(argument.integer);
+        break;
+      case ArgumentKind::kIntegers:
+        out.put_uint(argument.integers.size());
+        for (const std::int64_t value : argument.integers) out.put_int(value);
+        break;
+      case ArgumentKind::kText:
+        out.put_bytes(argument.text);
+        break;
+      case ArgumentKind::kDType:
+      case ArgumentKind::kFresh:
+        out.put_enum(argument.dtype);
+        break;
+      case ArgumentKind::kList:
+        encode_arguments(out, argument.elements);
+        break;
+      case ArgumentKind::kTensor:
+        put_flags(out, argument.flags);
+        break;
+      default:
+        break;
+    }
+    if (argument.tensor) encode_layout(out, *argument.tensor);
+  }
 }
 
 }  // namespace
+
+Layout decode_layout(ByteReader& in) {
+  const DType dtype = decode_dtype(in);
+  std::vector<std::int64_t> sizes(in.get_below(kMaxRank + 1, "rank"));
+  std::vector<std::int64_t> strides(sizes.size());
+  for (std::int64_t& size : sizes) size = static_cast<std::int64_t>(in.get_uint());
+  for (std::int64_t& stride : strides) stride = static_cast<std::int64_t>(in.get_uint());
+  try {
+    return {dtype, std::move(sizes), std::move(strides)};
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kProtocol, error.what());
+  }
+}
+
+std::string Argument::describe() const { return describe_one(*this); }
 
 Signature Signature::decode(std::string_view bytes) {
   if (bytes.size() > kMaxCallBytes) throw Error(ErrorKind::kProtocol, "a signature is too large");
@@ -146,6 +184,18 @@ Signature Signature::decode(std::string_view bytes) {
   }
   if (!in.done()) throw Error(ErrorKind::kProtocol, "a signature has bytes left over");
   return signature;
+}
+
+std::string Signature::encode() const {
+  ByteWriter out;
+  out.put_bytes(op);
+  out.put_enum(device);
+  out.put_enum(default_float);
+  out.put_uint(seeded ? 1 : 0);
+  encode_arguments(out, arguments);
+  if (!declares_outputs) return std::string(out.view()) + '\0';
+  put_outputs(out, outputs);
+  return std::string(out.view());
 }
 
 std::vector<const Argument*> Signature::operand_arguments() const {

@@ -54,8 +54,19 @@ struct Argument {
   std::optional<Layout> tensor;
   std::vector<Argument> elements;
 
+  // Its value if it is a constant, and otherwise its type.
+  std::string describe() const;
+
   const Layout& layout() const { return tensor.value(); }  // NOLINT(*-optional-access): it throws
 };
+
+class ByteReader;
+Layout decode_layout(ByteReader& in);
+
+// Whether the argument's value travels with each call, rather than in the signature.
+inline bool takes_operand(const Argument& argument) {
+  return argument.kind >= ArgumentKind::kTensor && argument.kind != ArgumentKind::kFresh;
+}
 
 // The new tensors that an op returns; an absent one has no layout.
 using Outputs = std::vector<std::optional<Layout>>;
@@ -63,6 +74,9 @@ using Outputs = std::vector<std::optional<Layout>>;
 struct Signature {
   // Throws a protocol error for anything that the schema doesn't allow.
   static Signature decode(std::string_view bytes);
+
+  // The inverse of `decode`.
+  std::string encode() const;
 
   // The arguments that take an operand, in the order of their operands.
   std::vector<const Argument*> operand_arguments() const;

@@ -1,60 +1,37 @@
-// The element types that tensors can have.
+// Sets of dtypes.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <string_view>
+#include <initializer_list>
+
+#include "teletensor/dtype.h"
 
 namespace teletensor {
 
-// Numbered as in the schema.
-enum class DType : std::uint8_t {
-  kBool,
-  kU8,
-  kU16,
-  kU32,
-  kU64,
-  kI8,
-  kI16,
-  kI32,
-  kI64,
-  kF16,
-  kBF16,
-  kF32,
-  kF64,
-  kC32,
-  kC64,
-  kC128,
-  kF8E4M3,
-  kF8E5M2,
+class DTypes {
+ public:
+  constexpr DTypes(std::initializer_list<DType> members) {
+    for (const DType member : members) bits_ |= 1U << unsigned(member);
+  }
+
+  constexpr bool contains(DType dtype) const { return (bits_ >> unsigned(dtype) & 1) != 0; }
+  constexpr bool operator==(const DTypes&) const = default;
+  constexpr DTypes operator|(DTypes other) const {
+    other.bits_ |= bits_;
+    return other;
+  }
+
+ private:
+  std::uint32_t bits_ = 0;
 };
 
-struct DTypeInfo {
-  std::string_view name;
-  std::uint8_t size_bytes;
-};
-
-inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
-    {"bool", 1},
-    {"uint8", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"float16", 2},
-    {"bfloat16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"complex32", 4},
-    {"complex64", 8},
-    {"complex128", 16},
-    {"float8_e4m3", 1},
-    {"float8_e5m2", 1},
-});
-
-constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)]; }
+inline constexpr DTypes kHalves = {DType::kF16, DType::kBF16};
+inline constexpr DTypes kFloats = kHalves | DTypes{DType::kF32, DType::kF64};
+inline constexpr DTypes kSigned = {DType::kI8, DType::kI16, DType::kI32, DType::kI64};
+inline constexpr DTypes kUnsigned = {DType::kU8, DType::kU16, DType::kU32, DType::kU64};
+inline constexpr DTypes kIntegers = kSigned | kUnsigned;
+inline constexpr DTypes kBits = kIntegers | DTypes{DType::kBool};
+inline constexpr DTypes kNumbers = kFloats | kIntegers;
+// What the core ops can hold. The other dtypes are for PyTorch's ops.
+inline constexpr DTypes kCoreDTypes = kFloats | kBits;
 
 }  // namespace teletensor

@@ -124,8 +124,8 @@ c10::DeviceIndex connect(const net::Link& link, std::chrono::milliseconds silenc
   for (const auto& device : all_devices()) {
     if (device->connection->link() == link && !device->stream().ended()) return device->index;
   }
-  const auto connection =
-      std::make_shared<client::Connection>(link, client::ConnectionOptions{silence_limit, block});
+  const auto connection = std::make_shared<client::Connection>(
+      link, client::ConnectionOptions{.silence_limit = silence_limit, .blocker = block});
   const std::size_t count = connection->devices().size();
 
   const std::scoped_lock lock(table().mutex);

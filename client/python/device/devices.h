@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "client/connection/connection.h"
-#include "client/python/device/plan_cache.h"
+#include "client/python/device/plan.h"
 
 namespace teletensor::device {
 

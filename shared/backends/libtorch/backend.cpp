@@ -10,11 +10,13 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
 #include <cstring>
 
-#include "shared/backends/libtorch/kernel.h"
+#include "shared/backends/libtorch/core_kernel.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/ops/core/op.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -98,7 +100,9 @@ class TorchBackend final : public Backend {
   }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {
-    return prepare_kernel(signature, use(signature.device));
+    const c10::Device device = use(signature.device);
+    return signature.op.starts_with(ops::kPrefix) ? prepare_core_kernel(signature, device)
+                                                  : prepare_kernel(signature, device);
   }
 
   void synchronize() override {
@@ -111,6 +115,19 @@ class TorchBackend final : public Backend {
     });
   }
 
+  char* host_address(Buffer& buffer) override {
+    const c10::Storage& storage = storage_of(buffer);
+    return storage.device().is_cpu() ? static_cast<char*>(storage.mutable_data()) : nullptr;
+  }
+
+  std::unique_ptr<Buffer> borrow(void* data, std::uint64_t size_bytes,
+                                 std::shared_ptr<void> owner) override {
+    if (names_.front().kind != "cpu") return nullptr;
+    const auto keep = [owner = std::move(owner)](void*) {};
+    return std::make_unique<TorchBuffer>(
+        at::from_blob(data, {static_cast<std::int64_t>(size_bytes)}, keep, at::kByte).storage());
+  }
+
  private:
   c10::Device use(DeviceId id) {
     at::internal::lazy_init_num_threads();
@@ -121,7 +138,7 @@ class TorchBackend final : public Backend {
   }
 
   std::vector<DeviceName> names_;
-  std::vector<bool> used_;
+  std::vector<std::atomic<bool>> used_;
 };
 
 }  // namespace

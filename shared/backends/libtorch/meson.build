@@ -43,15 +43,17 @@ torch = declare_dependency(
 )
 
 if host_machine.system() == 'linux'
-  libtorch_backend = shared_module(
+  plugins += shared_module(
     'teletensor-libtorch',
     'attention.cpp',
     'backend.cpp',
+    'core_kernel.cpp',
+    'core_ops.cpp',
     'kernel.cpp',
     cpp_args: '-DTELETENSOR_CUDA=' + have_cuda.to_string(),
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
     link_args: have_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed'] : [],
-    dependencies: torch,
+    dependencies: [torch, host_backend],
     install: true,
     install_dir: plugin_dir,
     install_rpath: torch_libdir,

@@ -88,7 +88,8 @@ class RawSession {
   std::uint64_t number_ = 0;
   net::EventLoop loop_;
   client::Attached attached_ = client::attach(loop_, server_link(), kj::heap<Listener>(reason_),
-                                              std::make_shared<net::Traffic>(), kj::NEVER_DONE);
+                                              std::make_shared<net::Traffic>(), kj::NEVER_DONE,
+                                              wire::Entrance::Backend::LIBTORCH);
 };
 
 void expect_ended(const std::string& reason, std::string_view part) {

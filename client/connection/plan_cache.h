@@ -1,31 +1,17 @@
-// What the client has worked out about each signature, so that a repeated op costs one lookup.
+// What a client has worked out about each signature, so that a repeated op costs one lookup.
 #pragma once
 
 #include <memory>
 #include <mutex>
+#include <string>
 #include <unordered_map>
+#include <utility>
 
-#include "client/connection/stream.h"
-
-namespace teletensor::device {
-
-struct Plan {
-  enum class Route : std::uint8_t {
-    kRun,      // The outputs are known.
-    kAsk,      // They depend on the data, or the op is expected to fail.
-    kAskOnce,  // They depend on the server's device, and will then be known.
-  };
-
-  Route route = Route::kRun;
-  client::EncodedSignature signature;
-  Outputs outputs;
-  std::vector<std::size_t> list_lengths;  // Of each list that the op returns.
-  // `out` tensors to resize first, by their position among the tensors that the op writes.
-  std::vector<std::pair<std::size_t, Layout>> resizes;
-};
+namespace teletensor::client {
 
 // Keeps the plans that were used recently, in two generations: when the young one is full it
 // replaces the old one. Any thread may use it.
+template <class Plan>
 class PlanCache {
  public:
   std::shared_ptr<Plan> find(std::string_view key) {
@@ -64,4 +50,4 @@ class PlanCache {
   std::size_t young_key_bytes_ = 0;
 };
 
-}  // namespace teletensor::device
+}  // namespace teletensor::client

@@ -1,0 +1,96 @@
+// How an op takes part in autodiff.
+#pragma once
+
+#include <mutex>
+
+#include "client/cpp/state.h"
+#include "shared/ops/core/op.h"
+
+namespace teletensor::detail {
+
+using Tensors = std::vector<Tensor>;
+
+// What an op's gradient is computed from. The values that the op didn't ask for are undefined.
+struct Saved {
+  // Whether input `i` needs a gradient.
+  bool wants(std::size_t i) const { return (*shapes)[i].has_value(); }
+  // Of an input that does.
+  const Shape& shape(std::size_t i = 0) const {
+    return (*shapes)[i].value();
+  }  // NOLINT(*-optional-access): it throws
+
+  const Tensor& x() const { return inputs[0]; }
+  const Tensor& a() const { return inputs[0]; }
+  const Tensor& b() const { return inputs[1]; }
+  const Tensor& y() const { return output; }
+  // A tensor for an input that may be a number.
+  Tensor spread(const Tensor& input) const;
+
+  Tensor grad;
+  Tensors inputs;
+  Tensor output;
+  const std::vector<std::optional<Shape>>* shapes = nullptr;
+};
+
+using Forward = std::function<Tensor(const Tensors&)>;
+// Returns a gradient for each input that wants one. It may be in a shape that the input was
+// broadcast to.
+using Backward = std::function<Tensors(const Saved&)>;
+
+// Whether redoing an op costs about as little as reading its result from memory.
+enum class Cost : std::uint8_t { kCheap, kCostly };
+
+// Returns `forward(inputs)`, which runs unrecorded. If that is a float tensor and an input requires
+// a gradient, both functions are kept for later, so they must own what they capture. Inputs may be
+// undefined, or numbers.
+Tensor record(std::string_view op, Cost cost, unsigned uses, const Tensors& inputs, Forward forward,
+              Backward backward);
+
+// Whether `record` would follow a result of this tensor now.
+bool is_recorded(const Tensor& tensor);
+
+// A value that a backward pass will need: the tensor itself, or how to make it again.
+class Memo {
+ public:
+  Memo() = default;
+  explicit Memo(const Tensor& tensor);
+
+  Tensor recall(std::string_view op) const;
+  // How many ops that would run.
+  int cost() const;
+
+ private:
+  Tensor kept_;
+  std::uint64_t version_ = 0;
+  std::shared_ptr<const Recipe> recipe_;
+};
+
+struct Recipe {
+  Forward forward;
+  std::vector<Memo> inputs;
+  int cost;
+  std::uint64_t version;  // Of the result's storage. A change in place outdates the recipe.
+};
+
+// An op in the graph, or a leaf.
+struct Node {
+  struct Rule {
+    Backward backward;
+    std::vector<Memo> inputs;
+    Memo output;
+    std::vector<std::optional<Shape>> shapes;
+  };
+
+  Node();
+  ~Node();
+
+  bool is_leaf() const { return sources.empty(); }
+
+  const std::uint64_t sequence;  // Greater than that of any source.
+  std::string_view op;
+  std::vector<std::shared_ptr<Node>> sources;  // By input; null for one that needs no gradient.
+  std::mutex mutex;
+  std::shared_ptr<const Rule> rule;  // Null once a backward pass has used it up.
+};
+
+}  // namespace teletensor::detail

@@ -1,0 +1,105 @@
+// The devices in this process, and what all devices share.
+
+#include <map>
+
+#include "client/cpp/devices/remote.h"
+#include "shared/backends/capture/capture_backend.h"
+#include "shared/backends/host/host_backend.h"
+
+namespace teletensor {
+
+using namespace detail;
+
+namespace {
+
+// Each is made once, and never destroyed: a tensor may outlive any static object.
+Device local_device(DeviceKind kind, const std::string& name,
+                    const std::function<std::unique_ptr<Backend>()>& make) {
+  struct Registry {
+    std::mutex mutex;
+    std::map<std::string, DevicePointer> by_name;
+  };
+  static Registry& registry = *new Registry;
+  const std::scoped_lock lock(registry.mutex);
+  auto found = registry.by_name.find(name);
+  if (found == registry.by_name.end())
+    found = registry.by_name.emplace(name, std::make_shared<DeviceState>(kind, name, make())).first;
+  return Inside::make(found->second);
+}
+
+}  // namespace
+
+Device Device::host() {
+  return local_device(DeviceKind::kHost, "host",
+                      [] { return std::make_unique<host::HostBackend>(); });
+}
+
+Device Device::cpu() {
+  return local_device(DeviceKind::kCpu, "cpu", [] { return load_backend("cpu", {}); });
+}
+
+Device Device::cuda(unsigned index) { return plugin("cuda", index); }
+
+Device Device::libtorch(std::string_view where) {
+  const std::string typed = lowercase(strip_pasted(where));
+  const std::vector<DeviceName> names = typed == "cpu" || typed.starts_with("cuda")
+                                            ? parse_devices(typed)
+                                            : std::vector<DeviceName>();
+  if (names.size() != 1)
+    throw Error(ErrorKind::kValue, "'", printable(where),
+                "' is not a LibTorch device; write cpu or cuda:N");
+  const std::string name =
+      typed == "cpu" ? "libtorch:cpu" : concat("libtorch:cuda:", names[0].index);
+  return local_device(DeviceKind::kLibTorch, name,
+                      [&] { return load_backend("libtorch", {names}); });
+}
+
+Device Device::plugin(std::string_view name, unsigned index) {
+  const std::string typed = lowercase(strip_pasted(name));
+  if (typed.empty() ||
+      typed.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+    throw Error(ErrorKind::kValue, "'", printable(name),
+                "' is not a backend's name, which has only letters, digits and _");
+  }
+  return local_device(typed == "cuda" ? DeviceKind::kCuda : DeviceKind::kPlugin,
+                      concat(typed, ":", index),
+                      [&] { return load_backend(typed, {{{typed, index}}}); });
+}
+
+Device Device::capture() {
+  static std::atomic<std::uint64_t> count = 0;
+  return Inside::make(std::make_shared<DeviceState>(DeviceKind::kCapture,
+                                                    concat("capture:", count++),
+                                                    std::make_shared<capture::CaptureBackend>()));
+}
+
+DeviceKind Device::kind() const { return state_->kind; }
+const std::string& Device::name() const { return state_->name; }
+
+Device Device::with_autodiff(autodiff::Context context) const {
+  if (kind() == DeviceKind::kCapture && context.is_enabled()) {
+    throw Error(ErrorKind::kUnsupported,
+                "a Capture device can't have autodiff; train on a device that executes");
+  }
+  return {state_, std::move(context)};
+}
+
+void Device::synchronize() const {
+  check_limits();
+  state_->backend->synchronize();
+}
+
+void Device::close() const {
+  if (kind() == DeviceKind::kRemote) connection_of(*state_).close();
+}
+
+DeviceStats Device::stats() const {
+  const client::Stats link =
+      kind() == DeviceKind::kRemote ? connection_of(*state_).stats() : client::Stats();
+  return {state_->memory_bytes, state_->peak_memory_bytes, link.ops,
+          link.round_trips,     link.bytes_sent,           link.bytes_received};
+}
+
+void Device::reset_peak_memory() const { state_->peak_memory_bytes = state_->memory_bytes.load(); }
+
+}  // namespace teletensor

@@ -1,0 +1,217 @@
+#include "client/cpp/devices/remote.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "shared/ops/call_writer.h"
+
+namespace teletensor {
+
+using namespace detail;
+
+namespace {
+
+struct RemoteBuffer final : Buffer {
+  RemoteBuffer(client::Stream& owner, StorageId number) : stream(owner), id(number) {}
+  ~RemoteBuffer() override { stream.release(id); }
+
+  client::Stream& stream;
+  StorageId id;
+};
+
+StorageId id_of(const Buffer* buffer) {
+  return buffer != nullptr ? static_cast<const RemoteBuffer*>(buffer)->id : StorageId::kEmpty;
+}
+
+class RemoteKernel final : public Kernel {
+ public:
+  RemoteKernel(client::Stream& stream, const Signature& signature)
+      : stream_(stream), signature_(signature), encoded_{signature.encode()} {}
+
+  void run(Call& call) override {
+    ByteWriter operands;
+    for (const Operand& operand : call.operands) {
+      if (const auto* const view = std::get_if<View>(&operand)) {
+        put_view(operands, id_of(view->buffer), view->offset);
+      } else if (const auto* const real = std::get_if<double>(&operand)) {
+        operands.put_fixed(*real);
+      } else {
+        operands.put_int(std::get<std::int64_t>(operand));
+      }
+    }
+    if (signature_.seeded) operands.put_fixed(call.seed);
+    std::array<StorageId, 2> room{};
+    const std::span<StorageId> ids(room.data(), signature_.outputs.size());
+    stream_.run(encoded_, operands.view(), ids);
+    for (const StorageId id : ids)
+      call.outputs.push_back(std::make_unique<RemoteBuffer>(stream_, id));
+  }
+
+ private:
+  client::Stream& stream_;
+  const Signature& signature_;
+  client::EncodedSignature encoded_;
+};
+
+client::ConnectionOptions connection_options(const RemoteOptions& options) {
+  if (options.silence_limit < std::chrono::seconds(2)) {
+    throw Error(ErrorKind::kValue,
+                "the silence limit must be at least 2 s, since a server is heard from once a "
+                "second; use a Deadline for less");
+  }
+  const auto notify = [log = options.log](client::Event event, std::string_view message) {
+    const LogLevel level = event == client::Event::kLost     ? LogLevel::kError
+                           : event == client::Event::kSilent ? LogLevel::kWarning
+                                                             : LogLevel::kInfo;
+    try {
+      if (log) log(level, message);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): a broken log must not take the session with it
+    }
+  };
+  const auto blocker = [](const std::function<bool()>& wait_briefly) {
+    do {
+      check_limits();
+    } while (!wait_briefly());
+  };
+  return {.native_backend = !options.libtorch,
+          .lane_per_thread = true,
+          .notify = notify,
+          .silence_limit = options.silence_limit,
+          .blocker = blocker};
+}
+
+// One session. Its devices keep it alive.
+class RemoteBackend final : public Backend, public std::enable_shared_from_this<RemoteBackend> {
+ public:
+  RemoteBackend(const net::Link& link, const RemoteOptions& options)
+      : connection_(link, connection_options(options)),
+        libtorch_(options.libtorch),
+        shared_(!options.own_session),
+        states_(connection_.devices().size()) {}
+
+  client::Connection& connection() { return connection_; }
+
+  bool serves(const net::Link& link, const RemoteOptions& options) {
+    return shared_ && !options.own_session && libtorch_ == options.libtorch &&
+           connection_.link() == link && !stream().ended();
+  }
+
+  Device device(unsigned index) {
+    const net::Endpoint& server = connection_.link().endpoint;
+    if (index >= states_.size()) {
+      throw Error(ErrorKind::kValue, "the server at ", server, " has no device ", index,
+                  "; its devices are 0 to ", states_.size() - 1);
+    }
+    const std::scoped_lock lock(mutex_);
+    DevicePointer state = states_[index].lock();
+    if (!state) {
+      state = std::make_shared<DeviceState>(
+          DeviceKind::kRemote,
+          concat("remote:", index, libtorch_ ? " (libtorch)" : "", " at ", server),
+          shared_from_this(), DeviceId(index));
+      states_[index] = state;
+    }
+    return Inside::make(state);
+  }
+
+  std::vector<DeviceName> devices() const override { return connection_.devices(); }
+
+  std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
+    return std::make_unique<RemoteBuffer>(stream(), stream().allocate(device, size_bytes));
+  }
+
+  void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override {
+    stream().upload(id_of(&buffer), offset_bytes, from, nullptr);
+  }
+
+  void read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override {
+    stream().download(id_of(&buffer), offset_bytes, into);
+  }
+
+  void read_later(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into,
+                  const std::function<void(std::exception_ptr)>& done) override {
+    stream().download_later(id_of(&buffer), offset_bytes, into, done);
+  }
+
+  std::unique_ptr<Kernel> prepare(const Signature& signature) override {
+    return std::make_unique<RemoteKernel>(stream(), signature);
+  }
+
+  void synchronize() override { stream().synchronize(); }
+
+ private:
+  client::Stream& stream() { return connection_.stream(); }
+
+  client::Connection connection_;
+  bool libtorch_;
+  bool shared_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<DeviceState>> states_;
+};
+
+// The process's live sessions.
+class Sessions {
+ public:
+  // Never destroyed, so that it can be used during exit.
+  static Sessions& all() {
+    static Sessions& sessions = *new Sessions;
+    return sessions;
+  }
+
+  std::shared_ptr<RemoteBackend> find_or_open(const net::Link& link, const RemoteOptions& options) {
+    const auto serving = [&](const std::vector<std::shared_ptr<RemoteBackend>>& sessions) {
+      const auto found = std::ranges::find_if(
+          sessions, [&](const auto& session) { return session->serves(link, options); });
+      return found != sessions.end() ? *found : nullptr;
+    };
+    if (auto found = serving(live(nullptr))) return found;
+    // Connecting holds no lock. Of threads that race here, all take the first session to be listed.
+    const auto opened = std::make_shared<RemoteBackend>(link, options);
+    // OpenSSL frees its state at exit. This is registered after it has started, so it runs first.
+    std::call_once(exit_hooked_, [] { std::atexit([] { all().close(); }); });
+    const auto first = serving(live(opened));
+    return first ? first : opened;
+  }
+
+ private:
+  std::vector<std::shared_ptr<RemoteBackend>> live(const std::shared_ptr<RemoteBackend>& added) {
+    std::vector<std::shared_ptr<RemoteBackend>> found;
+    const std::scoped_lock lock(mutex_);
+    if (added) sessions_.push_back(added);
+    std::erase_if(sessions_, [](const auto& session) { return session.expired(); });
+    for (const auto& session : sessions_) {
+      if (auto alive = session.lock()) found.push_back(std::move(alive));
+    }
+    return found;
+  }
+
+  void close() {
+    if (getpid() != process_) return;  // A forked child has none of the sessions' threads.
+    for (const auto& session : live(nullptr)) session->connection().close();
+  }
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<RemoteBackend>> sessions_;
+  std::once_flag exit_hooked_;
+  pid_t process_ = getpid();
+};
+
+}  // namespace
+
+client::Connection& detail::connection_of(const DeviceState& device) {
+  return static_cast<RemoteBackend&>(*device.backend).connection();
+}
+
+Device Device::remote(std::string_view link, const RemoteOptions& options) {
+  const char* const fallback = std::getenv("TELETENSOR_SERVER");
+  if (strip_pasted(link).empty() && fallback != nullptr) link = fallback;
+  if (strip_pasted(link).empty()) {
+    throw Error(ErrorKind::kBadLink,
+                "there is no link to connect to; pass the one that `teletensor invite` printed, or "
+                "put it in TELETENSOR_SERVER");
+  }
+  return Sessions::all().find_or_open(net::Link::parse(link), options)->device(options.index);
+}
+
+}  // namespace teletensor

@@ -1,0 +1,61 @@
+// Reverse-mode differentiation, to first order.
+//
+//   Tensor w = randn({3}, device).require_grad();
+//   Tensor slope = sum(w * w).backward()[w];
+//
+// Gradients are returned, not stored in the tensors, so there is nothing to zero, and threads can
+// share weights.
+#pragma once
+
+#include <unordered_map>
+
+#include "teletensor/tensor.h"
+
+namespace teletensor {
+
+namespace detail {
+struct Node;
+}
+
+namespace autodiff {
+
+// The gradient of each leaf that a result depends on, on that leaf's device.
+class TELETENSOR_API Gradients {
+ public:
+  bool contains(const Tensor& leaf) const;
+  // Throws if there is none.
+  const Tensor& operator[](const Tensor& leaf) const;
+  // Replaces or adds one, as for clipping.
+  void set(const Tensor& leaf, Tensor gradient);
+  // Adds another pass's gradients to these.
+  Gradients& operator+=(const Gradients& other);
+
+ private:
+  friend struct detail::Inside;
+
+  std::unordered_map<std::shared_ptr<detail::Node>, Tensor> by_leaf_;
+};
+
+struct BackwardOptions {
+  // The gradient of the result itself. A result with one element needs none.
+  Tensor seed;
+  // Otherwise the pass frees what the graph has saved, and can't be repeated.
+  bool keep_graph = false;
+};
+
+TELETENSOR_API Gradients backward(const Tensor& result, const BackwardOptions& options = {});
+
+// While it lasts, this thread's ops record nothing.
+class TELETENSOR_API NoGrad {
+ public:
+  NoGrad();
+  NoGrad(const NoGrad&) = delete;
+  NoGrad& operator=(const NoGrad&) = delete;
+  ~NoGrad();
+
+ private:
+  bool outer_;
+};
+
+}  // namespace autodiff
+}  // namespace teletensor

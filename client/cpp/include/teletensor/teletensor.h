@@ -1,0 +1,13 @@
+// All of teletensor's C++ library.
+#pragma once
+
+#include "teletensor/autodiff.h"
+#include "teletensor/capture.h"
+#include "teletensor/dlpack.h"
+#include "teletensor/limits.h"
+#include "teletensor/local_server.h"
+#include "teletensor/nn.h"
+#include "teletensor/ops.h"
+#include "teletensor/optimizers.h"
+#include "teletensor/quantization.h"
+#include "teletensor/safetensors.h"

@@ -1,0 +1,73 @@
+if not cpp.has_header('dlpack/dlpack.h')
+  error('the C++ library needs the header of DLPack 1')
+endif
+
+public_headers = include_directories('include', '../../shared/include')
+linux = host_machine.system() == 'linux'
+
+client_library = shared_library(
+  'teletensor',
+  'autodiff/backward.cpp',
+  'autodiff/record.cpp',
+  'devices/device.cpp',
+  'devices/graph.cpp',
+  'devices/local_server.cpp',
+  'devices/remote.cpp',
+  'dispatch.cpp',
+  'dlpack.cpp',
+  'files/file.cpp',
+  'files/graph_file.cpp',
+  'files/safetensors.cpp',
+  'limits.cpp',
+  'nn/layers.cpp',
+  'nn/module.cpp',
+  'nn/optimizers.cpp',
+  'ops/checks.cpp',
+  'ops/creation.cpp',
+  'ops/elementwise.cpp',
+  'ops/fft.cpp',
+  'ops/indexing.cpp',
+  'ops/neural.cpp',
+  'ops/quantization.cpp',
+  'ops/reductions.cpp',
+  'ops/views.cpp',
+  'ops/windows.cpp',
+  'printing.cpp',
+  'tensor.cpp',
+  'transfer.cpp',
+  include_directories: public_headers,
+  dependencies: [connection, host_backend, capture_backend, json],
+  link_args: linux ? ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'] : [],
+  link_depends: 'exports.map',
+  version: meson.project_version(),
+  build_rpath: '$ORIGIN/../../shared/backends/cpu:$ORIGIN/../../shared/backends/libtorch',
+  install: true,
+  install_rpath: '$ORIGIN/teletensor',
+)
+
+# What a user's program sees: the public headers, and nothing else.
+teletensor = declare_dependency(
+  link_with: client_library,
+  include_directories: public_headers,
+  dependencies: dependency('threads'),
+)
+meson.override_dependency('teletensor', teletensor)
+
+install_subdir('include/teletensor', install_dir: get_option('includedir'))
+import('pkgconfig').generate(
+  name: 'teletensor',
+  description: 'Tensors on local and remote devices, for C++20',
+  libraries: ['-L${libdir}', '-lteletensor', '-pthread'],
+)
+foreach name : ['teletensorConfig.cmake', 'teletensorConfigVersion.cmake']
+  configure_file(
+    input: name + '.in',
+    output: name,
+    configuration: {
+      'INCLUDEDIR': fs.relative_to(get_option('prefix') / get_option('includedir'), get_option('prefix') / get_option('libdir')),
+      'VERSION': meson.project_version(),
+    },
+    format: 'cmake@',
+    install_dir: get_option('libdir') / 'cmake/teletensor',
+  )
+endforeach

@@ -1,0 +1,3 @@
+foreach name : ['gpt2', 'train']
+  executable(name, name + '.cpp', dependencies: teletensor)
+endforeach

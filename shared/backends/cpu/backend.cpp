@@ -1,0 +1,42 @@
+// The cpu backend: the host backend with threads, a caching allocator, and tuned routines.
+
+#include <omp.h>
+
+#include "shared/backends/cpu/routines.h"
+
+namespace teletensor::cpu {
+namespace {
+
+class CpuBackend final : public host::HostBackend {
+ public:
+  explicit CpuBackend(const BackendOptions& options)
+      : HostBackend(std::max<std::size_t>(options.devices.size(), 1)),
+        threads_(int(options.threads)) {}
+
+  std::unique_ptr<Buffer> allocate(DeviceId /*device*/, std::uint64_t size_bytes) override {
+    std::shared_ptr<void> memory = cpu::allocate(size_bytes);
+    void* const data = memory.get();
+    return borrow(data, size_bytes, std::move(memory));
+  }
+
+ private:
+  Routine routine_for(const ops::CheckedCall& call, const Frame& shapes) override {
+    // OpenMP keeps this for each calling thread. A worker prepares on the thread that it runs on.
+    if (threads_ > 0) omp_set_num_threads(threads_);
+    for (const auto find : {elementwise_routine, copying_routine, reduction_routine, lane_routine,
+                            matmul_routine, attention_routine, convolution_routine}) {
+      if (Routine tuned = find(call, shapes)) return tuned;
+    }
+    return [&call](const Frame& frame) { host::run_shared_kernel(call, frame, divide); };
+  }
+
+  int threads_;
+};
+
+}  // namespace
+}  // namespace teletensor::cpu
+
+extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
+    const teletensor::BackendOptions& options) {
+  return new teletensor::cpu::CpuBackend(options);
+}

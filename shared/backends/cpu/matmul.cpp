@@ -1,0 +1,121 @@
+#include "shared/backends/cpu/matmul.h"
+
+#include <dnnl.h>
+#include <omp.h>
+
+#include <algorithm>
+
+#include "shared/backends/cpu/routines.h"
+
+namespace teletensor::cpu {
+namespace {
+
+void multiply_here(const Matrix& a, const Matrix& b, const Matrix& y) {
+  const bool by_rows = b.by_rows() && (b.columns > 1 || !b.transposed().by_rows());
+  Simd::get().multiply(
+      b.dtype, by_rows)({a.data, a.row_stride, b.data, by_rows ? b.row_stride : b.column_stride,
+                         y.data, y.row_stride, y.rows, a.columns, y.columns});
+}
+
+// Threads take tiles of the result.
+void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& y, Index height, Index width) {
+  const Index across = parts_of(y.columns, width);
+  divide(parts_of(y.rows, height) * across,
+         std::min(height, y.rows) * std::min(width, y.columns) * a.columns / 4,
+         [&](Index begin, Index end) {
+           for (Index tile = begin; tile < end; ++tile) {
+             const Index row = tile / across * height;
+             const Index column = tile % across * width;
+             const Matrix part = y.part(row, std::min(height, y.rows - row), column,
+                                        std::min(width, y.columns - column));
+             multiply_here(a.part(row, part.rows, 0, a.columns),
+                           b.part(0, b.rows, column, part.columns), part);
+           }
+         });
+}
+
+// Threads take slabs of b's rows, so each reads one stretch of memory, and their sums are added.
+void multiply_slabs(const Matrix& a, const Matrix& b, const Matrix& y, Index depth) {
+  const Index slabs = parts_of(b.rows, depth);
+  const Index size = y.rows * y.columns;
+  const auto sums = allocate_array<float>(slabs * size);
+  divide(slabs, depth * size / 4, [&](Index begin, Index end) {
+    for (Index slab = begin; slab < end; ++slab) {
+      const Index count = std::min(depth, b.rows - (slab * depth));
+      multiply_here(a.part(0, a.rows, slab * depth, count),
+                    b.part(slab * depth, count, 0, b.columns),
+                    {reinterpret_cast<char*>(&sums[slab * size]), DType::kF32, y.rows, y.columns,
+                     y.columns, 1});
+    }
+  });
+  const Simd::Binary add = Simd::get().binary("add");
+  for (Index row = 0; row < y.rows; ++row) {
+    auto* const total = reinterpret_cast<float*>(y.data) + (row * y.row_stride);
+    for (Index slab = 1; slab < slabs; ++slab)
+      add(slab == 1 ? &sums[row * y.columns] : total, &sums[(slab * size) + (row * y.columns)],
+          total, y.columns);
+  }
+}
+
+void multiply_batches(const Frame& frame) {
+  const Array& result = frame.outputs[0];
+  const auto is_plain = [](const Matrix& matrix, bool need_rows) {
+    return matrix.by_rows() || (!need_rows && matrix.transposed().by_rows());
+  };
+  const bool doubles = result.dtype == DType::kF64;
+  const bool ours = doubles || result.size_back(2) <= kFewRows;
+  const DType real = doubles ? DType::kF64 : DType::kF32;
+  const Staged a(frame.array(0), real, is_plain(Matrix::in(frame.array(0), 0), ours),
+                 Staged::kBatchedInput);
+  const Staged b(frame.array(1), ours ? result.dtype : real,
+                 is_plain(Matrix::in(frame.array(1), 0), false), Staged::kBatchedInput);
+  const Staged y(result, real, true, Staged::kResult);
+  const auto batch = kernels::walk(ops::batch_of(result.sizes), a->strides, b->strides, y->strides);
+  const auto run = [&](Index begin, Index end) {
+    batch.points(begin, end, [&](kernels::Offsets<3> at) {
+      multiply(Matrix::in(*a, at[0]), Matrix::in(*b, at[1]), Matrix::in(*y, at[2]));
+    });
+  };
+  // A batch that can't occupy the threads evenly leaves them to each product.
+  const Index threads = omp_get_max_threads();
+  if (batch.count % threads == 0 || batch.count > 4 * threads) {
+    divide(batch.count,
+           result.size_back(2) * result.size_back(1) *
+               std::min<Index>(parts_of(a->size_back(1), 8), 1024),
+           run);
+  } else {
+    run(0, batch.count);
+  }
+  y.commit();
+}
+
+}  // namespace
+
+void multiply(const Matrix& a, const Matrix& b, const Matrix& y) {
+  constexpr Index kSlabDepth = 96;
+  if (y.dtype == DType::kF64) return multiply_tiles(a, b, y, 16, 128);
+  if (y.rows <= kFewRows && a.by_rows()) {
+    if (!b.by_rows() || b.columns == 1) return multiply_tiles(a, b, y, kFewRows, 64);
+    return b.rows > kSlabDepth ? multiply_slabs(a, b, y, kSlabDepth)
+                               : multiply_tiles(a, b, y, kFewRows, 1024);
+  }
+  const auto order = [](const Matrix& matrix) { return matrix.by_rows() ? 'N' : 'T'; };
+  const auto leading = [](const Matrix& matrix) {
+    return (matrix.by_rows() ? matrix : matrix.transposed()).leading();
+  };
+  const dnnl_status_t status = dnnl_sgemm(order(a), order(b), y.rows, y.columns, a.columns, 1,
+                                          reinterpret_cast<const float*>(a.data), leading(a),
+                                          reinterpret_cast<const float*>(b.data), leading(b), 0,
+                                          reinterpret_cast<float*>(y.data), y.leading());
+  if (status == dnnl_out_of_memory) throw std::bad_alloc();
+  if (status != dnnl_success)
+    throw Error(ErrorKind::kRuntime, "matmul: oneDNN failed with status ", int(status));
+}
+
+Routine matmul_routine(const ops::CheckedCall& call, const Frame& shapes) {
+  if (!is<ops::Matmul>(call) || !kFloats.contains(call.dtype) || shapes.array(0).size_back(1) == 0)
+    return {};
+  return multiply_batches;
+}
+
+}  // namespace teletensor::cpu

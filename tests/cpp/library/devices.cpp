@@ -1,0 +1,62 @@
+#include "tests/cpp/library/devices.h"
+
+#include <fstream>
+#include <map>
+
+namespace teletensor::testing {
+namespace {
+
+// The GPU check sets this to "cuda:0".
+std::string gpus() {
+  const char* const named = std::getenv("TELETENSOR_TEST_DEVICES");
+  return named != nullptr && std::string_view(named).starts_with("cuda") ? named : "";
+}
+
+}  // namespace
+
+bool on_gpus() { return !gpus().empty(); }
+
+const LocalServer& shared_server() {
+  static const LocalServer kServer({.devices = gpus().empty() ? "cpu:2" : gpus()});
+  return kServer;
+}
+
+Device device_named(const std::string& name) {
+  if (name == "Host") return Device::host();
+  if (name == "Cpu") return Device::cpu();
+  if (name == "LibTorch") return Device::libtorch(gpus().empty() ? "cpu" : gpus());
+  const std::string& link = shared_server().link();
+  static std::map<std::string, Device> sessions;
+  return sessions.try_emplace(name, Device::remote(link, {.libtorch = name == "RemoteLibTorch"}))
+      .first->second;
+}
+
+const std::vector<std::string>& device_names() {
+  static const std::vector<std::string> kNames = {
+      "Host",     "Remote",
+#if TELETENSOR_CPU
+      "Cpu",
+#endif
+#if TELETENSOR_LIBTORCH
+      "LibTorch", "RemoteLibTorch",
+#endif
+  };
+  return kNames;
+}
+
+Scratch::Scratch() {
+  std::string name = std::filesystem::temp_directory_path() / "teletensor-test-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw std::runtime_error("no temporary folder");
+  path = name;
+}
+
+std::filesystem::path Scratch::write(const std::string& name, std::string_view bytes) const {
+  std::ofstream(path / name, std::ios::binary) << bytes;
+  return path / name;
+}
+
+std::string contents_of(const std::filesystem::path& path) {
+  return concat(std::ifstream(path, std::ios::binary).rdbuf());
+}
+
+}  // namespace teletensor::testing
