@@ -42,6 +42,7 @@ if host_machine.system() == 'linux'
   subdir('server')
   subdir('bench')
   subdir('tests')
+  subdir('tools')
 endif
 
 summary({'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda}, bool_yn: true)

@@ -7,6 +7,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
+#include <malloc.h>
 
 #include <chrono>
 #include <iostream>
@@ -244,6 +245,10 @@ bool measure(const Workload& workload) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  // ATen has no cache of CPU memory, and would spend much of its time on page faults. This spares
+  // it.
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
   const c10::InferenceMode inference;
   at::manual_seed(0);
   // It sets OpenMP's count, which the cpu backend follows too.

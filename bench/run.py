@@ -169,10 +169,28 @@ def transfer(bench: Bench) -> Iterator[Row]:
         yield Row(f"1 GiB transfers, {side}'s extra memory", "MiB", extra, target="< 128")
 
 
+def cpu(bench: Bench) -> Iterator[Row]:
+    """The C++ library's cpu backend beside ATen, on one thread and on all."""
+    for threads in sorted({1, len(os.sched_getaffinity(0))}):
+        label = f"{threads} thread{'s' * (threads > 1)}"
+        command = [str(bench.build / "bench/cpu-bench"), str(threads)]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        ratios: dict[str, list[float]] = {}
+        for line in map(json.loads, output.splitlines()):
+            unit, scale = ("ms", 1e3) if line["seconds"][0][1] > 5e-4 else ("us", 1e6)
+            pairs = [(ours * scale, theirs * scale) for ours, theirs in line["seconds"]]
+            row = compared(f"{label}: {line['group']}, {line['name']}", unit, pairs, "<= 1.2")
+            ratios.setdefault(line["group"], []).append(row.ratio or math.nan)
+            yield row
+        # Each kind of work counts once, however many shapes it has.
+        mean = statistics.geometric_mean(map(statistics.geometric_mean, ratios.values()))
+        yield Row(f"{label}: geometric mean of the ratios", "", mean, target="<= 1")
+
+
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    benchmark.__name__: benchmark for benchmark in (chain, train, generate, item, transfer)
+    benchmark.__name__: benchmark for benchmark in (chain, train, generate, item, transfer, cpu)
 }
-LINE = "{:<40} {:>12} {:>12} {:>19}  {}"
+LINE = "{:<50} {:>12} {:>12} {:>19}  {}"
 
 
 def as_line(row: Row) -> str:
@@ -199,6 +217,9 @@ def main() -> int:
     for name in [options.name] if options.name else BENCHMARKS:
         if name in ("train", "generate") and importlib.util.find_spec("transformers") is None:
             print(f"{name}: not run, since this Python lacks transformers", file=table)
+            continue
+        if name == "cpu" and not (options.build / "bench/cpu-bench").exists():
+            print("cpu: not run, since this build lacks the cpu backend", file=table)
             continue
         for row in BENCHMARKS[name](Bench(options.build)):
             print(as_line(row), file=table, flush=True)

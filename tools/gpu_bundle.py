@@ -16,7 +16,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MAX_BYTES = 60 << 20
 MARKER = "lib/pkgconfig/capnp-rpc.pc"
-HEADERS = ("capnp", "kj", "uv", "uv.h", "openssl", "spdlog", "fmt", "CLI", "nlohmann", "gtest")
+HEADERS = (
+    *("capnp", "kj", "uv", "uv.h", "openssl", "spdlog", "fmt"),
+    *("CLI", "nlohmann", "dlpack", "gtest"),
+)
 PROGRAMS = ("capnp", "capnpc-c++", "pkg-config.bin", "ninja")
 LIBRARIES = ("capnp-rpc", "capnp", "kj-async", "kj", "uv", "ssl", "crypto", "spdlog", "fmt")
 TEST_LIBRARIES = ("gtest", "gtest_main", "stdc++")

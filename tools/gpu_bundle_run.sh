@@ -31,8 +31,8 @@ export LD_LIBRARY_PATH=$deps/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 compile() {
   "$python" -c 'import torch' || { echo "run: set PYTHON to a Python with PyTorch" >&2; exit 1; }
   [[ -e $build/build.ninja ]] ||
-    LDFLAGS="-L$deps/lib" meson setup "$build" "$bundle/source" \
-      -Dpython="$python" -Dlibtorch=enabled -Dtests=enabled
+    CPPFLAGS="-isystem $deps/include" LDFLAGS="-L$deps/lib" meson setup "$build" "$bundle/source" \
+      -Dpython="$python" -Dlibtorch=enabled -Dcpu=disabled -Dtests=enabled
   ninja -C "$build" -j "$(nproc)"
 } >&2
 

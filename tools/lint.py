@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CPP_FOLDERS = ("bench", "client", "server", "shared", "tests")
+CPP_FOLDERS = ("bench", "client", "examples", "server", "shared", "tests", "tools")
 
 
 def passes(*command: str | Path) -> bool:
@@ -85,7 +85,7 @@ def main() -> int:
         path
         for folder in CPP_FOLDERS
         for path in sorted((ROOT / folder).rglob("*"))
-        if path.suffix in (".cpp", ".h")
+        if path.suffix in (".cpp", ".cu", ".h")
     ]
     if options.fix:
         results = {

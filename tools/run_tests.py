@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,42 +11,89 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("cpp", "python", "opinfo")
+THREADED = "--gtest_filter=Threads*:Session.*"
+
+Counts = collections.Counter[str]
 
 
-def command_for(suite: str, build: Path, report: Path) -> list[str]:
-    if suite == "cpp":
-        return [str(build / "tests/cpp-tests"), "--gtest_brief=1", f"--gtest_output=xml:{report}"]
-    return [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", f"tests/{suite}"]
-
-
-def run(suite: str, build: Path, arguments: list[str]) -> collections.Counter[str]:
-    counts: collections.Counter[str] = collections.Counter()
+def run(command: list[str], report_flag: str, environment: dict[str, str] | None = None) -> Counts:
+    counts: Counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = command_for(suite, build, report) + arguments
-        status = subprocess.run(command, cwd=ROOT, check=False).returncode
+        command = [*command, f"{report_flag}{report}"]
+        status = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             marks = {child.tag for child in case}
             if marks & {"failure", "error"}:
                 counts["failed"] += 1
             else:
                 counts["skipped" if "skipped" in marks else "passed"] += 1
-    if not counts["failed"] and (status != 0 or not counts["passed"]):
-        print(f"the {suite} suite crashed or ran no test (status {status})")
+    if status != 0 and not counts["failed"]:
+        print(f"{command[0]} ended with status {status}")
         counts["failed"] = 1
     return counts
+
+
+def run_cpp(build: Path, arguments: list[str], environment: dict[str, str] | None = None) -> Counts:
+    counts: Counts = collections.Counter()
+    for program in sorted(build.glob("tests/*-tests")):
+        counts += run(
+            [str(program), "--gtest_brief=1", *arguments], "--gtest_output=xml:", environment
+        )
+    return counts
+
+
+def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts:
+    """Servers are instrumented too, and their logs go unread, so reports are collected as files."""
+    with tempfile.TemporaryDirectory() as reports:
+        # Some tests ask for more memory than there is.
+        options = f"log_path={reports}/report:allocator_may_return_null=1:print_stacktrace=1"
+        # A sanitizer's dlopen ignores the run path of the library that calls it.
+        plugins = [build / "shared/backends" / name for name in ("cpu", "libtorch")]
+        environment = (
+            os.environ
+            | variables
+            | {
+                "PATH": f"{build / 'server'}:{os.environ['PATH']}",
+                "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
+                "ASAN_OPTIONS": options,
+                "UBSAN_OPTIONS": options,
+                "TSAN_OPTIONS": options,
+            }
+        )
+        counts = run_cpp(build, arguments, environment)
+        for text in (path.read_text(errors="replace") for path in Path(reports).iterdir()):
+            if any("failed to allocate" not in line for line in text.splitlines()):
+                print(text)
+                counts["failed"] += 1
+    return counts
+
+
+def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
+    if suite == "cpp":
+        return run_cpp(build, arguments)
+    if suite == "sanitize":
+        counts = run_sanitized(build.with_name("build-address"), arguments)
+        # OpenMP is not instrumented, so each op stays on the thread that calls it.
+        threads = build.with_name("build-thread")
+        return counts + run_sanitized(threads, [THREADED, *arguments], OMP_NUM_THREADS="1")
+    return run([sys.executable, "-m", "pytest", "-q", f"tests/{suite}", *arguments], "--junitxml=")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("suite", nargs="?", choices=SUITES)
+    parser.add_argument("suite", nargs="?", choices=(*SUITES, "sanitize"))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()
-    total: collections.Counter[str] = collections.Counter()
+    total: Counts = collections.Counter()
     for suite in [options.suite] if options.suite else SUITES:
         print(f"== {suite}", flush=True)
-        total += run(suite, options.build, options.arguments)
+        counts = run_suite(suite, options.build, options.arguments)
+        if not counts["passed"] and not counts["failed"]:
+            print(f"the {suite} suite ran no test")
+            counts["failed"] = 1
+        total += counts
     skipped = f", {total['skipped']} skipped" if total["skipped"] else ""
     print(f"{total['passed']} passed, {total['failed']} failed{skipped}")
     return 1 if total["failed"] else 0

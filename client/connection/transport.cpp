@@ -197,8 +197,8 @@ kj::Promise<void> Transport::watch_silence(std::chrono::milliseconds limit,
           ErrorKind::kSilence, "the server at ", server_, " has been silent for ", longer / 1s,
           " s; check the network and the server. The session goes on if it answers again");
     }
+    stream_.set_silence(report);
     if ((longer >= limit) != (silence >= limit)) on_silence_(report);
-    stream_.set_silence(std::move(report));
     return watch_silence(limit, received_bytes, longer);
   });
 }

@@ -4,17 +4,35 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
 import time
 import types
+from pathlib import Path
 
 import psutil
 
 import teletensor
 
+ROOT = Path(__file__).parents[2]
+BUILD = Path(shutil.which("teletensor")).parents[1]
 ON_GPU = os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith("cuda")
+
+
+def run_program(*words, link="", seconds=200):
+    """What a program printed, once it has exited with status 0."""
+    result = subprocess.run(
+        list(map(str, words)),
+        cwd=ROOT,
+        env={**os.environ, "TELETENSOR_SERVER": link},
+        capture_output=True,
+        text=True,
+        timeout=seconds,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()
 
 
 def command(*arguments):
@@ -39,10 +57,10 @@ def worker_of(server):
 
 
 @contextlib.contextmanager
-def serving(state, *flags):
+def serving(state, *flags, program="teletensor"):
     """`teletensor serve` as an operator runs it, once it is listening."""
     process = subprocess.Popen(
-        ["teletensor", "serve", "--state", str(state), "--devices", "cpu:1", *flags],
+        [program, "serve", "--state", str(state), "--devices", "cpu:1", *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -1,13 +1,10 @@
 """What a new user runs first."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from harness import run_script
-
-ROOT = Path(__file__).parents[2]
+from harness import ROOT, run_script
 
 
 def test_the_readme_example(shared_server):

@@ -7,7 +7,13 @@
 
 namespace teletensor::detail {
 
-using ops::Listed;
+// Prints sizes in a message, and costs nothing if there is none.
+struct Listed {
+  Sizes values;
+};
+inline std::ostream& operator<<(std::ostream& out, Listed list) {
+  return out << format_list(list.values);
+}
 
 // Throws "op: why".
 template <class... Parts>

@@ -8,17 +8,27 @@
 namespace teletensor::cpu {
 namespace {
 
-constexpr Index kQueries = 64;
+constexpr Index kQueries = 48;
 
 Staged as_rows(const Array& input) {
   return {input, DType::kF32, Matrix::in(input, 0).by_rows(), Staged::kBatchedInput};
+}
+
+Shape flipped(Shape list) {
+  std::swap(list[list.size() - 2], list.back());
+  return list;
 }
 
 class Attention {
  public:
   explicit Attention(const Frame& frame)
       : queries_(as_rows(frame.array(0))),
-        keys_(as_rows(frame.array(1))),
+        flipped_sizes_(flipped(frame.sizes(1))),
+        flipped_strides_(flipped(frame.tensor(1).strides())),
+        flipped_keys_{frame.array(1).data, frame.array(1).dtype, flipped_sizes_, flipped_strides_},
+        keys_(flipped_keys_, DType::kF32,
+              queries_->size_back(2) <= kFewRows && Matrix::in(frame.array(1), 0).by_rows(),
+              Staged::kBatchedInput),
         values_(as_rows(frame.array(2))),
         y_(frame.outputs[0], DType::kF32, true, Staged::kResult),
         mask_(frame.array(3)),
@@ -31,7 +41,7 @@ class Attention {
                       values_->strides, mask_.data != nullptr ? mask_.strides : y_->strides);
     const Index count = queries_->size_back(2);
     const Index blocks = parts_of(count, kQueries);
-    const Index scored = checked_multiply(std::min(kQueries, count), keys_->size_back(2));
+    const Index scored = checked_multiply(std::min(kQueries, count), keys_->size_back(1));
     divide(batch.count * blocks, scored * 16, [&](Index begin, Index end) {
       const auto scores = allocate_array<float>(scored);
       for (Index item = begin; item < end; ++item) {
@@ -46,7 +56,7 @@ class Attention {
 
  private:
   Index visible_to(Index query) const {
-    return causal_ ? std::min(query + 1, keys_->size_back(2)) : keys_->size_back(2);
+    return causal_ ? std::min(query + 1, keys_->size_back(1)) : keys_->size_back(1);
   }
 
   void attend(const kernels::Offsets<5>& at, Index first, Index count, float* scores) const {
@@ -55,7 +65,8 @@ class Attention {
       return Matrix::in(*array, offset).part(from, length, 0, array->size_back(1));
     };
     const Matrix shares{reinterpret_cast<char*>(scores), DType::kF32, count, seen, seen, 1};
-    multiply(rows(queries_, at[1], first, count), rows(keys_, at[2], 0, seen).transposed(), shares);
+    multiply(rows(queries_, at[1], first, count),
+             Matrix::in(*keys_, at[2]).part(0, keys_->size_back(2), 0, seen), shares);
     for (Index query = first; query < first + count; ++query, scores += seen) {
       const Index visible = visible_to(query);
       adjust(scores, visible, at[4] + (mask_.data != nullptr ? query * mask_.stride_back(2) : 0));
@@ -81,7 +92,11 @@ class Attention {
     }
   }
 
-  Staged queries_, keys_, values_, y_;
+  Staged queries_;
+  // The keys are multiplied as [..., depth, keys].
+  Shape flipped_sizes_, flipped_strides_;
+  Array flipped_keys_;
+  Staged keys_, values_, y_;
   const Array& mask_;
   bool causal_;
   float scale_;

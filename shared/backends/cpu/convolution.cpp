@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <dnnl.hpp>
 
+#include "shared/backends/cpu/onednn.h"
 #include "shared/backends/cpu/routines.h"
 
 namespace teletensor::cpu {
@@ -12,40 +12,12 @@ namespace {
 
 using dnnl::memory;
 
-const dnnl::engine& engine() {
-  static const dnnl::engine& cpu = *new dnnl::engine(dnnl::engine::kind::cpu, 0);
-  return cpu;
-}
-
 memory::desc contiguous(const Shape& sizes) {
   return {sizes, memory::data_type::f32, contiguous_strides(sizes)};
 }
 memory::desc any_layout(const Shape& sizes) {
   return {sizes, memory::data_type::f32, memory::format_tag::any};
 }
-
-// With scratch memory from the caller, one primitive can run on several threads at once.
-dnnl::primitive_attr own_scratch() {
-  dnnl::primitive_attr attributes;
-  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-  return attributes;
-}
-
-// A primitive that is ready to run.
-struct Stage {
-  explicit Stage(const dnnl::primitive_desc_base& description)
-      : primitive(description.get()), scratch(description.scratchpad_desc()) {}
-
-  void run(dnnl::stream& stream, std::unordered_map<int, memory> arguments) const {
-    const std::shared_ptr<void> room = allocate(scratch.get_size());
-    arguments.try_emplace(DNNL_ARG_SCRATCHPAD, scratch, engine(), room.get());
-    primitive.execute(stream, arguments);
-    stream.wait();
-  }
-
-  dnnl::primitive primitive;
-  memory::desc scratch;
-};
 
 // One tensor of a primitive.
 struct Port {
@@ -60,12 +32,13 @@ struct Port {
   std::optional<std::size_t> argument;  // None for the result.
   memory::desc plain;
   memory::desc inner;
-  std::optional<Stage> reorder;
+  std::optional<Primitive> reorder;
 };
 
+// Runs the primitive on a few images at a time, so that they are still in the cache when they are
+// reordered.
 struct Convolver {
   void operator()(const Frame& frame) const {
-    dnnl::stream stream(engine());
     std::unordered_map<int, memory> arguments;
     std::deque<Staged> staged;
     std::vector<std::shared_ptr<void>> rooms;
@@ -73,28 +46,48 @@ struct Convolver {
       const Array& array = port.argument ? frame.array(*port.argument) : frame.outputs[0];
       staged.emplace_back(array, DType::kF32, is_contiguous(array.sizes, array.strides),
                           port.argument ? Staged::kInput : Staged::kResult);
-      void* const data = staged.back()->data;
-      const memory inner(
-          port.inner, engine(),
-          port.reorder ? rooms.emplace_back(allocate(port.inner.get_size())).get() : data);
-      arguments[port.role] = inner;
-      if (port.argument && port.reorder)
-        port.reorder->run(stream,
-                          {{DNNL_ARG_FROM, {port.plain, engine(), data}}, {DNNL_ARG_TO, inner}});
+      if (port.reorder)
+        arguments[port.role] = {port.inner, engine(),
+                                rooms.emplace_back(allocate(port.inner.get_size())).get()};
     }
-    stage.run(stream, arguments);
-    if (const Port& result = ports.back(); result.reorder) {
-      result.reorder->run(stream, {{DNNL_ARG_FROM, arguments[result.role]},
-                                   {DNNL_ARG_TO, {result.plain, engine(), staged.back()->data}}});
+    for (Index round = 0; round < rounds; ++round) {
+      memory plain;
+      for (std::size_t i = 0; i < ports.size(); ++i) {
+        const Port& port = ports[i];
+        if (round > 0 && (port.role == DNNL_ARG_WEIGHTS || port.role == DNNL_ARG_BIAS)) continue;
+        plain = {port.plain, engine(), address(*staged[i], 0) + (round * port.plain.get_size())};
+        if (!port.reorder) arguments[port.role] = plain;
+        if (port.reorder && port.argument)
+          port.reorder->run({{DNNL_ARG_FROM, plain}, {DNNL_ARG_TO, arguments[port.role]}});
+      }
+      primitive.run(arguments);
+      if (const Port& result = ports.back(); result.reorder)
+        result.reorder->run({{DNNL_ARG_FROM, arguments[result.role]}, {DNNL_ARG_TO, plain}});
     }
     staged.back().commit();
   }
 
-  Stage stage;
+  Primitive primitive;
   std::vector<Port> ports;  // The result comes last.
+  Index rounds = 1;
 };
 
-Convolver plan(const ops::CheckedCall& call, const Frame& shapes, const ops::Convolution& c) {
+// The most that divide the batch and fit the cache together, or else one.
+Index images_per_round(const ops::Convolution& c) {
+  constexpr Index kCachedElements = 1 << 19;
+  Index images = std::clamp<Index>(
+      kCachedElements / ((count_elements(c.x) + count_elements(c.y)) / c.batch), 1, c.batch);
+  while (c.batch % images != 0) --images;
+  return images;
+}
+
+Convolver plan(const ops::CheckedCall& call, const Frame& shapes, ops::Convolution c) {
+  // The weights' gradient is a sum over the whole batch, and large weights should be read only
+  // once.
+  const bool in_rounds =
+      !is<ops::ConvWeightGradient>(call) && count_elements(c.w) < count_elements(c.y) / c.batch;
+  if (in_rounds) c.x[0] = c.y[0] = images_per_round(c);
+  const Index rounds = c.batch / c.x[0];
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
   const Shape& stride = shapes.integers(3);
   const Shape& padding = shapes.integers(4);
@@ -116,21 +109,22 @@ Convolver plan(const ops::CheckedCall& call, const Frame& shapes, const ops::Con
                                {DNNL_ARG_WEIGHTS, 1, w, forward.weights_desc()}};
     if (biased) ports.emplace_back(DNNL_ARG_BIAS, 2, Shape{c.w[0]}, forward.bias_desc());
     ports.emplace_back(DNNL_ARG_DST, std::nullopt, c.y, forward.dst_desc());
-    return {Stage(forward), std::move(ports)};
+    return {Primitive(forward), std::move(ports), rounds};
   }
   if (is<ops::ConvTranspose>(call)) {
     const dnnl::convolution_backward_data::primitive_desc back(
         engine(), kDirect, any_layout(c.x), any_layout(w), any_layout(c.y), stride, gaps, padding,
         padding, forward, own_scratch());
-    return {Stage(back),
+    return {Primitive(back),
             {{DNNL_ARG_DIFF_DST, 0, c.y, back.diff_dst_desc()},
              {DNNL_ARG_WEIGHTS, 1, w, back.weights_desc()},
-             {DNNL_ARG_DIFF_SRC, std::nullopt, c.x, back.diff_src_desc()}}};
+             {DNNL_ARG_DIFF_SRC, std::nullopt, c.x, back.diff_src_desc()}},
+            rounds};
   }
   const dnnl::convolution_backward_weights::primitive_desc back(
       engine(), kDirect, any_layout(c.x), any_layout(w), any_layout(c.y), stride, gaps, padding,
       padding, forward, own_scratch());
-  return {Stage(back),
+  return {Primitive(back),
           {{DNNL_ARG_SRC, 0, c.x, back.src_desc()},
            {DNNL_ARG_DIFF_DST, 1, c.y, back.diff_dst_desc()},
            {DNNL_ARG_DIFF_WEIGHTS, std::nullopt, w, back.diff_weights_desc()}}};

@@ -1,6 +1,5 @@
 #include "shared/backends/cpu/matmul.h"
 
-#include <dnnl.h>
 #include <omp.h>
 
 #include <algorithm>
@@ -59,16 +58,13 @@ void multiply_slabs(const Matrix& a, const Matrix& b, const Matrix& y, Index dep
 
 void multiply_batches(const Frame& frame) {
   const Array& result = frame.outputs[0];
-  const auto is_plain = [](const Matrix& matrix, bool need_rows) {
-    return matrix.by_rows() || (!need_rows && matrix.transposed().by_rows());
-  };
-  const bool doubles = result.dtype == DType::kF64;
-  const bool ours = doubles || result.size_back(2) <= kFewRows;
-  const DType real = doubles ? DType::kF64 : DType::kF32;
-  const Staged a(frame.array(0), real, is_plain(Matrix::in(frame.array(0), 0), ours),
+  const bool few = result.size_back(2) <= kFewRows;
+  const DType real = result.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
+  const Matrix right = Matrix::in(frame.array(1), 0);
+  const Staged a(frame.array(0), real, Matrix::in(frame.array(0), 0).by_rows(),
                  Staged::kBatchedInput);
-  const Staged b(frame.array(1), ours ? result.dtype : real,
-                 is_plain(Matrix::in(frame.array(1), 0), false), Staged::kBatchedInput);
+  const Staged b(frame.array(1), few ? result.dtype : real,
+                 right.by_rows() || (few && right.transposed().by_rows()), Staged::kBatchedInput);
   const Staged y(result, real, true, Staged::kResult);
   const auto batch = kernels::walk(ops::batch_of(result.sizes), a->strides, b->strides, y->strides);
   const auto run = [&](Index begin, Index end) {
@@ -93,23 +89,10 @@ void multiply_batches(const Frame& frame) {
 
 void multiply(const Matrix& a, const Matrix& b, const Matrix& y) {
   constexpr Index kSlabDepth = 96;
-  if (y.dtype == DType::kF64) return multiply_tiles(a, b, y, 16, 128);
-  if (y.rows <= kFewRows && a.by_rows()) {
-    if (!b.by_rows() || b.columns == 1) return multiply_tiles(a, b, y, kFewRows, 64);
-    return b.rows > kSlabDepth ? multiply_slabs(a, b, y, kSlabDepth)
-                               : multiply_tiles(a, b, y, kFewRows, 1024);
-  }
-  const auto order = [](const Matrix& matrix) { return matrix.by_rows() ? 'N' : 'T'; };
-  const auto leading = [](const Matrix& matrix) {
-    return (matrix.by_rows() ? matrix : matrix.transposed()).leading();
-  };
-  const dnnl_status_t status = dnnl_sgemm(order(a), order(b), y.rows, y.columns, a.columns, 1,
-                                          reinterpret_cast<const float*>(a.data), leading(a),
-                                          reinterpret_cast<const float*>(b.data), leading(b), 0,
-                                          reinterpret_cast<float*>(y.data), y.leading());
-  if (status == dnnl_out_of_memory) throw std::bad_alloc();
-  if (status != dnnl_success)
-    throw Error(ErrorKind::kRuntime, "matmul: oneDNN failed with status ", int(status));
+  if (y.rows > kFewRows) return multiply_tiles(a, b, y, 96, 256);
+  if (!b.by_rows() || b.columns == 1) return multiply_tiles(a, b, y, kFewRows, 64);
+  if (b.rows > kSlabDepth && y.dtype == DType::kF32) return multiply_slabs(a, b, y, kSlabDepth);
+  multiply_tiles(a, b, y, kFewRows, 1024);
 }
 
 Routine matmul_routine(const ops::CheckedCall& call, const Frame& shapes) {

@@ -1,4 +1,4 @@
-// The product of two matrices.
+// The product of two matrices, by our own loops, which need no preparation.
 #pragma once
 
 #include "shared/backends/cpu/floats.h"
@@ -33,11 +33,12 @@ struct Matrix {
   Index rows, columns, row_stride, column_stride;
 };
 
-// Up to this many rows, a product is bound by reading b, and packing it as oneDNN does can't pay.
+// Up to this many rows, a product is bound by reading b, and rearranging b first can't pay.
 inline constexpr Index kFewRows = 4;
 
-// None is empty. y is by rows, and a and b are by rows or by columns. All are float32, except that
-// with a by rows, all may be float64, or b may be 16-bit floats if there are few rows.
+// None is empty. a and y are by rows, and both float32 or both float64. b is by rows or by columns,
+// and has their dtype or 16-bit floats. With more than a few rows it is much faster if b is by
+// rows.
 void multiply(const Matrix& a, const Matrix& b, const Matrix& y);
 
 }  // namespace teletensor::cpu

@@ -15,6 +15,7 @@ plugins += shared_module(
   'elementwise.cpp',
   'floats.cpp',
   'lanes.cpp',
+  'large_matmul.cpp',
   'matmul.cpp',
   'reductions.cpp',
   'simd.cpp',

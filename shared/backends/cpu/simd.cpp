@@ -31,6 +31,26 @@ HWY_INLINE Floats all(float value) { return hn::Set(kTag, value); }
 // Highway's functions leave NaN, and what lies outside their domains, to the caller.
 HWY_INLINE Floats keep_nan(Floats x, Floats y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
 HWY_INLINE Floats exp_of(Floats x) { return keep_nan(x, hn::Exp(kTag, hn::Min(x, all(104)))); }
+// For x <= 0, in half the time. What would be subnormal is 0, and so is NaN.
+HWY_INLINE Floats exp_of_negative(Floats x) {
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
+  const Floats shifted = hn::MulAdd(x, all(std::numbers::log2e), all(0x1.8p23F));
+  const Floats twos = shifted - all(0x1.8p23F);
+  // In two parts, of which the first makes an exact product.
+  const Floats rest = hn::NegMulAdd(twos, all(std::numbers::ln2 - 0.693359375),
+                                    hn::NegMulAdd(twos, all(0.693359375F), x));
+  // Taylor's series to the sixth power, which is within 1.7e-7 here.
+  Floats series = hn::MulAdd(rest, all(1.0F / 720), all(1.0F / 120));
+  series = hn::MulAdd(series, rest, all(1.0F / 24));
+  series = hn::MulAdd(series, rest, all(1.0F / 6));
+  series = hn::MulAdd(series, rest, all(0.5F));
+  series = hn::MulAdd(hn::MulAdd(series, rest, all(1)), rest, all(1));
+  const hn::RebindToSigned<decltype(kTag)> bits;
+  const Floats power =
+      hn::BitCast(kTag, hn::BitCast(bits, series) + hn::ShiftLeft<23>(hn::BitCast(bits, shifted)));
+  return hn::IfThenElseZero(x > all(-86.5F), power);
+}
+
 HWY_INLINE Floats tanh_of(Floats x) { return keep_nan(x, hn::Tanh(kTag, x)); }
 
 HWY_INLINE Floats log_of(Floats x) {
@@ -71,7 +91,7 @@ HWY_INLINE Floats erfc_of_magnitude(Floats x) {
   series = hn::MulAdd(series, t, all(1.421413741F));
   series = hn::MulAdd(series, t, all(-0.284496736F));
   series = hn::MulAdd(series, t, all(0.254829592F));
-  return series * t * hn::Exp(kTag, hn::Neg(x * x));
+  return series * t * exp_of_negative(hn::Neg(x * x));
 }
 
 HWY_INLINE Floats gelu(Floats x) {
@@ -150,9 +170,9 @@ float extreme(const float* x, Count count) {
 bool softmax(const float* x, bool logarithm, float* y, Count count) {
   const float top = extreme<true>(x, count);
   const Floats shift = all(top);
-  // The test of `top` below stands in for exp_of's care with NaN.
+  // A NaN or an infinity is in `top`, which spoils the whole result below.
   const float total = sum_of(count, [=](auto span) HWY_ATTR {
-    const Floats power = hn::Exp(kTag, span.load(x, -INFINITY) - shift);
+    const Floats power = exp_of_negative(span.load(x, -INFINITY) - shift);
     if (!logarithm) span.store(power, y);
     return power;
   });
@@ -272,7 +292,67 @@ struct Multiplier {
     for (Count run = 0; run < Runs; ++run) y[run] = hn::ReduceSum(kReals, totals[run]);
   }
 
+  // With many rows, a tile of y stays in registers while a strip of b is read from the first cache.
+  static constexpr Count kTileRows = 6;
+  static constexpr Count kTileVectors = HWY_REGISTERS >= 32 ? 4 : 2;
+  static constexpr Count kTileColumns = kTileVectors * kWidth;
+  static constexpr Count kStripDepth = 128;
+
+  static void add_tile(const Product& p, const Real* strip, Count row, Count column, Count k,
+                       Count depth) {
+    const Real* a[kTileRows];
+    hn::Vec<decltype(kReals)> totals[kTileRows][kTileVectors];
+#pragma GCC unroll 8
+    for (Count i = 0; i < kTileRows; ++i) {
+      // Rows past the end repeat the last one, and are not stored.
+      a[i] = static_cast<const Real*>(p.a) + (std::min(row + i, p.rows - 1) * p.a_stride) + k;
+#pragma GCC unroll 4
+      for (auto& total : totals[i]) total = hn::Zero(kReals);
+    }
+    for (Count d = 0; d < depth; ++d, strip += kTileColumns) {
+#pragma GCC unroll 8
+      for (Count i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 4
+        for (Count v = 0; v < kTileVectors; ++v) {
+          totals[i][v] = hn::MulAdd(hn::Set(kReals, a[i][d]),
+                                    hn::Load(kReals, strip + (v * kWidth)), totals[i][v]);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (Count i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 4
+      for (Count v = 0; v < kTileVectors; ++v) {
+        const Count length = p.columns - column - (v * kWidth);
+        if (row + i >= p.rows || length <= 0) continue;
+        Real* const y = static_cast<Real*>(p.y) + ((row + i) * p.y_stride) + column + (v * kWidth);
+        const auto total = k == 0 ? totals[i][v] : totals[i][v] + load_as(kReals, y, length);
+        length >= kWidth ? hn::StoreU(total, kReals, y) : hn::StoreN(total, kReals, y, length);
+      }
+    }
+  }
+
+  static void by_tiles(const Product& p) {
+    HWY_ALIGN Real strip[kStripDepth * kTileColumns];
+    for (Count k = 0; k < p.depth; k += kStripDepth) {
+      const Count depth = std::min(kStripDepth, p.depth - k);
+      for (Count column = 0; column < p.columns; column += kTileColumns) {
+        for (Count d = 0; d < depth; ++d) {
+          const T* const from = static_cast<const T*>(p.b) + ((k + d) * p.b_stride) + column;
+          for (Count i = 0; i < kTileColumns; i += kWidth) {
+            const Count length = p.columns - column - i;
+            hn::Store(length > 0 ? load_as(kReals, from + i, length) : hn::Zero(kReals), kReals,
+                      &strip[(d * kTileColumns) + i]);
+          }
+        }
+        for (Count row = 0; row < p.rows; row += kTileRows)
+          add_tile(p, strip, row, column, k, depth);
+      }
+    }
+  }
+
   static void by_rows(const Product& p) {
+    if (p.rows > 4) return by_tiles(p);
     for (Count row = 0; row < p.rows; ++row)
       std::fill_n(static_cast<Real*>(p.y) + (row * p.y_stride), p.columns, 0);
     for (Count k = 0; k < p.depth; k += k + kRuns <= p.depth ? kRuns : 1) {

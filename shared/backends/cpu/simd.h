@@ -9,7 +9,7 @@
 
 namespace teletensor::cpu {
 
-// y[rows, columns] = a[rows, depth] * b[depth, columns], for a few rows. b has the dtype that the
+// y[rows, columns] = a[rows, depth] * b[depth, columns]. b has the dtype that the
 // function was chosen for; a and y are double for float64, and otherwise float.
 struct Product {
   const void* a;

@@ -1,0 +1,1 @@
+executable('op-reference', 'op_reference.cpp', dependencies: core)
