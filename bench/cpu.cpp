@@ -221,6 +221,7 @@ double seconds_each(int repeats, const Action& action) {
 bool measure(const Workload& workload) {
   std::vector<at::Tensor> their_inputs;
   std::vector<tt::Tensor> our_inputs;
+  our_inputs.reserve(workload.inputs.size());
   for (const tt::Shape& shape : workload.inputs)
     our_inputs.push_back(copy_of(their_inputs.emplace_back(at::randn(shape))));
   const auto ours = [&] { return workload.ours(our_inputs); };

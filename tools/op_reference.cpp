@@ -52,7 +52,7 @@ void print(std::string_view title, ops::OpList<Ops...> /*ops*/) {
 int main() {
   std::cout << kIntroduction;
   print("Creation and conversion", ops::kCreationOps);
-  print("Elementwise", ops::kElementwiseOps);
+  print("Elementwise", ops::kUnaryOps + ops::kBinaryOps);
   print("Along axes", ops::kReductionOps);
   print("Indexing", ops::kIndexingOps);
   print("Products, norms and transforms", ops::kNeuralOps);

@@ -41,7 +41,7 @@ class Survey {
       throw Error(ErrorKind::kValue, op_, ": ", describe(tensor), " has more than ",
                   ops::kMaxCoreRank, " axes; reshape it to fewer");
     }
-    context_ = context_ == nullptr ? &state.context : &stronger(*context_, state.context);
+    if (context_ == nullptr || is_stronger(state.context, *context_)) context_ = &state.context;
     if (device_ == nullptr) device_ = &state.storage->device;
     if (placed_ || *device_ == state.storage->device) return;
     throw Error(ErrorKind::kValue, op_, ": its tensors are on different devices, ", device()->name,
@@ -106,11 +106,11 @@ std::shared_ptr<Plan> plan_for(const CallWriter& writer, DeviceState& device) {
 
 }  // namespace
 
-const autodiff::Context& stronger(const autodiff::Context& a, const autodiff::Context& b) {
+bool is_stronger(const autodiff::Context& a, const autodiff::Context& than) {
   const auto strength = [](const autodiff::Context& context) {
     return int(context.is_enabled()) + int(context.checkpointing());
   };
-  return strength(b) > strength(a) ? b : a;
+  return strength(a) > strength(than);
 }
 
 std::array<Tensor, 2> run_all(std::string_view op, std::span<const Input> inputs,

@@ -44,7 +44,8 @@ inline Tensor run(std::string_view op, std::initializer_list<Input> inputs,
   return run_all(op, inputs, placement)[0];
 }
 
-// The context of a result of both: autodiff wins over none, and checkpointing over none.
-const autodiff::Context& stronger(const autodiff::Context& a, const autodiff::Context& b);
+// A result takes the strongest of its inputs' contexts: autodiff wins over none, and checkpointing
+// over none.
+bool is_stronger(const autodiff::Context& a, const autodiff::Context& than);
 
 }  // namespace teletensor::detail

@@ -32,7 +32,7 @@ DType from_dlpack(DLDataType type) {
 }
 
 struct Export {
-  DLManagedTensorVersioned managed;
+  DLManagedTensorVersioned managed{.dl_tensor = {.device = {kDLCPU, 0}}};
   Tensor tensor;
   Shape shape;
   Shape strides;
@@ -46,7 +46,8 @@ DLManagedTensorVersioned* to_dlpack(const Tensor& tensor) {
   char* const data = host_address(tensor);
   require(data != nullptr || tensor.numel() == 0, "to_dlpack", Described{tensor}, " is on ",
           tensor.device(), ", not in this process's memory; move it to Device::host() first");
-  auto* const owner = new Export{{}, tensor.detach(), tensor.shape(), tensor.strides()};
+  auto* const owner =
+      new Export{.tensor = tensor.detach(), .shape = tensor.shape(), .strides = tensor.strides()};
   owner->managed = {
       .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
       .manager_ctx = owner,

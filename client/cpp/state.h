@@ -48,7 +48,7 @@ struct Storage {
 // A quantized tensor is a view of `count` codes, rather than of its storage's bytes.
 struct Codes {
   QuantizedParts parts;
-  std::int64_t count;
+  std::int64_t count = 0;
 };
 
 struct Recipe;

@@ -81,9 +81,8 @@ class Backend {
   // Where the buffer is in this process's memory, or null if it is elsewhere.
   virtual char* host_address(Buffer& /*buffer*/) { return nullptr; }
   // A buffer on someone else's host memory, or null if the backend can't compute there.
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): those that can keep the owner
   virtual std::unique_ptr<Buffer> borrow(void* /*data*/, std::uint64_t /*size_bytes*/,
-                                         std::shared_ptr<void> /*owner*/) {
+                                         const std::shared_ptr<void>& /*owner*/) {
     return nullptr;
   }
 };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "shared/kernels/frame.h"
+#include "shared/ops/core/binary.h"
 #include "shared/ops/core/creation.h"
-#include "shared/ops/core/elementwise.h"
 
 namespace teletensor::kernels {
 

@@ -139,10 +139,10 @@ struct AttendOne {
 
   Elements<W> y, queries, keys, values, bias;
   Elements<Index> allowed;
-  Index length, depth, width, query_step, mask_step;
+  Index length = 0, depth = 0, width = 0, query_step = 0, mask_step = 0;
   Offsets<2> key_steps, value_steps;
-  bool causal;
-  W scale;
+  bool causal = false;
+  W scale = 1;
 };
 
 // Gives the offsets that AttendOne describes.

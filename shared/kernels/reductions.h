@@ -126,11 +126,11 @@ void compute(Op /*op*/, const Frame& frame, Launch& launch) {
 // A heap of one lane's indices, in the result's own memory, with the one that sorts last on top.
 template <class W>
 struct IndexHeap {
-  TT_HOST_DEVICE Index& slot(Index i) const { return slots[i * lanes.result_stride]; }
+  TT_HOST_DEVICE Index& slot(Index i) const { return slots[i * slot_stride]; }
 
   TT_HOST_DEVICE bool before(Index i, Index j) const {
-    const W a = x[start + ((descending ? j : i) * lanes.stride)];
-    const W b = x[start + ((descending ? i : j) * lanes.stride)];
+    const W a = x[start + ((descending ? j : i) * stride)];
+    const W b = x[start + ((descending ? i : j) * stride)];
     if (ops::is_nan(a) != ops::is_nan(b)) return ops::is_nan(b);
     return a < b || (!(a > b) && i < j);
   }
@@ -146,10 +146,11 @@ struct IndexHeap {
   }
 
   Elements<W> x;
-  Index start;
-  Lanes lanes;
-  Index* slots;
-  bool descending;
+  Index start = 0;
+  Index stride = 0;
+  Index* slots = nullptr;
+  Index slot_stride = 0;
+  bool descending = false;
 };
 
 // A heap sort that keeps only the first `count`: O(length * log count), with no other memory.
@@ -161,7 +162,7 @@ void compute(ops::Argsort /*op*/, const Frame& frame, Launch& launch) {
   const Elements<W> x(frame.array(0));
   auto* const order = static_cast<Index*>(frame.outputs[0].data);
   launch(Lanes::starts(frame, frame.integer(1)), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
-    const IndexHeap<W> heap{x, at[1], lanes, order + at[0], descending};
+    const IndexHeap<W> heap{x, at[1], lanes.stride, order + at[0], lanes.result_stride, descending};
     for (Index i = count - 1; i >= 0; --i) heap.sink(i, i, count);
     for (Index i = count; i < lanes.length; ++i) {
       if (heap.before(i, heap.slot(0))) heap.sink(i, 0, count);

@@ -146,7 +146,7 @@ void encode_arguments(ByteWriter& out, const std::vector<Argument>& arguments) {
       default:
         break;
     }
-    if (argument.tensor) encode_layout(out, *argument.tensor);
+    if (argument.tensor) encode_layout(out, argument.layout());
   }
 }
 

@@ -16,8 +16,8 @@ struct Saved {
   bool wants(std::size_t i) const { return (*shapes)[i].has_value(); }
   // Of an input that does.
   const Shape& shape(std::size_t i = 0) const {
-    return (*shapes)[i].value();
-  }  // NOLINT(*-optional-access): it throws
+    return (*shapes)[i].value();  // NOLINT(*-optional-access): it throws
+  }
 
   const Tensor& x() const { return inputs[0]; }
   const Tensor& a() const { return inputs[0]; }

@@ -1,8 +1,8 @@
-#include "shared/ops/core/elementwise.h"
-
 #include <unordered_map>
 
 #include "client/cpp/ops/checks.h"
+#include "shared/ops/core/binary.h"
+#include "shared/ops/core/unary.h"
 
 namespace teletensor {
 
@@ -32,7 +32,7 @@ const Entry& find(std::string_view op) {
   // Never destroyed, since another thread or a global's destructor may compute during exit.
   static const auto& entries = *[]<class... Ops>(ops::OpList<Ops...>) {
     return new std::unordered_map<std::string_view, Entry>{{Ops::info.name, entry_for<Ops>()}...};
-  }(ops::kElementwiseOps);
+  }(ops::kUnaryOps + ops::kBinaryOps);
   return entries.at(op);
 }
 

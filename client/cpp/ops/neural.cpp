@@ -116,7 +116,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   require(weight.rank() == 2 && x.rank() > 0 && x.size(-1) == weight.size(1), "linear",
           "the input ", Described{x}, " doesn't fit the weight ", Described{weight},
           ", which is [outputs, inputs]");
-  const Tensor product = matmul(x, weight.transpose());
+  Tensor product = matmul(x, weight.transpose());
   if (!bias.defined()) return product;
   require(bias.shape() == Shape{weight.size(0)}, "linear", "the bias ", Described{bias},
           " doesn't fit the weight ", Described{weight});

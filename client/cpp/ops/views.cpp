@@ -171,8 +171,8 @@ Tensor slice_assign(const Tensor& x, const std::vector<Subscript>& items, const 
   return record(
       "slice_assign", Cost::kCostly, ops::kNothing, {x, source},
       [items](const Tensors& in) {
-        const Tensor result =
-            in[0].with_context(stronger(in[0].context(), in[1].context())).clone();
+        const Tensor& stronger = is_stronger(in[1].context(), in[0].context()) ? in[1] : in[0];
+        const Tensor result = in[0].with_context(stronger.context()).clone();
         assign_at(result, items, in[1]);
         return result;
       },

@@ -118,7 +118,7 @@ Tensor conv_transpose(const Tensor& x, const Tensor& weight, const Tensor& bias,
   const Convolver convolver("conv_transpose", x, options);
   const Shape size =
       transposed_size(x, weight, convolver, per_axis("conv_transpose", x, options.output_padding));
-  const Tensor result = record(
+  Tensor result = record(
       "conv_transpose", Cost::kCostly, ops::kOther, {x, weight},
       [convolver, size](const Tensors& in) { return convolver.input(in[0], in[1], size); },
       [convolver](const Saved& s) {

@@ -1,6 +1,7 @@
 #include "shared/backends/capture/capture_backend.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "shared/base/error.h"
 
@@ -86,15 +87,15 @@ Program CaptureBackend::finish(const std::vector<std::pair<Layout, View>>& outpu
   }
   // From the last step back: one is needed if it makes or changes what a later one reads.
   std::vector<const Recorded*> kept;
-  for (auto recorded = steps_.rbegin(); recorded != steps_.rend(); ++recorded) {
-    const auto made = needed.begin() + recorded->first_output;
-    bool matters = std::count(made, made + recorded->step.signature->outputs.size(), true) > 0;
-    each_tensor(recorded->step, [&](const Argument& argument, Slot slot) {
+  for (const Recorded& recorded : std::views::reverse(steps_)) {
+    const auto made = needed.begin() + recorded.first_output;
+    bool matters = std::count(made, made + recorded.step.signature->outputs.size(), true) > 0;
+    each_tensor(recorded.step, [&](const Argument& argument, Slot slot) {
       matters |= argument.flags.access != Access::kRead && needed[slot];
     });
     if (!matters) continue;
-    each_tensor(recorded->step, [&](const Argument&, Slot slot) { needed[slot] = true; });
-    kept.push_back(&*recorded);
+    each_tensor(recorded.step, [&](const Argument&, Slot slot) { needed[slot] = true; });
+    kept.push_back(&recorded);
   }
 
   std::vector<Slot> renumbered(next_slot_);
@@ -108,11 +109,11 @@ Program CaptureBackend::finish(const std::vector<std::pair<Layout, View>>& outpu
     renumbered[slot] = next++;
     program.constants.push_back(bytes);
   }
-  for (auto recorded = kept.rbegin(); recorded != kept.rend(); ++recorded) {
-    Step& step = program.steps.emplace_back((*recorded)->step);
+  for (const Recorded* const recorded : std::views::reverse(kept)) {
+    Step& step = program.steps.emplace_back(recorded->step);
     each_tensor(step, [&](const Argument&, Slot& slot) { slot = renumbered[slot]; });
     for (std::size_t i = 0; i < step.signature->outputs.size(); ++i)
-      renumbered[(*recorded)->first_output + i] = next++;
+      renumbered[recorded->first_output + i] = next++;
   }
   for (Output& output : program.outputs) {
     if (output.place.slot) output.place.slot = renumbered[*output.place.slot];

@@ -28,7 +28,7 @@ class CaptureBackend final : public Backend {
   // In the recording, slots are numbered as they come.
   struct Recorded {
     Step step;
-    Slot first_output;
+    Slot first_output = 0;
   };
 
   mutable std::mutex mutex_;

@@ -42,8 +42,8 @@ class Cache {
   // The block of that size that was used last, which is likeliest to be in the processor's cache.
   void* take(std::uint64_t size_bytes) {
     const std::scoped_lock lock(mutex_);
-    auto found = by_size_.upper_bound(size_bytes);
-    return found == by_size_.begin() || (--found)->first != size_bytes ? nullptr : remove(found);
+    const auto [first, end] = by_size_.equal_range(size_bytes);
+    return first == end ? nullptr : remove(std::prev(end));
   }
 
   void give(void* data, std::uint64_t size_bytes) {

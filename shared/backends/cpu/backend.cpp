@@ -14,9 +14,8 @@ class CpuBackend final : public host::HostBackend {
         threads_(int(options.threads)) {}
 
   std::unique_ptr<Buffer> allocate(DeviceId /*device*/, std::uint64_t size_bytes) override {
-    std::shared_ptr<void> memory = cpu::allocate(size_bytes);
-    void* const data = memory.get();
-    return borrow(data, size_bytes, std::move(memory));
+    const std::shared_ptr<void> memory = cpu::allocate(size_bytes);
+    return borrow(memory.get(), size_bytes, memory);
   }
 
  private:

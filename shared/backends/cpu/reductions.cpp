@@ -13,9 +13,9 @@ using kernels::Offsets;
 
 // Sorts the axes by falling stride, since a fold may take its elements in any order.
 kernels::Walk<1> in_memory_order(const kernels::Split& split) {
-  std::vector<std::pair<Index, Index>> axes;
-  for (std::size_t i = 0; i < split.folded_sizes.size(); ++i)
-    axes.emplace_back(split.folded_strides[i], split.folded_sizes[i]);
+  std::vector<std::pair<Index, Index>> axes(split.folded_sizes.size());
+  for (std::size_t i = 0; i < axes.size(); ++i)
+    axes[i] = {split.folded_strides[i], split.folded_sizes[i]};
   std::ranges::sort(axes, std::greater());
   Shape sizes;
   Shape strides;

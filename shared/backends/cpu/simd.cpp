@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "shared/ops/core/elementwise.h"
+#include "shared/ops/core/unary.h"
 
 // Highway compiles this file once for each instruction set. Those left out add nothing that it
 // uses.

@@ -90,8 +90,8 @@ std::unique_ptr<Buffer> HostBackend::allocate(DeviceId /*device*/, std::uint64_t
 }
 
 std::unique_ptr<Buffer> HostBackend::borrow(void* data, std::uint64_t /*size_bytes*/,
-                                            std::shared_ptr<void> owner) {
-  return std::make_unique<HostBuffer>(data, std::move(owner));
+                                            const std::shared_ptr<void>& owner) {
+  return std::make_unique<HostBuffer>(data, owner);
 }
 
 void HostBackend::write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {

@@ -59,7 +59,7 @@ class HostBackend : public Backend {
   void synchronize() override {}
   char* host_address(Buffer& buffer) override { return static_cast<HostBuffer&>(buffer).data; }
   std::unique_ptr<Buffer> borrow(void* data, std::uint64_t size_bytes,
-                                 std::shared_ptr<void> owner) override;
+                                 const std::shared_ptr<void>& owner) override;
 
  protected:
   // `shapes` has everything but addresses and numbers.

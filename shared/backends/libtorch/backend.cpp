@@ -121,9 +121,9 @@ class TorchBackend final : public Backend {
   }
 
   std::unique_ptr<Buffer> borrow(void* data, std::uint64_t size_bytes,
-                                 std::shared_ptr<void> owner) override {
+                                 const std::shared_ptr<void>& owner) override {
     if (names_.front().kind != "cpu") return nullptr;
-    const auto keep = [owner = std::move(owner)](void*) {};
+    const auto keep = [owner](void*) {};
     return std::make_unique<TorchBuffer>(
         at::from_blob(data, {static_cast<std::int64_t>(size_bytes)}, keep, at::kByte).storage());
   }

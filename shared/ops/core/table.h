@@ -1,17 +1,18 @@
 // Every core op, and the check that turns a signature into a call of one.
 #pragma once
 
+#include "shared/ops/core/binary.h"
 #include "shared/ops/core/creation.h"
-#include "shared/ops/core/elementwise.h"
 #include "shared/ops/core/indexing.h"
 #include "shared/ops/core/neural.h"
 #include "shared/ops/core/reductions.h"
+#include "shared/ops/core/unary.h"
 #include "shared/ops/core/windows.h"
 
 namespace teletensor::ops {
 
 inline constexpr auto kAllOps =
-    kCreationOps + kElementwiseOps + kReductionOps + kIndexingOps + kNeuralOps + kWindowOps;
+    kCreationOps + kUnaryOps + kBinaryOps + kReductionOps + kIndexingOps + kNeuralOps + kWindowOps;
 
 // In the order of kAllOps.
 std::span<const OpInfo* const> all_ops();

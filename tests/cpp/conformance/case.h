@@ -31,7 +31,8 @@ struct Drawn {
   Shape steps;
   Shape order;
   Shape shape;
-  bool takes_dtype;  // Whether it has the dtype under test, rather than being indices or a mask.
+  // Whether it has the dtype under test, rather than being indices or a mask.
+  bool takes_dtype = false;
 };
 
 // Either library's results, from one tensor or several.

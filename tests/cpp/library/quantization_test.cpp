@@ -1,4 +1,4 @@
-#include <random>
+#include <cmath>
 
 #include "tests/cpp/library/devices.h"
 
@@ -26,9 +26,9 @@ TEST_P(Quantization, ZerosStayZerosAndNanSpoilsOnlyItsBlock) {
 }
 
 TEST_P(Quantization, AnyViewHasTheValuesOfThatViewOfTheFloats) {
-  std::mt19937 random(5);
+  Generator random(5);
   const auto between = [&](int low, int high) {
-    return std::uniform_int_distribution(low, high)(random);
+    return low + int(random.next() % (high - low + 1));
   };
   for (int round = 0; round < 90; ++round) {
     const QuantScheme scheme{QuantFormat(round % 9),
