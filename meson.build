@@ -10,6 +10,7 @@ project(
     'optimization=2',
     'debug=false',
     'b_ndebug=true',
+    'libdir=lib',
   ],
 )
 

@@ -110,7 +110,7 @@ class Handshake {
     request.setBackend(backend);
     const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
     if (response.hasRefusal()) {
-      throw Error(ErrorKind::kUnsupported, "the server at ", link_.endpoint,
+      throw Error(ErrorKind::kDenied, "the server at ", link_.endpoint,
                   " can't run this session: ", printable(response.getRefusal().cStr()));
     }
     std::vector<DeviceName> devices;

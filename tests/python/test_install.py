@@ -68,7 +68,7 @@ def test_a_program_builds_with_pkg_config_and_its_server_needs_no_pytorch(instal
     ) as server:
         link = server.stdout.readline().strip()
         assert "[2, 4, 6]" in run_program(project / "app", link=link)
-        with pytest.raises(teletensor.Error, match="it has no PyTorch"):
+        with pytest.raises(teletensor.ConnectError, match="it has no PyTorch"):
             teletensor.connect(link)
         # The refused session's worker is still waiting for a client.
         worker = psutil.Process(status(project / "state")["sessions"][-1]["pid"])

@@ -100,7 +100,7 @@ TEST_F(Session, ASilenceIsReportedAndTheSessionOutlivesIt) {
     expect_error(ErrorKind::kSilence, "silent", [&] { future.get(); });
     EXPECT_TRUE(logs("1 the server at"));
   }
-  ASSERT_TRUE(logs("answers again"));
+  ASSERT_TRUE(logs("0 the server at"));
   EXPECT_EQ(x.item<int>(), 3);
 }
 
