@@ -58,7 +58,7 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
                 "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
                 "ASAN_OPTIONS": options,
                 "UBSAN_OPTIONS": options,
-                "TSAN_OPTIONS": options,
+                "TSAN_OPTIONS": f"{options}:suppressions={ROOT}/tests/cpp/thread_sanitizer.supp",
             }
         )
         counts = run_cpp(build, arguments, environment)
