@@ -26,12 +26,12 @@ fi
 export PATH=$build/server:$deps/bin:$PATH PKG_CONFIG_PATH=$deps/lib/pkgconfig
 export PYTHONPATH=$build/client/python${PYTHONPATH:+:$PYTHONPATH}
 # The bundle's OpenSSL and libstdc++ may be newer than the machine's, which Python would load first.
-export LD_LIBRARY_PATH=$deps/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export LD_LIBRARY_PATH=$deps/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} LDFLAGS=-L$deps/lib
 
 compile() {
   "$python" -c 'import torch' || { echo "run: set PYTHON to a Python with PyTorch" >&2; exit 1; }
   [[ -e $build/build.ninja ]] ||
-    CPPFLAGS="-isystem $deps/include" LDFLAGS="-L$deps/lib" meson setup "$build" "$bundle/source" \
+    CPPFLAGS="-isystem $deps/include" meson setup "$build" "$bundle/source" \
       -Dpython="$python" -Dlibtorch=enabled -Dcpu=disabled -Dtests=enabled
   ninja -C "$build" -j "$(nproc)"
 } >&2

@@ -1,5 +1,6 @@
 """What `meson install` gives a C++ user, away from the checkout."""
 
+import os
 import re
 import shutil
 import sys
@@ -56,6 +57,7 @@ def test_a_program_builds_with_pkg_config_and_its_server_needs_no_pytorch(instal
         "-Werror",
         project / "main.cpp",
         *flags.split(),
+        *os.environ.get("LDFLAGS", "").split(),
         f"-Wl,-rpath,{libraries}",
         "-o",
         project / "app",
