@@ -19,6 +19,7 @@ const std::vector<std::string>& device_names();
 
 class OnEachDevice : public ::testing::TestWithParam<std::string> {
  protected:
+  void SetUp() override { manual_seed(0); }
   // No test may leave a failure for the next one.
   void TearDown() override { device.synchronize(); }
 

@@ -49,7 +49,6 @@ TEST_P(Modules, TiedWeightsStayOneParameterThroughAMove) {
 }
 
 TEST_P(Modules, AModelLearnsAcrossAMoveAndFrozenPartsStay) {
-  manual_seed(0);
   const Model model(Device::host());
   model.layers[1].set_trainable(false);
   const Floats frozen = values_of(model.layers[1].weight);

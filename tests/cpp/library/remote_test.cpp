@@ -13,8 +13,12 @@ using namespace std::chrono_literals;
 // A server of the test's own, with one session.
 class Session : public ::testing::Test {
  protected:
-  RemoteOptions logged() {
-    return {.silence_limit = 2s, .log = [this](LogLevel level, std::string_view message) {
+  explicit Session(std::chrono::seconds silence_limit = 60s)
+      : device(Device::remote(server.link(), logged(silence_limit))) {}
+
+  RemoteOptions logged(std::chrono::seconds silence_limit) {
+    return {.silence_limit = silence_limit,
+            .log = [this](LogLevel level, std::string_view message) {
               const std::scoped_lock lock(mutex_);
               log_.push_back(concat(int(level), " ", message));
             }};
@@ -54,7 +58,11 @@ class Session : public ::testing::Test {
 
  protected:
   LocalServer server{{.flags = {"--memory=64MiB"}}};
-  Device device = Device::remote(server.link(), logged());
+  Device device;
+};
+
+struct SessionInAHurry : Session {
+  SessionInAHurry() : Session(2s) {}
 };
 
 Retry retry_after(ErrorKind kind, std::string_view part, const std::function<void()>& action) {
@@ -89,7 +97,7 @@ TEST_F(Session, AServerKilledDuringAnUploadRaisesNoSignal) {
   std::signal(SIGPIPE, before);
 }
 
-TEST_F(Session, ASilenceIsReportedAndTheSessionOutlivesIt) {
+TEST_F(SessionInAHurry, ASilenceIsReportedAndTheSessionOutlivesIt) {
   const Tensor x = full({1}, 3, device);
   EXPECT_TRUE(logs("0 connected to 127.0.0.1:"));
   {
