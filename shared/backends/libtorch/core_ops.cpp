@@ -250,14 +250,14 @@ const std::map<std::string_view, Results (*)(In)>& written_out() {
   return ops;
 }
 
-// An op that takes the same tensors, and the defaults for the rest.
+// An op that takes the same tensors, and the defaults for the rest. Empty if ATen has none.
 CoreOp by_name(std::string_view aten) {
   const std::string full_name = "aten::" + std::string(aten);
   const std::size_t dot = std::min(full_name.find('.'), full_name.size());
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
-      full_name.substr(0, dot).c_str(),
-      full_name.substr(std::min(dot + 1, full_name.size())).c_str());
-  return [op](In in) {
+  const auto found = c10::Dispatcher::singleton().findSchema(
+      {full_name.substr(0, dot), full_name.substr(std::min(dot + 1, full_name.size()))});
+  if (!found) return {};
+  return [op = *found](In in) {
     torch::jit::Stack stack(in.tensors.begin(), in.tensors.end());
     const auto& parameters = op.schema().arguments();
     while (stack.size() < parameters.size())
@@ -296,7 +296,7 @@ CoreOp find_core_op(const ops::CheckedCall& call, const Signature& signature) {
   if (is_beyond_aten(call, signature)) return {};
   if (const auto found = written_out().find(call.info().name); found != written_out().end())
     return found->second;
-  return call.info().aten.empty() ? CoreOp() : by_name(call.info().aten);
+  return by_name(call.info().aten);
 }
 
 }  // namespace teletensor::libtorch
