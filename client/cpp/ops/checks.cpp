@@ -87,7 +87,7 @@ Number fitted(std::string_view op, const Number& number, DType dtype) {
 
 Tensor converted(std::string_view op, const Tensor& value, DType dtype) {
   const std::optional<Number>& number = state_of(value).number;
-  if (!number) return value.dtype() == dtype ? value : value.astype(dtype);
+  if (!number) return value.astype(dtype);
   return Inside::make({.dtype = dtype, .number = fitted(op, *number, dtype)});
 }
 

@@ -63,8 +63,9 @@ Tensor sums_from_the_end(const Tensor& x, std::int64_t axis) {
 // Before the first zero it can divide. At that zero it needs the products without it, and after it
 // the gradient is 0.
 Tensor running_product_gradient(const Saved& s, std::int64_t axis) {
-  const Tensor zeros_so_far = cumsum(s.x() == 0, axis);
-  const Tensor is_first_zero = (s.x() == 0) & (zeros_so_far == 1);
+  const Tensor is_zero = s.x() == 0;
+  const Tensor zeros_so_far = cumsum(is_zero, axis);
+  const Tensor is_first_zero = is_zero & (zeros_so_far == 1);
   const Tensor skipping = cumprod(where(is_first_zero, 1, s.x()), axis);
   return where(zeros_so_far == 0, sums_from_the_end(s.grad * s.y(), axis) / s.x(),
                where(is_first_zero, sums_from_the_end(s.grad * skipping, axis), 0));

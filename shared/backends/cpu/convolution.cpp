@@ -149,10 +149,11 @@ Routine convolution_routine(const ops::CheckedCall& call, const Frame& shapes) {
                         : is<ops::ConvTranspose>(call)      ? ops::ConvTranspose::geometry
                         : is<ops::ConvWeightGradient>(call) ? ops::ConvWeightGradient::geometry
                                                             : nullptr;
-  if (geometry == nullptr || !kSimdFloats.contains(call.dtype) || !is_usual(geometry(shapes)))
-    return {};
+  if (geometry == nullptr || !kSimdFloats.contains(call.dtype)) return {};
+  const auto windows = geometry(shapes);
+  if (!is_usual(windows)) return {};
   try {
-    return plan(call, shapes, geometry(shapes));
+    return plan(call, shapes, windows);
   } catch (const dnnl::error&) {
     return {};  // It has no kernel for this case.
   }

@@ -13,10 +13,10 @@ using kernels::Offsets;
 
 // Calls `loop(inputs..., result, count)` on blocks of the walk, whose first tensor is the result.
 template <int N, class Loop>
-void map_blocks(const kernels::Walk<N>& walk, const std::array<Array, N>& arrays, Index cost,
+void map_blocks(const kernels::Walk<N>& walk, const std::array<Array, N>& arrays,
                 const Loop& loop) {
   const Offsets<N> step = walk.step();
-  divide(walk.count, cost, [&](Index begin, Index end) {
+  divide(walk.count, 1, [&](Index begin, Index end) {
     const Index capacity = std::min(kBlock, end - begin);
     Run y(arrays[0], step[0], capacity);
     Run a(arrays[1], step[1], capacity);
@@ -92,10 +92,9 @@ Routine elementwise_routine(const ops::CheckedCall& call, const Frame& shapes) {
   if (!kSimdFloats.contains(call.dtype)) return {};
   const Array& result = shapes.outputs[0];
   if (const Simd::Unary loop = Simd::get().unary(call.info().name)) {
-    return [loop, walk = kernels::walk(result.sizes, result.strides, shapes.array(0).strides)](
-               const Frame& frame) {
-      map_blocks<2>(walk, {frame.outputs[0], frame.array(0)}, 1, loop);
-    };
+    return
+        [loop, walk = kernels::walk(result.sizes, result.strides, shapes.array(0).strides)](
+            const Frame& frame) { map_blocks<2>(walk, {frame.outputs[0], frame.array(0)}, loop); };
   }
   const Simd::Binary loop = Simd::get().binary(call.info().name);
   if (loop == nullptr) return {};
@@ -107,7 +106,7 @@ Routine elementwise_routine(const ops::CheckedCall& call, const Frame& shapes) {
     const auto input = [&](std::size_t i) {
       return frame.is_tensor(i) ? frame.array(i) : Array{&numbers[i], DType::kF32};
     };
-    map_blocks<3>(walk, {frame.outputs[0], input(0), input(1)}, 1, loop);
+    map_blocks<3>(walk, {frame.outputs[0], input(0), input(1)}, loop);
   };
 }
 
