@@ -17,6 +17,7 @@ dependencies:
   - spdlog
   - cli11
   - nlohmann_json
+  - tomlplusplus
   - onednn
   - libhwy
   - dlpack

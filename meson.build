@@ -33,6 +33,10 @@ capnp = dependency('capnp-rpc', version: ['>=1.1', '<2'], include_type: 'system'
 libuv = dependency('libuv', include_type: 'system')
 openssl = dependency('openssl', version: '>=3', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
+# Used header-only, in one file. Not every package of it has a pkg-config file.
+if not cpp.has_header('toml++/toml.h')
+  error('teletensor needs the headers of toml++ 3')
+endif
 plugin_dir = get_option('libdir') / 'teletensor'
 
 subdir('schema')

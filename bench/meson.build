@@ -1,4 +1,4 @@
-executable('tls-limit', 'tls_limit.cpp', dependencies: openssl)
+executable('tls-limit', 'tls_limit.cpp', dependencies: [openssl, root])
 
 if have_torch and have_cpu
   executable('cpu-bench', 'cpu.cpp', dependencies: [teletensor, torch, json])

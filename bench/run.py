@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import ranks
 import teletensor
 import trials
 import workloads
@@ -101,8 +102,9 @@ class Bench:
                 sys.exit(f"bench: {workload} gave {mine['result']}, not {expected}")
         return pairs[1:]
 
-    def raw_tls(self) -> Figures:
-        output = subprocess.run(self.build / "bench/tls-limit", check=True, capture_output=True)
+    def raw_tls(self, *arguments: int) -> Figures:
+        command = [str(word) for word in (self.build / "bench/tls-limit", *arguments)]
+        output = subprocess.run(command, check=True, capture_output=True)
         return dict(json.loads(output.stdout))
 
 
@@ -169,6 +171,28 @@ def transfer(bench: Bench) -> Iterator[Row]:
         yield Row(f"1 GiB transfers, {side}'s extra memory", "MiB", extra, target="< 128")
 
 
+def collectives(bench: Bench) -> Iterator[Row]:
+    """All-reduce among servers, beside Gloo's among the ranks themselves and beside raw TLS."""
+    sizes = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
+    for count in (2, 4):
+        with ranks.Group(count, DEVICES) as group:
+            for label, size in sizes.items():
+                name = f"all-reduce, {count} servers, {label}"
+                to_gloo, to_tls = [], []
+                for _ in range(ROUNDS + 1):
+                    ours = group.seconds("teletensor", size) * 1e3
+                    to_gloo.append((ours, group.seconds("gloo", size) * 1e3))
+                    if label == "64 MiB":
+                        # The ring's bytes, on its links at once or on one, whichever is faster.
+                        moved = 2 * (count - 1) * size
+                        ways = [bench.raw_tls(links, moved // links) for links in (count, 1)]
+                        to_tls.append((ours, min(way["seconds"] for way in ways) * 1e3))
+                target = "< 1" if label == "4 KiB" else None
+                yield compared(f"{name}, to Gloo", "ms", to_gloo[1:], target)
+                if to_tls:
+                    yield compared(f"{name}, to raw TLS", "ms", to_tls[1:], "<= 1.35")
+
+
 def cpu(bench: Bench) -> Iterator[Row]:
     """The C++ library's cpu backend beside ATen, on one thread and on all."""
     for threads in sorted({1, len(os.sched_getaffinity(0))}):
@@ -188,7 +212,8 @@ def cpu(bench: Bench) -> Iterator[Row]:
 
 
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    benchmark.__name__: benchmark for benchmark in (chain, train, generate, item, transfer, cpu)
+    benchmark.__name__: benchmark
+    for benchmark in (chain, train, generate, item, transfer, collectives, cpu)
 }
 LINE = "{:<50} {:>12} {:>12} {:>19}  {}"
 

@@ -1,6 +1,9 @@
 // The limit that teletensor's transfers are measured against: one loopback connection of TLS 1.3
 // with AES-128-GCM, on blocking sockets, with many records per system call. It sends 1 GiB between
 // two buffers that have been touched, times 32-byte round trips, and prints one line of JSON.
+//
+// `tls-limit CONNECTIONS BYTES` instead times that many connections at once, each sending that
+// much.
 
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -11,11 +14,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <barrier>
 #include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 #include <vector>
 
 namespace {
@@ -152,29 +157,62 @@ Result measure(Connection& peer, const std::vector<char>& bulk) {
   return {median(rates), median(round_trips)};
 }
 
-Result run(SSL_CTX* tls) {
+// The two ends of a loopback connection.
+std::pair<int, int> connected_sockets() {
   sockaddr_in address{};
   address.sin_family = AF_INET;
   address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
   const int listener = socket(AF_INET, SOCK_STREAM, 0);
+  const int dialled = socket(AF_INET, SOCK_STREAM, 0);
   require(bind(listener, generic, length) == 0 && listen(listener, 1) == 0 &&
-              getsockname(listener, generic, &length) == 0,
-          "listen");
+              getsockname(listener, generic, &length) == 0 &&
+              connect(dialled, generic, length) == 0,
+          "connect");
+  const int accepted = accept(listener, nullptr, nullptr);
+  close(listener);
+  return {dialled, accepted};
+}
 
+double seconds_side_by_side(SSL_CTX* tls, int connections, size_t bytes) {
+  alarm(kTimeoutSeconds);
+  std::vector<double> marks;
+  std::barrier line(2 * connections, [&]() noexcept { marks.push_back(now_seconds()); });
+  const auto end = [&](int fd, Role role) {
+    Connection peer(fd, tls, role);
+    std::vector<char> bulk(bytes, 1);
+    for (int round = 0; round <= kBulkRounds; ++round) {
+      line.arrive_and_wait();
+      role == Role::kClient ? peer.send(bulk.data(), bytes) : peer.receive(bulk.data(), bytes);
+    }
+    line.arrive_and_wait();
+  };
+  std::vector<std::thread> threads;
+  for (int i = 0; i < connections; ++i) {
+    const auto [dialled, accepted] = connected_sockets();
+    threads.emplace_back(end, dialled, Role::kClient);
+    threads.emplace_back(end, accepted, Role::kServer);
+  }
+  for (std::thread& thread : threads) thread.join();
+  std::vector<double> seconds;  // The first round only warms up.
+  for (size_t i = 2; i < marks.size(); ++i) seconds.push_back(marks[i] - marks[i - 1]);
+  return median(seconds);
+}
+
+Result run(SSL_CTX* tls) {
+  const auto [fd, accepted] = connected_sockets();
   const pid_t server = fork();
   require(server >= 0, "fork");
   alarm(kTimeoutSeconds);                 // Neither process can hang or be left behind.
   std::vector<char> bulk(kBulkBytes, 1);  // Filled after the fork, so no page faults are timed.
   if (server == 0) {
-    Connection peer(accept(listener, nullptr, nullptr), tls, Role::kServer);
+    close(fd);
+    Connection peer(accepted, tls, Role::kServer);
     serve(peer, bulk);
     _exit(0);
   }
-  close(listener);
-  const int fd = socket(AF_INET, SOCK_STREAM, 0);
-  require(connect(fd, generic, length) == 0, "connect");
+  close(accepted);
   Connection peer(fd, tls, Role::kClient);
   const Result result = measure(peer, bulk);
   int status = 0;
@@ -184,9 +222,15 @@ Result run(SSL_CTX* tls) {
 
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   SSL_CTX* context = make_tls_context();
+  if (argc == 3) {
+    std::printf("{\"seconds\":%.6f}\n",
+                seconds_side_by_side(context, int(std::strtol(argv[1], nullptr, 10)),
+                                     std::strtoull(argv[2], nullptr, 10)));
+    return 0;
+  }
   const Result tls = run(context);
   SSL_CTX_free(context);
   std::printf("{\"gb_per_s\":%.3f,\"round_trip_us\":%.1f}\n", tls.gigabytes_per_second,

@@ -3,11 +3,13 @@ connection = declare_dependency(
     'connection',
     'connection/connection.cpp',
     'connection/handshake.cpp',
+    'connection/peer.cpp',
+    'connection/routes.cpp',
     'connection/stream.cpp',
     'connection/transport.cpp',
-    dependencies: [net, schema],
+    dependencies: [collective, net],
   ),
-  dependencies: [net, schema],
+  dependencies: [collective, net],
 )
 
 subdir('cpp')

@@ -14,11 +14,20 @@ struct ToWorker {
       secret @0 :Data;
       memoryLimitBytes @1 :UInt64;
       # For each device; 0 for no limit.
+      peerAddress @4 :Text;
+      peerName @5 :Text;
     }
     connection @2 :Data;
     # Comes with a socket. Holds what the supervisor has already read from it.
     end @3 :Text;
     # The reason to give the client.
+    peerConnection @6 :Data;
+    # As `connection`, from another worker.
+    dialled :group {
+      # Comes with a socket, or a refusal, or neither if the worker should ask again.
+      number @7 :UInt64;
+      refusal @8 :Text;
+    }
   }
 }
 
@@ -37,6 +46,12 @@ struct FromWorker {
     }
     ending @5 :Text;
     # Why the session is over, for the log.
+    dial :group {
+      # Asks for a connection to another worker.
+      number @6 :UInt64;
+      address @7 :Text;
+      serverName @8 :Text;
+    }
   }
 }
 

@@ -27,7 +27,17 @@ interface Gate {
   # The shape of `open` never changes, so that any two releases can tell each other their versions.
 
   open @0 (versions :VersionRange, token :Data) -> (admission :Admission);
-  # Starts a session. May be called once per connection, within 5 seconds of connecting.
+  # Starts a session. A connection may make one call, within 5 seconds of connecting.
+
+  meet @1 (token :Data, group :Text, entry :RosterEntry, config :CollectiveConfig,
+           timeoutMs :UInt64) -> (roster :Roster, failure :Failure);
+  # Makes this server the rendezvous of a group. It returns once all of the group's peers have
+  # called, with the same roster for each, or with a failure. A group's name belongs to the token's
+  # user. Closing the connection withdraws the entry.
+  #
+  # An entry that doesn't fit with the earlier ones, or a caller's timeout, fails the meeting for
+  # all. For a minute, so does a later call with an id that has not been told yet. One with an id
+  # that has been told starts afresh.
 }
 
 struct Admission {
@@ -54,10 +64,11 @@ struct Ticket {
 
 interface Entrance {
   attach @0 (secret :Data, listener :Listener, backend :Backend)
-      -> (session :Session, devices :List(Device), refusal :Text);
+      -> (session :Session, devices :List(Device), refusal :Text, peerAddress :Text,
+          peerName :Text);
   # Claims the session, within 30 seconds of the ticket's issue. The session ends when the
   # connection closes, or after 15 minutes without a byte from the client. If the server lacks the
-  # backend, only `refusal` is set, and says why.
+  # backend, only `refusal` is set, and says why. The last two results are for a `RosterEntry`.
 
   enum Backend {
     libtorch @0;
@@ -84,6 +95,9 @@ interface Listener {
 
   ended @1 (reason :Text);
   # The server is about to close the connection.
+
+  settled @2 (report :UInt64, outcome :Outcome);
+  # A `GroupRequest` has ended.
 }
 
 const creditBytes :UInt32 = 33554432;
@@ -128,6 +142,9 @@ struct Batch {
   #   6 forget                      Empties the table of signatures.
   #   7 lane       uint             Says whose the instructions and waits from here on are; see
   #                                 `Receipt.failure`. It is 0 at first.
+  #   8 start      report:uint bytes   Starts the `GroupRequest` in that flat Cap'n Proto message. It
+  #                                 runs beside the stream. Unless `report` is 0, `Listener.settled`
+  #                                 is called with it at the end.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
   #
   # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
@@ -178,7 +195,7 @@ struct Batch {
     none @3 :Void;
 
     synchronize @4 :Void;
-    # Waits until the session's devices are idle.
+    # Waits until the session's devices are idle, and the lane's `inStream` calls have ended.
 
     read :group {
       storage @5 :UInt32;
@@ -232,6 +249,7 @@ struct Failure {
     unsupported @4;
     outOfMemory @5;
     linearAlgebra @6;
+    peer @7;
   }
 }
 
@@ -272,4 +290,161 @@ enum DType {
   c128 @15;
   f8e4m3 @16;
   f8e5m2 @17;
+}
+
+# Groups
+#
+# A peer is one device of one session, and a node is all of a group's peers on one server. Clients
+# agree on a `Roster`, and each gives it to its own worker. The workers then link to each other.
+#
+# Each worker dials each other one, through its supervisor, with the entry's `serverName`. Both ends
+# present their keys. The dialler checks the other's pin, and sends the group's key. The other
+# answers with the byte 1 if it has that group and the dialler's key is in its roster. Otherwise it
+# answers 0 and closes, and the dialler tries again. So a ticket is of no use without a worker's key.
+#
+# A worker then sends on the connection that it dialled, in frames that are little-endian:
+#
+#   frame = kind:u8 lane:u8 from:u16 to:u16 piece:u16 tag:u32 wave:u32 length:u64 payload
+#
+#   0 declaration   Starts the sender's next call in the lane; the payload is as in `call` below.
+#   1 chunk         At most 256 KiB of that call's data; shared/collective/runner.h says which.
+#   2 grant         The receiver may send that call's waves below `wave`.
+#   3 failure       The group is broken, and the payload says why. It is sent on both connections.
+#   4 farewell      The sender has finished its calls, and will make no more.
+#   5 heard         Answers a farewell.
+#   6 heartbeat     Sent every second.
+#
+# `from` and `to` are ranks. Lane 0 has the calls of the whole group, lane 1 what `from` sends to
+# `to` with that tag, and lane 2 what it receives.
+
+struct Roster {
+  key @0 :Data;
+  # 16 random bytes that name the group.
+  entries @1 :List(RosterEntry);
+  # By rank; at most 1,024.
+  timeoutMs @2 :UInt64;
+  # How long a call waits for a peer to make it too, or for a step of its exchange. A link may be
+  # silent for this long too, but for no less than 3 seconds and no more than 10.
+  callsPeersRanks @3 :Bool;
+  # For messages.
+}
+
+struct RosterEntry {
+  id @0 :UInt32;
+  node @1 :Data;
+  # The pin of the peer's server.
+  backend @2 :Text;
+  device @3 :UInt32;
+  address @4 :Text;
+  # HOST:PORT.
+  serverName @5 :Text;
+  pin @6 :Data;
+  # Of the peer's worker.
+}
+
+struct Strategy {
+  kind @0 :Kind;
+  arity @1 :UInt32;
+
+  enum Kind {
+    centralized @0;
+    tree @1;
+    ring @2;
+    auto @3;
+  }
+}
+
+struct CollectiveConfig {
+  # As in teletensor/collective_config.h. The last four are all set or all absent.
+  numDevices @0 :UInt32;
+  localAllReduceStrategy @1 :Strategy;
+  localReduceStrategy @2 :Strategy;
+  localBroadcastStrategy @3 :Strategy;
+  globalAllReduceStrategy @4 :Strategy;
+  globalReduceStrategy @5 :Strategy;
+  globalBroadcastStrategy @6 :Strategy;
+  numNodes @7 :UInt32;
+  globalAddress @8 :Text;
+  nodeAddress @9 :Text;
+  dataServicePort @10 :UInt16;
+}
+
+struct GroupRequest {
+  key @0 :Data;
+  rank @1 :UInt16;
+  # A peer of this session.
+
+  union {
+    join :group {
+      # Comes first. It ends when this worker's links are up, but later requests need not wait.
+      roster @2 :Roster;
+      brokenReport @3 :UInt64;
+      # Is settled when the group breaks, with the failure, or else when the peer has left.
+    }
+
+    leave @4 :Void;
+    # Ends once the peer's calls have, and the others have had all that it sent.
+
+    abort @5 :Text;
+    # Breaks the group, for this reason.
+
+    call :group {
+      # Calls match by their order. One runs once all its peers have made it, and fails for all of
+      # them if they disagree or if one has a poisoned input. The group then goes on. A lost or late
+      # peer breaks the group, and every call from then on fails.
+      #
+      # An instruction or a read that uses the same bytes waits for the call, unless both only read.
+
+      declaration @6 :Data;
+      # In the notation of `Batch.code`:
+      #
+      #   declaration = operation reduction:uint local:strategy global:strategy root:uint tag:uint
+      #                 dtype shape:list inputs:list outputs:list flags:uint [kind:uint why:bytes]
+      #   strategy    = kind:uint arity:uint
+      #   list        = count:uint uint*
+      #
+      # The reductions are sum, mean, product, min, max, and, or and xor. `root` is a rank, or 1,024
+      # for none. An input or output is that many items of the dtype and shape. The flags are 1 if
+      # the peer learns its outputs from the others and lists none, 2 if its backend has collectives
+      # of its own, and 4 if it can't do its part, in which case a `Failure` follows. Among n peers:
+      #
+      #   operation         inputs            outputs
+      #    0 all-reduce     1                 1
+      #    1 reduce         1                 1 at the root
+      #    2 broadcast      1 at the source   1 at the others
+      #    3 all-gather     1                 n
+      #    4 reduce-scatter n                 1
+      #    5 gather         1                 n at the root
+      #    6 scatter        n at the root     1
+      #    7 all-to-all     n                 n
+      #    8 barrier
+      #    9 send           1                                 to `root`
+      #   10 receive                          1               from `root`
+
+      inputs @7 :List(Place);
+      outputs @8 :List(Place);
+
+      learned @9 :UInt32;
+      # For a call that learns: a storage of no bytes, which gets all the outputs in a row.
+
+      inStream @10 :Bool;
+      # Its failure is an op's; see `Receipt.failure`. Otherwise it only poisons the outputs. Either
+      # way, outputs that were partly written are poisoned.
+    }
+  }
+
+  struct Place {
+    storage @0 :UInt32;
+    offset @1 :UInt64;
+    # In bytes.
+  }
+}
+
+struct Outcome {
+  failure @0 :Failure;
+
+  # What a call has learned.
+  dtype @1 :DType;
+  shape @2 :List(Int64);
+  outputs @3 :List(Int64);
 }

@@ -1,4 +1,5 @@
 server_dependencies = [
+  collective,
   host_backend,
   net,
   schema,
@@ -8,6 +9,12 @@ server_dependencies = [
 server = declare_dependency(
   link_with: static_library(
     'server',
+    'cluster/allowlist.cpp',
+    'cluster/cluster.cpp',
+    'cluster/dialler.cpp',
+    'cluster/mesh.cpp',
+    'cluster/peer_link.cpp',
+    'cluster/rendezvous.cpp',
     'ipc/channel.cpp',
     'supervisor/gate.cpp',
     'supervisor/listener.cpp',
@@ -16,6 +23,7 @@ server = declare_dependency(
     'supervisor/supervisor.cpp',
     'supervisor/worker_process.cpp',
     'worker/backends.cpp',
+    'worker/collectives.cpp',
     'worker/executor.cpp',
     'worker/failures.cpp',
     'worker/interpreter.cpp',
@@ -31,6 +39,7 @@ server_program = executable(
   'teletensor',
   'cli/main.cpp',
   'cli/operator_commands.cpp',
+  'cli/serve_settings.cpp',
   dependencies: [server, dependency('CLI11', include_type: 'system')],
   build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/libtorch',
   install: true,

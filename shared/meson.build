@@ -1,6 +1,7 @@
 core = declare_dependency(
   link_with: static_library(
     'core',
+    'base/settings.cpp',
     'base/text.cpp',
     'tensor/layout.cpp',
     'tensor/shape.cpp',
@@ -31,4 +32,5 @@ net = declare_dependency(
 )
 
 subdir('backends')
+subdir('collective')
 install_subdir('include/teletensor', install_dir: get_option('includedir'))

@@ -11,6 +11,7 @@ on_devices = declare_dependency(
   link_with: static_library(
     'test-devices',
     'cpp/library/devices.cpp',
+    'cpp/library/groups.cpp',
     cpp_args: ['-DTELETENSOR_CPU=' + have_cpu.to_string(), '-DTELETENSOR_LIBTORCH=' + have_torch.to_string()],
     dependencies: [teletensor, core, gtest],
     override_options: quick,
@@ -23,6 +24,10 @@ programs = {
     'library-tests',
     'cpp/library/autodiff_test.cpp',
     'cpp/library/capture_test.cpp',
+    'cpp/library/collective_config_test.cpp',
+    'cpp/library/collective_failures_test.cpp',
+    'cpp/library/collective_test.cpp',
+    'cpp/library/distributed_test.cpp',
     'cpp/library/files_test.cpp',
     'cpp/library/nn_test.cpp',
     'cpp/library/quantization_test.cpp',
@@ -32,9 +37,20 @@ programs = {
     'cpp/library/threads_test.cpp',
     'cpp/library/transfer_test.cpp',
     'cpp/shared/core_signatures_test.cpp',
-    dependencies: [on_devices, host_backend, net],
+    dependencies: [on_devices, collective, host_backend, net],
     build_rpath: '$ORIGIN/../shared/backends/cpu',
     override_options: quick,
+  ),
+}
+
+# Optimised, since it moves a million messages.
+programs += {
+  'simulation': executable(
+    'simulation-tests',
+    'cpp/collective/arithmetic_test.cpp',
+    'cpp/collective/simulation.cpp',
+    'cpp/collective/simulation_test.cpp',
+    dependencies: [collective, gtest],
   ),
 }
 
@@ -46,6 +62,7 @@ if have_torch
     'protocol': executable(
       'protocol-tests',
       'cpp/client/handshake_test.cpp',
+      'cpp/server/cluster_test.cpp',
       'cpp/server/session_test.cpp',
       'cpp/shared/client_hello_test.cpp',
       'cpp/shared/layout_test.cpp',
@@ -54,7 +71,7 @@ if have_torch
       'cpp/shared/text_test.cpp',
       'cpp/shared/tls_stream_test.cpp',
       'cpp/test_server.cpp',
-      dependencies: [connection, teletensor, gtest],
+      dependencies: [connection, server, teletensor, gtest],
       override_options: quick,
     ),
     'conformance': executable(

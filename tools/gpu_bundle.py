@@ -18,7 +18,7 @@ MAX_BYTES = 60 << 20
 MARKER = "lib/pkgconfig/capnp-rpc.pc"
 HEADERS = (
     *("capnp", "kj", "uv", "uv.h", "openssl", "spdlog", "fmt"),
-    *("CLI", "nlohmann", "dlpack", "gtest"),
+    *("CLI", "nlohmann", "toml++", "dlpack", "gtest"),
 )
 PROGRAMS = ("capnp", "capnpc-c++", "pkg-config.bin", "ninja")
 LIBRARIES = ("capnp-rpc", "capnp", "kj-async", "kj", "uv", "ssl", "crypto", "spdlog", "fmt")

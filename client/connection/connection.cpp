@@ -46,7 +46,7 @@ void Connection::carry(std::promise<void>& attached, const ConnectionOptions& op
 
   std::optional<Transport> transport;
   try {
-    devices_ =
+    welcome_ =
         transport.emplace(stream_, link_.endpoint).attach(link_, options.native_backend, traffic_);
   } catch (...) {
     attached.set_exception(std::current_exception());

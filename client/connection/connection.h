@@ -38,6 +38,15 @@ struct Stats {
   std::uint64_t bytes_received = 0;
 };
 
+// What a session is given when it starts.
+struct Welcome {
+  std::vector<DeviceName> devices;
+  // How other servers reach its worker.
+  std::string peer_address;
+  std::string peer_name;
+  std::string worker_pin;
+};
+
 class Connection {
  public:
   // Blocks until the session is ready.
@@ -49,7 +58,8 @@ class Connection {
 
   Stream& stream() { return stream_; }
   const net::Link& link() const { return link_; }
-  const std::vector<DeviceName>& devices() const { return devices_; }
+  const std::vector<DeviceName>& devices() const { return welcome_.devices; }
+  const Welcome& welcome() const { return welcome_; }
   Stats stats() const;
 
  private:
@@ -58,7 +68,7 @@ class Connection {
   net::Link link_;
   Stream stream_;
   std::shared_ptr<net::Traffic> traffic_;
-  std::vector<DeviceName> devices_;
+  Welcome welcome_;
   std::atomic<bool> closed_ = false;
   std::once_flag joined_;
   std::thread thread_;

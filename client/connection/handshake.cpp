@@ -1,6 +1,7 @@
 #include "client/connection/handshake.h"
 
 #include "shared/base/error.h"
+#include "shared/collective/wire.h"
 
 namespace teletensor::client {
 namespace {
@@ -23,12 +24,7 @@ class Handshake {
       : loop_(loop), link_(link), traffic_(std::move(traffic)), cancelled_(cancelled.fork()) {}
 
   Attached run(wire::Listener::Client listener, wire::Entrance::Backend backend) {
-    try {
-      addresses_ = await(net::resolve(loop_, link_.endpoint), deadline_);
-    } catch (const kj::Exception& error) {
-      throw Error(ErrorKind::kUnreachable, "can't find the host of ", link_.endpoint, ": ",
-                  reason_of(error), "; check the name in the link, and your network or VPN");
-    }
+    resolve();
     try {
       kj::Own<net::RpcConnection> gate = dial("", link_.pin);
       auto request = gate->bootstrap<wire::Gate>().openRequest();
@@ -43,7 +39,39 @@ class Handshake {
     }
   }
 
+  collective::Roster meet(const std::string& group, const collective::Entry& entry,
+                          const collective::CollectiveConfig& config,
+                          std::chrono::milliseconds timeout) {
+    resolve();
+    try {
+      kj::Own<net::RpcConnection> gate = dial("", link_.pin);
+      auto request = gate->bootstrap<wire::Gate>().meetRequest();
+      request.setToken(net::as_data(link_.token));
+      request.setGroup(group);
+      wire::write(request.initEntry(), entry);
+      wire::write(request.initConfig(), config);
+      request.setTimeoutMs(timeout.count());
+      const auto response =
+          await(request.send().dropPipeline(), Clock::now() + timeout + kDialTime);
+      if (response.hasFailure()) throw wire::read(response.getFailure());
+      return wire::read(response.getRoster());
+    } catch (const kj::Exception& error) {
+      throw Error(ErrorKind::kUnreachable, "the rendezvous at ", link_.endpoint,
+                  " broke off before the group had formed: ", reason_of(error),
+                  "; register again, or see that server's log");
+    }
+  }
+
  private:
+  void resolve() {
+    try {
+      addresses_ = await(net::resolve(loop_, link_.endpoint), deadline_);
+    } catch (const kj::Exception& error) {
+      throw Error(ErrorKind::kUnreachable, "can't find the host of ", link_.endpoint, ": ",
+                  reason_of(error), "; check the name in the link, and your network or VPN");
+    }
+  }
+
   template <class T>
   T await(kj::Promise<T> promise, Clock::time_point deadline) {
     const auto limit = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
@@ -113,10 +141,13 @@ class Handshake {
       throw Error(ErrorKind::kDenied, "the server at ", link_.endpoint,
                   " can't run this session: ", printable(response.getRefusal().cStr()));
     }
-    std::vector<DeviceName> devices;
+    Welcome welcome{{},
+                    response.getPeerAddress(),
+                    response.getPeerName(),
+                    std::string(net::as_view(ticket.getPin()))};
     for (const auto device : response.getDevices())
-      devices.push_back({device.getKind(), device.getIndex()});
-    return {kj::mv(rpc), response.getSession(), std::move(devices)};
+      welcome.devices.push_back({device.getKind(), device.getIndex()});
+    return {kj::mv(rpc), response.getSession(), std::move(welcome)};
   }
 
   net::EventLoop& loop_;
@@ -134,6 +165,14 @@ Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Cli
                 const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled,
                 wire::Entrance::Backend backend) {
   return Handshake(loop, link, traffic, kj::mv(cancelled)).run(kj::mv(listener), backend);
+}
+
+collective::Roster meet(net::EventLoop& loop, const std::string& group,
+                        const collective::Entry& entry, const collective::CollectiveConfig& config,
+                        std::chrono::milliseconds timeout, kj::Promise<void> cancelled) {
+  const net::Link link = net::Link::parse(config.global_address.value_or(""));
+  return Handshake(loop, link, std::make_shared<net::Traffic>(), kj::mv(cancelled))
+      .meet(group, entry, config, timeout);
 }
 
 void check_versions(wire::VersionRange::Reader client, wire::VersionRange::Reader server,

@@ -78,11 +78,15 @@ Stream::Lock Stream::lock_with_credit() {
   block_until(lock, [this] {
     return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps;
   });
+  enter_lane();
+  return lock;
+}
+
+void Stream::enter_lane() {
   if (const std::uint64_t lane = lane_of_thread(); std::exchange(lane_, lane) != lane) {
     open_->code.put_enum(Opcode::kLane);
     open_->code.put_uint(lane);
   }
-  return lock;
 }
 
 std::uint64_t Stream::lane_of_thread() const {
@@ -332,6 +336,50 @@ void Stream::synchronize() {
   Lock lock = lock_with_credit();
   waiter.send(Batch::Wait::kSynchronize);
   waiter.finish(lock);
+}
+
+void Stream::start(std::string_view request, const Report* report) {
+  const Lock lock(mutex_);
+  if (ended_) return;
+  enter_lane();
+  open_->code.put_enum(Opcode::kStart);
+  open_->code.put_uint(report != nullptr ? report->number : 0);
+  open_->code.put_bytes(request);
+  // Its caller may next wait for another server, which waits for this one.
+  if (report != nullptr) return seal();
+  appended();
+}
+
+std::shared_ptr<Report> Stream::new_report() {
+  const Lock lock(mutex_);
+  auto report = std::make_shared<Report>(Report{++last_report_});
+  if (!ended_) reports_.emplace(report->number, report);
+  return report;
+}
+
+Outcome Stream::await(const Report& report) {
+  return await(report, std::chrono::steady_clock::time_point::max()).value_or(Outcome());
+}
+
+std::optional<Outcome> Stream::await(const Report& report,
+                                     std::chrono::steady_clock::time_point deadline) {
+  Lock lock(mutex_);
+  if (!report.outcome) ++round_trips_;
+  block_until(lock, [&] { return report.outcome || std::chrono::steady_clock::now() >= deadline; });
+  return report.outcome;
+}
+
+std::optional<Outcome> Stream::poll(const Report& report) const {
+  const Lock lock(mutex_);
+  return report.outcome || !ended_ ? report.outcome : Outcome{ended_};
+}
+
+void Stream::settle(std::uint64_t report, Outcome outcome) {
+  {
+    const Lock lock(mutex_);
+    if (auto entry = reports_.extract(report)) entry.mapped()->outcome = std::move(outcome);
+  }
+  changed_.notify_all();
 }
 
 void Stream::flush() {

@@ -69,6 +69,21 @@ struct Receipt {
   std::vector<Result> results;
 };
 
+// How a request to a group has ended.
+struct Outcome {
+  std::optional<Error> failure;
+  // What the call has learned of a result whose size its caller didn't know.
+  DType dtype = DType::kBool;
+  Shape shape;
+  Shape counts;
+};
+
+// Where an outcome will be put. Read it through the stream.
+struct Report {
+  std::uint64_t number = 0;
+  std::optional<Outcome> outcome;
+};
+
 class Stream {
  public:
   // With `lane_per_thread`, an op's failure is thrown only at the thread that issued it.
@@ -104,6 +119,19 @@ class Stream {
   // Waits.
   void synchronize();
 
+  // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
+  // makes many first waits for credit. The report may be null.
+  void start(std::string_view request, const Report* report);
+  void wait_for_credit() { lock_with_credit(); }
+  std::shared_ptr<Report> new_report();
+  // Waits, and leaves later instructions free to run.
+  Outcome await(const Report& report);
+  // Gives nothing if the deadline comes first.
+  std::optional<Outcome> await(const Report& report,
+                               std::chrono::steady_clock::time_point deadline);
+  // Nothing until the request has ended. The end of the session is a failure of it.
+  std::optional<Outcome> poll(const Report& report) const;
+
   // Sends the open batch now rather than in a millisecond.
   void flush();
 
@@ -122,6 +150,7 @@ class Stream {
   // Closes the open batch. Returns whether there was one, and so whether to tick again.
   bool tick();
   void acknowledge(std::uint64_t number, Receipt receipt);
+  void settle(std::uint64_t report, Outcome outcome);
   // While it is set, calls that block throw the error. The session may yet recover.
   void set_silence(std::optional<Error> silence);
   // From now on every call throws the first such error.
@@ -136,6 +165,7 @@ class Stream {
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
+  void enter_lane();
   std::uint64_t lane_of_thread() const;
   std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
@@ -175,6 +205,9 @@ class Stream {
   // The lowest free id is used first, which keeps ids short and makes steps repeat exactly.
   std::priority_queue<StorageId, std::vector<StorageId>, std::greater<>> free_ids_;
   std::uint32_t highest_id_ = 0;
+
+  std::map<std::uint64_t, std::shared_ptr<Report>> reports_;  // Those still to come.
+  std::uint64_t last_report_ = 0;
 
   std::uint64_t table_ = 1;
   std::uint32_t defined_count_ = 0;

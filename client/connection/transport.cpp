@@ -2,6 +2,8 @@
 
 #include <capnp/orphan.h>
 
+#include "shared/collective/wire.h"
+
 namespace teletensor::client {
 namespace {
 
@@ -41,23 +43,16 @@ Result read_result(wire::Result::Reader result) {
   throw Error(ErrorKind::kProtocol, "the server sent an unknown kind of result");
 }
 
-// A server's message keeps its lines, but can't drive the user's terminal.
-std::string printable_lines(const char* message) {
-  std::istringstream lines(message);
-  std::string text;
-  for (std::string line; std::getline(lines, line);)
-    text += (text.empty() ? "" : "\n") + printable(line);
-  return text;
+Outcome read_outcome(wire::Outcome::Reader in) {
+  if (in.hasFailure()) return {wire::read(in.getFailure())};
+  if (std::size_t(in.getDtype()) >= kDTypes.size())
+    return {Error(ErrorKind::kProtocol, "the server sent an unknown dtype")};
+  return {std::nullopt, DType(in.getDtype()), to_vector(in.getShape()), to_vector(in.getOutputs())};
 }
 
 Receipt read_receipt(wire::Receipt::Reader in) {
   Receipt receipt{.data = net::as_view(in.getData())};
-  if (in.hasFailure()) {
-    const auto kind = in.getFailure().getKind();
-    receipt.failure =
-        Error(kind <= wire::Failure::Kind::LINEAR_ALGEBRA ? ErrorKind(kind) : ErrorKind::kRuntime,
-              printable_lines(in.getFailure().getMessage().cStr()));
-  }
+  if (in.hasFailure()) receipt.failure = wire::read(in.getFailure());
   for (const auto result : in.getResults()) receipt.results.push_back(read_result(result));
   return receipt;
 }
@@ -97,6 +92,12 @@ class Transport::Listener final : public wire::Listener::Server {
     return kj::READY_NOW;
   }
 
+  kj::Promise<void> settled(SettledContext context) override {
+    const auto report = context.getParams();
+    transport_.stream_.settle(report.getReport(), read_outcome(report.getOutcome()));
+    return kj::READY_NOW;
+  }
+
  private:
   Transport& transport_;
 };
@@ -114,14 +115,14 @@ Transport::~Transport() {
   stream_.drop_batches();
 }
 
-std::vector<DeviceName> Transport::attach(const net::Link& link, bool native_backend,
-                                          const std::shared_ptr<net::Traffic>& traffic) {
+Welcome Transport::attach(const net::Link& link, bool native_backend,
+                          const std::shared_ptr<net::Traffic>& traffic) {
   Attached attached = client::attach(
       loop_, link, kj::heap<Listener>(*this), traffic, until_ended(),
       native_backend ? wire::Entrance::Backend::NATIVE : wire::Entrance::Backend::LIBTORCH);
   rpc_ = kj::mv(attached.rpc);
   session_ = kj::mv(attached.session);
-  return std::move(attached.devices);
+  return std::move(attached.welcome);
 }
 
 void Transport::lose(std::string_view how) {

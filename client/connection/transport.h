@@ -12,8 +12,8 @@ class Transport {
   Transport(Stream& stream, net::Endpoint server);
   ~Transport();
 
-  std::vector<DeviceName> attach(const net::Link& link, bool native_backend,
-                                 const std::shared_ptr<net::Traffic>& traffic);
+  Welcome attach(const net::Link& link, bool native_backend,
+                 const std::shared_ptr<net::Traffic>& traffic);
 
   // Hears when a silence begins, and gets nothing when it ends.
   using OnSilence = std::function<void(const std::optional<Error>&)>;

@@ -78,7 +78,13 @@ struct Inside {
   static Device make(DevicePointer state, autodiff::Context context = {}) {
     return {std::move(state), std::move(context)};
   }
-  static auto& by_leaf(autodiff::Gradients& gradients) { return gradients.by_leaf_; }
+  using ByLeaf = autodiff::Gradients::ByLeaf;
+  static autodiff::Gradients make(ByLeaf now, std::function<const ByLeaf&()> later) {
+    autodiff::Gradients gradients;
+    gradients.by_leaf_ = std::move(now);
+    gradients.later_ = std::move(later);
+    return gradients;
+  }
 };
 
 inline const TensorState& state_of(const Tensor& tensor) {

@@ -2,6 +2,8 @@
 
 #include "client/cpp/transfer.h"
 
+#include "client/connection/routes.h"
+#include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
 
 namespace teletensor {
@@ -58,6 +60,10 @@ bool share_backend(const DeviceState& a, const DeviceState& b) {
   return a.kind == b.kind && family(a) == family(b);
 }
 
+bool are_remote(const DeviceState& a, const DeviceState& b) {
+  return a.kind == DeviceKind::kRemote && b.kind == DeviceKind::kRemote;
+}
+
 void check_move(const Tensor& tensor, const DeviceState& from, const DeviceState& to) {
   const auto refuse = [&](std::string_view why) {
     return Error(ErrorKind::kUnsupported, "to_device: ", describe(tensor), " can't move from ",
@@ -69,11 +75,7 @@ void check_move(const Tensor& tensor, const DeviceState& from, const DeviceState
     throw refuse("it has autodiff enabled, which Capture lacks; move with_context({}) of it");
   }
   if (share_backend(from, to)) return;
-  if (from.kind == DeviceKind::kRemote && to.kind == DeviceKind::kRemote) {
-    throw refuse(
-        "they are different sessions, and servers can't yet send to each other; move it to "
-        "Device::host() and on from there");
-  }
+  if (are_remote(from, to)) return;
   if (tensor.context().checkpointing() == autodiff::Checkpointing::kCustom &&
       kFloats.contains(tensor.dtype())) {
     throw refuse(
@@ -98,6 +100,17 @@ Tensor through_host(const Tensor& tensor, const Device& device) {
   return to.tensor;
 }
 
+Tensor between_sessions(const Tensor& tensor, const Device& device) {
+  const Tensor source = readable(tensor).tensor;
+  Tensor target = allocate(device, tensor.dtype(), tensor.shape());
+  if (const Region from = region_of(source); from.size_bytes > 0) {
+    client::transfer(connection_of(*state_of(source).storage->device), place_of(from),
+                     connection_of(*Inside::state(device)), place_of(region_of(target)),
+                     from.size_bytes);
+  }
+  return target;
+}
+
 // The result takes `device`'s context.
 Tensor moved(const Tensor& tensor, const Device& device) {
   const TensorState& state = state_of(tensor);
@@ -105,12 +118,19 @@ Tensor moved(const Tensor& tensor, const Device& device) {
     const QuantizedParts& parts = state.codes->parts;
     return with_parts(tensor, moved(parts.packed, device), moved(parts.scales, device));
   }
-  if (!share_backend(*state.storage->device, *Inside::state(device)))
-    return through_host(tensor, device);
-  return run("cast", {tensor, tensor.dtype()}, {.device = &device});
+  const DeviceState& from = *state.storage->device;
+  const DeviceState& to = *Inside::state(device);
+  if (share_backend(from, to)) return run("cast", {tensor, tensor.dtype()}, {.device = &device});
+  return are_remote(from, to) ? between_sessions(tensor, device) : through_host(tensor, device);
 }
 
 }  // namespace
+
+Region detail::region_of(const Tensor& contiguous) {
+  const Extent extent(contiguous);
+  return extent.size_bytes > 0 ? Region{extent.buffer, extent.offset_bytes, extent.size_bytes}
+                               : Region();
+}
 
 char* detail::host_address(const Tensor& tensor) {
   const TensorState& state = state_of(tensor);

@@ -11,6 +11,8 @@ void write_pieces(const Tensor& to, const std::function<void(std::span<char>)>& 
 // Calls `consume` with the tensor's bytes in row-major order.
 void read_pieces(const Tensor& from, const std::function<void(std::string_view)>& consume);
 
+Region region_of(const Tensor& contiguous);
+
 // The tensor's first element, or null if it is not in this process's memory.
 char* host_address(const Tensor& tensor);
 

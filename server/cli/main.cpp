@@ -9,70 +9,53 @@
 #include <iostream>
 
 #include "server/cli/operator_commands.h"
-#include "server/supervisor/supervisor.h"
+#include "server/cli/serve_settings.h"
 #include "server/worker/worker.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
 namespace {
 
+// A shell leaves the tilde of --state=~/folder alone.
+std::filesystem::path expand_home(const std::string& path) {
+  const char* const home = std::getenv("HOME");
+  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
+}
+
 struct Flags {
   std::optional<std::string> state;
-  std::string listen = "127.0.0.1:7447";
-  std::optional<std::string> advertise;
-  std::string devices = "auto";
-  std::optional<std::string> memory;
-  unsigned threads = 0;
+  std::optional<std::string> config;
+  ServeSettings settings;
   std::string name;
   bool json = false;
+  bool print_config = false;
   bool stop_at_end_of_input = false;
 
   StateFolder state_folder() const {
     if (!state) return StateFolder(StateFolder::default_path());
     if (state->empty()) throw Error(ErrorKind::kValue, "--state is empty; name a folder");
-    // A shell leaves the tilde of --state=~/folder alone.
-    const char* const home = std::getenv("HOME");
-    return StateFolder(state->starts_with("~/") && home != nullptr ? home + state->substr(1)
-                                                                   : *state);
-  }
-
-  std::optional<std::uint64_t> memory_bytes() const {
-    return memory ? std::optional(parse_bytes(*memory)) : std::nullopt;
-  }
-
-  std::optional<net::Endpoint> advertised() const {
-    if (!advertise) return std::nullopt;
-    net::Endpoint address = endpoint("--advertise", *advertise, 0);
-    if (address.is_wildcard()) {
-      throw Error(ErrorKind::kValue, "--advertise: nobody can dial ", address.host,
-                  "; give the name or address by which clients reach this machine");
-    }
-    return address;
-  }
-
-  static net::Endpoint endpoint(std::string_view flag, const std::string& text,
-                                std::uint16_t port) {
-    try {
-      if (parse_number(strip_pasted(text))) throw Error(ErrorKind::kValue, "the host is missing");
-      return net::Endpoint::parse(text, port);
-    } catch (const Error& error) {
-      throw Error(ErrorKind::kValue, flag, ": ", error.what(), "; write HOST:PORT");
-    }
+    return StateFolder(expand_home(*state));
   }
 };
 
 void run_serve(const Flags& flags) {
-  parse_devices(flags.devices);
+  const StateFolder state = flags.state_folder();
+  if (flags.config && flags.config->empty())
+    throw Error(ErrorKind::kValue, "--config is empty; name a file");
+  const ConfigFile file{flags.config ? expand_home(*flags.config) : state.path() / "config.toml",
+                        flags.config.has_value()};
+  const ServeSettings settings = flags.settings.over(file);
+  ServeOptions options = settings.options();
+  if (flags.print_config) {
+    std::cout << settings.to_toml();
+    return;
+  }
+  options.peers = [own = flags.settings, file] { return own.over(file).allowlist(); };
+  options.stop_at_end_of_input = flags.stop_at_end_of_input;
   spdlog::set_default_logger(spdlog::stderr_color_st("teletensor"));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S %^%l%$: %v");
   std::signal(SIGPIPE, SIG_IGN);  // A log that nobody reads any more must not end the sessions.
-  serve(flags.state_folder(),
-        {.listen = Flags::endpoint("--listen", flags.listen, net::kDefaultPort),
-         .advertise = flags.advertised(),
-         .worker_arguments = {"worker", "--devices", flags.devices, "--threads",
-                              concat(flags.threads)},
-         .memory_limit_bytes = flags.memory_bytes().value_or(0),
-         .stop_at_end_of_input = flags.stop_at_end_of_input});
+  serve(state, options);
 }
 
 int run(int argc, char** argv) {
@@ -89,21 +72,40 @@ int run(int argc, char** argv) {
   CLI::App* const status = app.add_subcommand("status", "Show the users and sessions");
   CLI::App* const worker = app.add_subcommand("worker")->group("");
 
-  serve->add_option("--listen", flags.listen, "Where to listen; port 0 picks a free port")
+  serve->add_option("--listen", flags.settings.listen, "Where to listen; port 0 picks a free port")
       ->option_text("HOST:PORT [127.0.0.1:7447]");
+  serve
+      ->add_option("--peer-address", flags.settings.peer_address,
+                   "Where other servers reach this one")
+      ->option_text("HOST[:PORT]");
+  serve
+      ->add_option("--peers", flags.settings.peers,
+                   "The servers that this one may dial, such as gpu2,10.0.0.0/24")
+      ->option_text("LIST");
+  serve
+      ->add_option("--config", flags.config,
+                   "A TOML file of these settings [config.toml in the server's folder]")
+      ->option_text("FILE");
+  serve->add_flag("--print-config", flags.print_config, "Check and print the settings, and exit");
   serve->add_flag("--stop-at-end-of-input", flags.stop_at_end_of_input)->group("");
   status->add_flag("--json", flags.json, "Print JSON");
   for (CLI::App* const command : {serve, worker}) {
-    command->add_option("--devices", flags.devices, "cpu:N or cuda:0,1 [every GPU, else one CPU]")
+    command
+        ->add_option("--devices", flags.settings.devices,
+                     "cpu:N or cuda:0,1 [every GPU, else one CPU]")
         ->option_text("LIST");
-    command->add_option("--threads", flags.threads, "For each session's ops on the CPU [all cores]")
+    command
+        ->add_option("--threads", flags.settings.threads,
+                     "For each session's ops on the CPU [all cores]")
         ->check(CLI::Range(0, 1024))
         ->option_text("N");
   }
   for (CLI::App* const command : {serve, invite}) {
-    command->add_option("--advertise", flags.advertise, "The address to put in links")
+    command->add_option("--advertise", flags.settings.advertise, "The address to put in links")
         ->option_text("HOST[:PORT]");
-    command->add_option("--memory", flags.memory, "A session's limit on each device, such as 8GiB")
+    command
+        ->add_option("--memory", flags.settings.memory,
+                     "A session's limit on each device, such as 8GiB")
         ->option_text("SIZE");
   }
   for (CLI::App* const command : {invite, revoke})
@@ -117,10 +119,11 @@ int run(int argc, char** argv) {
   if (*serve) {
     run_serve(flags);
   } else if (*worker) {
-    run_worker({parse_devices(flags.devices), flags.threads});
+    run_worker({parse_devices(flags.settings.devices.value_or("auto")),
+                flags.settings.threads.value_or(0)});
   } else if (*invite) {
-    server::invite(flags.state_folder(), parse_user_name(flags.name), flags.memory_bytes(),
-                   flags.advertised());
+    server::invite(flags.state_folder(), parse_user_name(flags.name), flags.settings.memory_bytes(),
+                   flags.settings.advertised());
   } else if (*revoke) {
     server::revoke(flags.state_folder(), parse_user_name(flags.name));
   } else if (*status) {

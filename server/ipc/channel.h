@@ -37,7 +37,8 @@ class Channel {
   Channel(net::EventLoop& loop, Descriptor socket) : socket_(loop, std::move(socket)) {}
 
   // Sends the message that `fill` builds. It never waits: if the other end is gone, or so stuck
-  // that the kernel's queue is full, the message is dropped and the result is false.
+  // that the kernel's queue is full, the message is dropped and the result is false. Any thread may
+  // call it.
   template <class Message, class Fill>
   bool send(Fill fill, int descriptor = -1) {
     capnp::MallocMessageBuilder message;

@@ -4,6 +4,7 @@
 
 #include "schema/teletensor.capnp.h"
 #include "shared/base/error.h"
+#include "shared/collective/wire.h"
 #include "shared/net/client_hello.h"
 #include "shared/net/rpc_connection.h"
 
@@ -24,7 +25,8 @@ struct Gate::Visit {
   kj::Own<net::Socket> socket;
   std::string hello;
   bool asked = false;
-  bool admitted = false;
+  std::chrono::milliseconds stay{};  // How long it may remain, after the time for a handshake.
+  kj::Canceler meeting;
   net::Bell evicted;
   std::optional<net::RpcConnection> rpc;
 };
@@ -35,7 +37,7 @@ class Gate::Server final : public wire::Gate::Server {
 
  protected:
   kj::Promise<void> open(OpenContext context) override {
-    if (std::exchange(visit_.asked, true)) return net::disconnected("one session per connection");
+    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
     auto admission = context.getResults().initAdmission();
     const wire::VersionRange::Reader ours = wire::VERSIONS;
     const wire::VersionRange::Reader theirs = context.getParams().getVersions();
@@ -55,7 +57,44 @@ class Gate::Server final : public wire::Gate::Server {
     }
   }
 
+  kj::Promise<void> meet(MeetContext context) override {
+    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    const auto request = context.getParams();
+    auto answer = [context](const Rendezvous::Result& result) mutable {
+      if (const auto* const roster = std::get_if<collective::Roster>(result.get())) {
+        wire::write(context.getResults().initRoster(), *roster);
+      } else {
+        wire::write(context.getResults().initFailure(), std::get<Error>(*result));
+      }
+    };
+    try {
+      const Records records = gate_.state_.read();
+      const User* const user = records.user_with(net::sha256(net::as_view(request.getToken())));
+      if (user == nullptr) {
+        spdlog::warn("refused {}: unknown or revoked token", visit_.peer);
+        throw Error(ErrorKind::kValue,
+                    "the rendezvous does not accept the token in global_address: it is wrong or "
+                    "was revoked; ask its operator for a new link");
+      }
+      const std::chrono::milliseconds timeout = wire::read_timeout(request.getTimeoutMs());
+      let_stay(timeout);
+      return visit_.meeting
+          .wrap(gate_.rendezvous_.meet(user->name, request.getGroup(),
+                                       wire::read(request.getEntry()),
+                                       wire::read(request.getConfig()), timeout))
+          .then(kj::mv(answer));
+    } catch (const Error& error) {
+      wire::write(context.getResults().initFailure(), error);
+      return kj::READY_NOW;
+    }
+  }
+
  private:
+  void let_stay(std::chrono::milliseconds time) {
+    visit_.stay = time;
+    gate_.strangers_.remove(&visit_);
+  }
+
   kj::Promise<void> admit(const std::string& token_hash, wire::Admission::Builder admission) {
     const Records records = gate_.state_.read();
     const User* const user = records.user_with(token_hash);
@@ -64,8 +103,7 @@ class Gate::Server final : public wire::Gate::Server {
       admission.setUnknownToken();
       return kj::READY_NOW;
     }
-    visit_.admitted = true;
-    gate_.strangers_.remove(&visit_);
+    let_stay(kTicketTime);
     const std::uint64_t limit = user->memory_limit_bytes != 0 ? user->memory_limit_bytes
                                                               : gate_.default_memory_limit_bytes_;
     return gate_.sessions_
@@ -106,9 +144,8 @@ void Gate::accept(Descriptor socket, const net::Endpoint& peer) {
   visit.peer = concat(peer);
   visit.socket = kj::heap<net::Socket>(loop_, std::move(socket));
   strangers_.push_back(&visit);
-  auto deadline = loop_.after(kHandshakeTime).then([this, &visit] {
-    return loop_.after(visit.admitted ? kTicketTime : 0s);
-  });
+  auto deadline =
+      loop_.after(kHandshakeTime).then([this, &visit] { return loop_.after(visit.stay); });
   tasks_.add(read_hello(visit)
                  .exclusiveJoin(kj::mv(deadline))
                  .exclusiveJoin(visit.evicted.next())
@@ -128,10 +165,8 @@ kj::Promise<void> Gate::read_hello(Visit& visit) {
 }
 
 kj::Promise<void> Gate::route(Visit& visit) {
-  if (WorkerProcess* const worker = sessions_.find(net::server_name_in(visit.hello))) {
-    worker->hand_over(*visit.socket, visit.hello);
+  if (sessions_.hand_over(net::server_name_in(visit.hello), visit.socket->number(), visit.hello))
     return kj::READY_NOW;
-  }
   auto stream = kj::heap<net::TlsStream>(kj::mv(visit.socket), tls_);
   stream->limit_input(kMaxVisitBytes);
   auto handshake = stream->accept(std::move(visit.hello));

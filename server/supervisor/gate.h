@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "server/cluster/rendezvous.h"
 #include "server/supervisor/sessions.h"
 #include "shared/net/tls_stream.h"
 
@@ -28,6 +29,7 @@ class Gate {
   Sessions& sessions_;
   std::uint64_t default_memory_limit_bytes_;
   net::TlsContext tls_;
+  Rendezvous rendezvous_{loop_};
   // The visits that have not shown a good token, oldest first.
   std::list<Visit*> strangers_;
   net::Tasks tasks_;

@@ -15,10 +15,15 @@ std::string server_name_of(const SessionRecord& record) {
   return record.id + ".teletensor.invalid";
 }
 
+std::string peer_name_of(const SessionRecord& record) {
+  return record.id + ".peers.teletensor.invalid";
+}
+
 }  // namespace
 
-Sessions::Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments)
-    : loop_(loop), worker_arguments_(std::move(worker_arguments)) {}
+Sessions::Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments,
+                   Dialler& dialler)
+    : loop_(loop), worker_arguments_(std::move(worker_arguments)), dialler_(dialler) {}
 
 SessionRecord& Sessions::spare() {
   if (!records_.empty() && records_.back().id.empty()) return records_.back();
@@ -67,7 +72,8 @@ kj::Promise<Ticket> Sessions::open(SessionRecord request, std::uint64_t memory_l
 
   // The worker reads this once it has loaded, and from then on gives up by itself if nobody comes.
   Ticket ticket{server_name_of(record), net::random_bytes(32), {}};
-  record.worker->start(ticket.secret, memory_limit_bytes);
+  record.worker->start({ticket.secret, memory_limit_bytes, concat(dialler_.own_address()),
+                        peer_name_of(record), std::bind_front(&Sessions::dial, this)});
   // Loading the next spare takes a core for a while, so the new session's handshake goes first.
   tasks_.add(loop_.after(100ms).then([this] {
     if (!closing_) spare();
@@ -78,11 +84,25 @@ kj::Promise<Ticket> Sessions::open(SessionRecord request, std::uint64_t memory_l
   });
 }
 
-WorkerProcess* Sessions::find(std::string_view server_name) {
+bool Sessions::hand_over(std::string_view server_name, int socket, std::string_view already_read) {
   for (const SessionRecord& record : records_) {
-    if (!record.id.empty() && server_name_of(record) == server_name) return record.worker.get();
+    const bool from_peer = peer_name_of(record) == server_name;
+    if (record.id.empty() || (!from_peer && server_name_of(record) != server_name)) continue;
+    record.worker->hand_over(socket, already_read, from_peer);
+    return true;
   }
-  return nullptr;
+  return false;
+}
+
+// Two workers of this server need no network, and no leave from its operator.
+kj::Promise<Descriptor> Sessions::dial(const std::string& address, const std::string& server_name) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    return net::disconnected("can't be reached: " + describe_errno(errno));
+  Descriptor ours(ends[0]);
+  const Descriptor theirs(ends[1]);
+  if (hand_over(server_name, theirs.get(), "")) return ours;
+  return dialler_.dial(address);
 }
 
 void Sessions::end_revoked(const Records& records) {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <list>
 
+#include "server/cluster/dialler.h"
 #include "server/supervisor/state_folder.h"
 #include "server/supervisor/worker_process.h"
 
@@ -28,7 +29,7 @@ struct Ticket {
 
 class Sessions {
  public:
-  Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments);
+  Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments, Dialler& dialler);
 
   // Waits for the first worker, and returns the names of its devices.
   std::vector<std::string> warm_up();
@@ -37,8 +38,8 @@ class Sessions {
   // session can start.
   kj::Promise<Ticket> open(SessionRecord request, std::uint64_t memory_limit_bytes);
 
-  // The worker that a TLS server name leads to, or null.
-  WorkerProcess* find(std::string_view server_name);
+  // Passes a connection to the worker that its TLS server name leads to, if there is one.
+  bool hand_over(std::string_view server_name, int socket, std::string_view already_read);
 
   void end_revoked(const Records& records);
   // Resolves when every worker is gone.
@@ -48,9 +49,11 @@ class Sessions {
 
  private:
   SessionRecord& spare();
+  kj::Promise<Descriptor> dial(const std::string& address, const std::string& server_name);
 
   net::EventLoop& loop_;
   std::vector<std::string> worker_arguments_;
+  Dialler& dialler_;
   std::list<SessionRecord> records_;
   bool closing_ = false;
   net::Bell emptied_;

@@ -3,6 +3,8 @@
 #include <spdlog/fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
+#include <sys/resource.h>
+
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -73,8 +75,10 @@ kj::Promise<void> answer_operator(kj::Own<Channel> channel, const StateFolder& s
   });
 }
 
-net::Endpoint address_for_links(const ServeOptions& options, const net::Endpoint& bound) {
-  net::Endpoint address = options.advertise.value_or(
+// What the operator has given, or else the address that is listened on.
+net::Endpoint public_address(const std::optional<net::Endpoint>& given, const ServeOptions& options,
+                             const net::Endpoint& bound) {
+  net::Endpoint address = given.value_or(
       net::Endpoint{bound.is_wildcard() ? reachable_host() : options.listen.host, 0});
   if (address.port == 0) address.port = bound.port;
   return address;
@@ -95,21 +99,33 @@ void publish(const StateFolder& state, const net::Endpoint& address) {
   std::cout << net::Link{token, address, state.key().pin()}.reveal() << '\n' << std::flush;
 }
 
+// A worker has two for each other worker of each group, and inherits this limit.
+void allow_many_sockets() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 }  // namespace
 
 void serve(const StateFolder& state, const ServeOptions& options) {
+  allow_many_sockets();
   const Descriptor claim = state.claim();
   state.read();  // A damaged file stops the server here, rather than each client later.
   net::EventLoop loop;
   StopRequests stop(loop, options.stop_at_end_of_input);
   Listening port = listen_on(loop, options.listen);
-  const net::Endpoint address = address_for_links(options, port.endpoint);
-  Sessions sessions(loop, options.worker_arguments);
+  const net::Endpoint address = public_address(options.advertise, options, port.endpoint);
+  Dialler dialler(loop, public_address(options.peer_address, options, port.endpoint),
+                  options.peers);
+  Sessions sessions(loop, options.worker_arguments, dialler);
   Gate gate(loop, state, sessions, options.memory_limit_bytes);
   const std::vector<std::string> devices = sessions.warm_up();
   const json constants = {{"version", TELETENSOR_VERSION},
                           {"pid", getpid()},
                           {"listen", concat(port.endpoint)},
+                          {"peer_address", concat(dialler.own_address())},
                           {"devices", devices}};
 
   net::Tasks tasks;

@@ -4,13 +4,17 @@
 
 #include <optional>
 
+#include "server/cluster/allowlist.h"
 #include "server/supervisor/state_folder.h"
 
 namespace teletensor::server {
 
 struct ServeOptions {
   net::Endpoint listen;
-  std::optional<net::Endpoint> advertise;  // Port 0 stands for the port that is listened on.
+  std::optional<net::Endpoint> advertise;     // Port 0 stands for the port that is listened on.
+  std::optional<net::Endpoint> peer_address;  // Likewise.
+  // Is asked before each dial, so that the operator can change it without a restart.
+  std::function<Allowlist()> peers;
   std::vector<std::string> worker_arguments;
   std::uint64_t memory_limit_bytes = 0;
   bool stop_at_end_of_input = false;

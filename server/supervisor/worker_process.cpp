@@ -17,6 +17,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kStartTime = 120s;
 constexpr auto kExitTime = 1s;
+constexpr std::size_t kMaxDials = 64;
 
 uv_stdio_container_t inherit(int descriptor) {
   return {.flags = UV_INHERIT_FD, .data = {.fd = descriptor}};
@@ -97,6 +98,9 @@ kj::Promise<void> WorkerProcess::listen() {
       reason_ = message.getFailed();
     } else if (message.isEnding()) {
       reason_ = message.getEnding();
+    } else if (message.isDial() && session_.dial) {
+      const auto request = message.getDial();
+      dial(request.getNumber(), request.getAddress(), request.getServerName());
     }
     return listen();
   });
@@ -112,18 +116,44 @@ kj::Promise<std::string> WorkerProcess::exited() {
   return gone_.addBranch().then([this] { return describe_exit(); });
 }
 
-void WorkerProcess::start(std::string_view secret, std::uint64_t memory_limit_bytes) {
+void WorkerProcess::start(SessionStart session) {
+  session_ = std::move(session);
   channel_->send<wire::ToWorker>([&](wire::ToWorker::Builder message) {
     auto start = message.initStart();
-    start.setSecret(net::as_data(secret));
-    start.setMemoryLimitBytes(memory_limit_bytes);
+    start.setSecret(net::as_data(session_.secret));
+    start.setMemoryLimitBytes(session_.memory_limit_bytes);
+    start.setPeerAddress(session_.peer_address);
+    start.setPeerName(session_.peer_name);
   });
 }
 
-void WorkerProcess::hand_over(const net::Socket& socket, std::string_view already_read) {
-  channel_->send<wire::ToWorker>(
-      [&](wire::ToWorker::Builder message) { message.setConnection(net::as_data(already_read)); },
-      socket.number());
+void WorkerProcess::hand_over(int socket, std::string_view already_read, bool from_peer) {
+  const auto fill = [&](wire::ToWorker::Builder message) {
+    if (from_peer) {
+      message.setPeerConnection(net::as_data(already_read));
+    } else {
+      message.setConnection(net::as_data(already_read));
+    }
+  };
+  channel_->send<wire::ToWorker>(fill, socket);
+}
+
+void WorkerProcess::dial(std::uint64_t number, const std::string& address,
+                         const std::string& server_name) {
+  const auto answer = [this, number](const Descriptor& socket, kj::StringPtr refusal) {
+    const auto fill = [&](wire::ToWorker::Builder message) {
+      auto dialled = message.initDialled();
+      dialled.setNumber(number);
+      dialled.setRefusal(refusal);
+    };
+    channel_->send<wire::ToWorker>(fill, socket.get());
+  };
+  if (dials_ == kMaxDials) return answer({}, "");
+  ++dials_;
+  tasks_.add(kj::evalNow([&] { return session_.dial(address, server_name); })
+                 .then([answer](Descriptor socket) { answer(socket, ""); },
+                       [answer](kj::Exception&& error) { answer({}, error.getDescription()); })
+                 .attach(kj::defer([this] { --dials_; })));
 }
 
 void WorkerProcess::end(const std::string& reason) {

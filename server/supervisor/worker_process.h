@@ -1,12 +1,23 @@
 // The supervisor's handle on one worker process.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "server/ipc/channel.h"
 
 namespace teletensor::server {
+
+struct SessionStart {
+  std::string secret;
+  std::uint64_t memory_limit_bytes = 0;
+  std::string peer_address;
+  std::string peer_name;
+  // Connects to another worker, or fails with the reason why not.
+  std::function<kj::Promise<Descriptor>(const std::string& address, const std::string& server_name)>
+      dial;
+};
 
 class WorkerProcess {
  public:
@@ -19,8 +30,8 @@ class WorkerProcess {
   // Resolves when the process is gone, with why, for the log.
   kj::Promise<std::string> exited();
 
-  void start(std::string_view secret, std::uint64_t memory_limit_bytes);
-  void hand_over(const net::Socket& socket, std::string_view already_read);
+  void start(SessionStart session);
+  void hand_over(int socket, std::string_view already_read, bool from_peer);
   // Has the worker tell its client why and exit, and kills it if it hasn't within a second.
   void end(const std::string& reason);
   void kill();
@@ -33,6 +44,7 @@ class WorkerProcess {
 
  private:
   kj::Promise<void> listen();
+  void dial(std::uint64_t number, const std::string& address, const std::string& server_name);
   std::string describe_exit() const;
 
   net::EventLoop& loop_;
@@ -48,6 +60,8 @@ class WorkerProcess {
   std::uint64_t ops_ = 0;
   std::uint64_t memory_bytes_ = 0;
   std::string reason_;
+  SessionStart session_;
+  std::size_t dials_ = 0;
 
   kj::Own<kj::PromiseFulfiller<void>> became_ready_;
   kj::ForkedPromise<void> ready_ = nullptr;

@@ -14,6 +14,7 @@ class Failures {
  public:
   // The calls that follow are on behalf of that lane.
   void enter_lane(std::uint64_t lane);
+  std::uint64_t lane() const { return lane_; }
 
   // Starts an incident, unless one is under way.
   Cause fail(const Error& error);
@@ -33,6 +34,13 @@ class Failures {
   }
 
   void skip_update(Storage& storage, const Cause& cause);
+
+  // For a storage that an op has updated, or all of which it has overwritten.
+  static void note_write(Storage& storage) {
+    storage.written = true;
+    storage.poison = nullptr;
+    storage.held_in_incident = 0;
+  }
 
   // Ends the incident, if there is one, and returns what to tell the client.
   std::optional<Error> report();

@@ -12,12 +12,6 @@ StorageId decode_id(ByteReader& code) {
   return StorageId(code.get_below(kMaxStorages, "storage id"));
 }
 
-void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t length) {
-  if (offset <= storage.size_bytes && length <= storage.size_bytes - offset) return;
-  throw Error(ErrorKind::kValue, length, " bytes at offset ", offset, " lie outside a storage of ",
-              storage.size_bytes, " bytes");
-}
-
 std::uint64_t output_bytes(const Signature& signature) {
   std::uint64_t total = 0;
   for (const auto& output : signature.outputs) {
@@ -28,10 +22,12 @@ std::uint64_t output_bytes(const Signature& signature) {
 
 }  // namespace
 
-Interpreter::Interpreter(Backend& backend, std::uint64_t memory_limit_bytes)
+Interpreter::Interpreter(Backend& backend, std::uint64_t memory_limit_bytes, Cluster& cluster,
+                         Collectives::Settle settle)
     : backend_(backend),
       device_count_(backend.devices().size()),
-      storages_(device_count_, memory_limit_bytes) {}
+      storages_(backend, memory_limit_bytes),
+      collectives_(cluster, backend, storages_, failures_, std::move(settle)) {}
 
 template <class Action>
 Cause Interpreter::attempt(const Action& action) {
@@ -46,6 +42,7 @@ Cause Interpreter::attempt(const Action& action) {
 }
 
 void Interpreter::execute(std::string_view code, std::string_view data) {
+  collectives_.retire_ended();
   ByteReader instructions(code);
   ByteReader payload(data);
   while (!instructions.done()) step(instructions.get_uint(), instructions, payload);
@@ -64,7 +61,7 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       return;
     }
     case Opcode::kFree:
-      attempt([&] { storages_.free(decode_id(code)); });
+      attempt([&] { collectives_.free(storages_.at(decode_id(code))); });
       return;
     case Opcode::kWrite: {
       const StorageId id = decode_id(code);
@@ -73,11 +70,11 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       return;
     }
     case Opcode::kRevive:
-      attempt([&] { revive(storages_.at(decode_id(code))); });
+      attempt([&] { revive(exclusive(decode_id(code))); });
       return;
     case Opcode::kAbandon:
       attempt([&] {
-        Storage& storage = storages_.at(decode_id(code));
+        Storage& storage = exclusive(decode_id(code));
         if (storage.size_bytes == 0) return;
         storage.poison = std::make_shared<Error>(ErrorKind::kRuntime,
                                                  "its upload was interrupted; copy it again");
@@ -93,6 +90,11 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
     case Opcode::kLane:
       failures_.enter_lane(code.get_uint());
       return;
+    case Opcode::kStart: {
+      const std::uint64_t report = code.get_uint();
+      collectives_.start(report, code.get_bytes());
+      return;
+    }
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
   }
@@ -104,20 +106,20 @@ Storage& Interpreter::create(StorageId id, DeviceId device, std::uint64_t size_b
   return storage;
 }
 
-void Interpreter::provide_memory(Storage& storage) {
-  if (storage.buffer || storage.size_bytes == 0) return;
-  storages_.require_room(storage.device, storage.size_bytes);
-  storages_.give_memory(storage, backend_.allocate(storage.device, storage.size_bytes));
+Storage& Interpreter::exclusive(StorageId id) {
+  Storage& storage = storages_.at(id);
+  collectives_.wait_for(storage, 0, kMaxSizeBytes, /*writes=*/true);
+  return storage;
 }
 
 void Interpreter::allocate(StorageId id, DeviceId device, std::uint64_t size_bytes) {
   Storage& storage = create(id, device, size_bytes);
-  storage.poison = attempt([&] { provide_memory(storage); });
+  storage.poison = attempt([&] { storages_.provide_memory(storage); });
 }
 
 void Interpreter::revive(Storage& storage) {
   if (failures_.blocks_writing(storage)) return;
-  provide_memory(storage);
+  storages_.provide_memory(storage);
   storage.poison = nullptr;
   storage.held_in_incident = 0;
 }
@@ -125,6 +127,7 @@ void Interpreter::revive(Storage& storage) {
 void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_view bytes) {
   attempt([&] {
     Storage& storage = storages_.at(id);
+    collectives_.wait_for(storage, offset_bytes, bytes.size(), /*writes=*/true);
     check_range(storage, offset_bytes, bytes.size());
     Cause cause = failures_.blocks_reading(storage);
     if (!cause) cause = failures_.blocks_writing(storage);
@@ -185,7 +188,13 @@ void Interpreter::decode_operands(const Definition& definition, ByteReader& code
 }
 
 Cause Interpreter::bind_tensors() {
-  for (TensorOperand& tensor : tensors_) tensor.storage = &storages_.at(tensor.id);
+  for (auto& [id, argument, view, storage] : tensors_) {
+    storage = &storages_.at(id);
+    if (storage->loans.empty()) continue;
+    const Layout& layout = argument->layout();
+    collectives_.wait_for(*storage, view->offset * info(layout.dtype()).size_bytes,
+                          layout.extent_bytes(), argument->flags.access != Access::kRead);
+  }
   for (const auto& [id, argument, view, storage] : tensors_) {
     const Layout& layout = argument->layout();
     if (!layout.fits(view->offset, storage->size_bytes)) {
@@ -201,7 +210,7 @@ Cause Interpreter::bind_tensors() {
     if (cause) return cause;
   }
   for (const auto& [id, argument, view, storage] : tensors_) {
-    provide_memory(*storage);  // Only one that is being cured can lack it.
+    storages_.provide_memory(*storage);  // Only one that is being cured can lack it.
     const bool empty = argument->layout().extent_bytes() == 0;
     *view = empty ? View{} : View{storage->buffer.get(), view->offset};
   }
@@ -221,10 +230,7 @@ Cause Interpreter::invoke(Definition& definition) {
     throw Error(error.kind(), error.what(), "\nin ", signature.describe());
   }
   for (const TensorOperand& tensor : tensors_) {
-    if (tensor.argument->flags.access == Access::kRead) continue;
-    tensor.storage->written = true;
-    tensor.storage->poison = nullptr;
-    tensor.storage->held_in_incident = 0;
+    if (tensor.argument->flags.access != Access::kRead) Failures::note_write(*tensor.storage);
   }
   return nullptr;
 }
@@ -262,13 +268,16 @@ void Interpreter::throw_pending_failure() {
 }
 
 void Interpreter::synchronize() {
+  collectives_.wait_for_lane();
   throw_pending_failure();
   backend_.synchronize();
 }
 
 void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
   throw_pending_failure();
-  const Storage& storage = storages_.at(id);
+  Storage& storage = storages_.at(id);
+  collectives_.wait_for(storage, offset_bytes, into.size(), /*writes=*/false);
+  throw_pending_failure();
   if (storage.poison) throw poisoned_by(storage.poison);
   check_range(storage, offset_bytes, into.size());
   if (!into.empty()) backend_.read(*storage.buffer, offset_bytes, into);
@@ -286,7 +295,10 @@ std::vector<Result> Interpreter::ask(std::string_view instruction) {
   for (Storage*& storage : outputs_) storage = &create(decode_id(code), device, 0);
 
   throw_pending_failure();
-  if (const Cause cause = invoke(asked)) throw poisoned_by(cause);
+  if (const Cause cause = invoke(asked)) {
+    throw_pending_failure();  // Of a collective that it has waited for.
+    throw poisoned_by(cause);
+  }
   std::vector<std::unique_ptr<Buffer>> buffers = std::move(call_.outputs);
   if (buffers.size() > outputs_.size()) {
     throw Error(ErrorKind::kUnsupported, asked.signature.describe(), " returned ", buffers.size(),

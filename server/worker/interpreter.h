@@ -7,14 +7,15 @@
 #include <atomic>
 #include <deque>
 
-#include "server/worker/failures.h"
+#include "server/worker/collectives.h"
 #include "shared/ops/bytes.h"
 
 namespace teletensor::server {
 
 class Interpreter {
  public:
-  Interpreter(Backend& backend, std::uint64_t memory_limit_bytes);
+  Interpreter(Backend& backend, std::uint64_t memory_limit_bytes, Cluster& cluster,
+              Collectives::Settle settle);
 
   void execute(std::string_view code, std::string_view data);
 
@@ -54,7 +55,8 @@ class Interpreter {
   Cause bind_tensors();
   void skip_updates(const Cause& cause);
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
-  void provide_memory(Storage& storage);
+  // Once no collective is using any of it.
+  Storage& exclusive(StorageId id);
   void throw_pending_failure();
 
   // Runs the action. A failure starts an incident, and is returned.
@@ -65,6 +67,7 @@ class Interpreter {
   std::size_t device_count_;
   StorageTable storages_;
   Failures failures_;
+  Collectives collectives_;
   std::deque<Definition> definitions_;
   std::size_t definition_bytes_ = 0;
   std::atomic<std::uint64_t> ops_ = 0;

@@ -1,5 +1,7 @@
 #include "server/worker/session.h"
 
+#include "shared/collective/wire.h"
+
 namespace teletensor::server {
 namespace {
 
@@ -8,7 +10,6 @@ constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CO
 // Replies are made only this far ahead of the socket. That bounds what a client which never reads
 // can cost, and a download's chunks are still in the processor's cache when they are encrypted.
 constexpr std::size_t kMaxUnsentBytes = 2 * wire::CHUNK_BYTES;
-constexpr std::size_t kMaxMessageChars = 8192;
 
 void write_result(wire::Result::Builder out, const Result& result) {
   if (const auto* const layout = std::get_if<Layout>(&result)) {
@@ -158,10 +159,9 @@ void Session::finish(Job& job) {
   queued_bytes_ -= job.cost_bytes;
   auto receipt = job.context.getResults().getReceipt();
   if (job.failure) {
-    const std::string message = std::string(job.failure->what()).substr(0, kMaxMessageChars);
-    if (job.failure->kind() == ErrorKind::kProtocol) refuse(message);
-    receipt.initFailure().setKind(wire::Failure::Kind(job.failure->kind()));
-    receipt.getFailure().setMessage(message);
+    wire::write(receipt.initFailure(), *job.failure);
+    if (job.failure->kind() == ErrorKind::kProtocol)
+      refuse(receipt.getFailure().getMessage().asReader());
   }
   if (!job.results.empty()) {
     auto results = receipt.initResults(job.results.size());

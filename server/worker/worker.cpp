@@ -10,6 +10,8 @@
 #include "server/ipc/channel.h"
 #include "server/worker/backends.h"
 #include "server/worker/session.h"
+#include "shared/collective/wire.h"
+#include "shared/net/mailbox.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
@@ -23,6 +25,7 @@ constexpr auto kHeartbeatInterval = 1s;
 constexpr auto kLingerTime = 15min;
 constexpr auto kFarewellTime = 500ms;
 constexpr std::size_t kMaxStrangers = 8;
+constexpr std::size_t kMaxUnansweredReports = 65536;
 constexpr std::uint64_t kMaxStrangerBytes = std::uint64_t{64} << 10;
 constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
 
@@ -51,6 +54,12 @@ class Worker {
         start(message.getStart());
       } else if (message.isConnection()) {
         accept(packet.take_descriptor(), std::string(net::as_view(message.getConnection())));
+      } else if (message.isPeerConnection()) {
+        cluster_.accept(packet.take_descriptor(),
+                        std::string(net::as_view(message.getPeerConnection())));
+      } else if (message.isDialled()) {
+        cluster_.dialled(message.getDialled().getNumber(), packet.take_descriptor(),
+                         message.getDialled().getRefusal());
       } else {
         end(message.getEnd());
       }
@@ -78,13 +87,17 @@ class Worker {
       try {
         Backend& backend =
             worker_.backends_.choose(request.getBackend() != wire::Entrance::Backend::LIBTORCH);
-        worker_.interpreter_ = std::make_unique<Interpreter>(backend, worker_.memory_limit_bytes_);
+        worker_.interpreter_ =
+            std::make_unique<Interpreter>(backend, worker_.memory_limit_bytes_, worker_.cluster_,
+                                          std::bind_front(&Worker::settle, &worker_));
       } catch (const Error& error) {
         context.getResults().setRefusal(error.what());
         return kj::READY_NOW;
       }
       const std::vector<DeviceName>& devices = worker_.backends_.devices();
       write_devices(context.getResults().initDevices(devices.size()), devices);
+      context.getResults().setPeerAddress(worker_.peer_address_);
+      context.getResults().setPeerName(worker_.peer_name_);
       context.getResults().setSession(worker_.attach(*visitor_.rpc, request.getListener()));
       return kj::READY_NOW;
     }
@@ -97,6 +110,8 @@ class Worker {
   void start(wire::ToWorker::Start::Reader session) {
     secret_ = net::as_view(session.getSecret());
     memory_limit_bytes_ = session.getMemoryLimitBytes();
+    peer_address_ = session.getPeerAddress();
+    peer_name_ = session.getPeerName();
     tasks_.add(loop_.after(kAttachTime).then([this] {
       if (client_ == nullptr) end("the client did not attach in time");
     }));
@@ -156,6 +171,27 @@ class Worker {
     });
   }
 
+  // These two are called on other threads.
+  void dial(std::uint64_t number, const collective::Entry& peer) {
+    supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+      auto dial = message.initDial();
+      dial.setNumber(number);
+      dial.setAddress(peer.address);
+      dial.setServerName(peer.server_name);
+    });
+  }
+
+  void settle(std::uint64_t report, const collective::Completion& completion) {
+    mailbox_.post([this, report, completion] {
+      if (++unanswered_reports_ > kMaxUnansweredReports) end("the client ignores its reports");
+      auto request = listener_.settledRequest();
+      request.setReport(report);
+      wire::write(request.initOutcome(), completion);
+      tasks_.add(
+          request.send().ignoreResult().attach(kj::defer([this] { --unanswered_reports_; })));
+    });
+  }
+
   // Says why to whoever can still hear, and exits without waiting for the op in progress.
   void end(const std::string& reason) {
     if (std::exchange(ending_, true)) return;
@@ -175,6 +211,11 @@ class Worker {
   net::TlsContext tls_{key_};
   std::string secret_;
   std::uint64_t memory_limit_bytes_ = 0;
+  std::string peer_address_;
+  std::string peer_name_;
+  net::Mailbox mailbox_{loop_};
+  Cluster cluster_{key_, std::bind_front(&Worker::dial, this)};
+  std::size_t unanswered_reports_ = 0;
   std::unique_ptr<Interpreter> interpreter_;
   Executor executor_;
   std::size_t strangers_ = 0;

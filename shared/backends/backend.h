@@ -59,6 +59,32 @@ class Kernel {
   virtual void run(Call& call) = 0;
 };
 
+// Bytes of a buffer, which is null if there are none.
+struct Region {
+  Buffer* buffer = nullptr;
+  std::uint64_t offset_bytes = 0;
+  std::uint64_t size_bytes = 0;
+};
+
+namespace collective {
+enum class Reduction : std::uint8_t;
+}
+
+// One device's end of a backend's own collectives among the devices of one host, such as an NCCL
+// communicator. Each end gets the same calls in the same order, one at a time, and only once all
+// have agreed on them. The calls return at once. Destroying it abandons the call in progress.
+class NodeCollective {
+ public:
+  virtual ~NodeCollective() = default;
+
+  // `to` is set only at the root, where it may be `from`. The reduction is never a mean.
+  virtual void reduce(Region from, Region to, DType dtype, collective::Reduction reduction,
+                      std::size_t root) = 0;
+  virtual void broadcast(Region data, std::size_t root) = 0;
+  // Whether the last call is complete. Throws if it has failed.
+  virtual bool finished() = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -83,6 +109,15 @@ class Backend {
   // A buffer on someone else's host memory, or null if the backend can't compute there.
   virtual std::unique_ptr<Buffer> borrow(void* /*data*/, std::uint64_t /*size_bytes*/,
                                          const std::shared_ptr<void>& /*owner*/) {
+    return nullptr;
+  }
+
+  // End `index` of the `count` that share the key, which may be in other processes. With none, a
+  // node's peers exchange chunks through `read` and `write`, as different nodes do.
+  virtual std::unique_ptr<NodeCollective> node_collective(DeviceId /*device*/,
+                                                          std::string_view /*key*/,
+                                                          std::size_t /*index*/,
+                                                          std::size_t /*count*/) {
     return nullptr;
   }
 };

@@ -142,6 +142,10 @@ kj::Promise<void> TlsStream::handshake() {
   });
 }
 
+void TlsStream::request_peer_key() {
+  SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, [](int, X509_STORE_CTX*) { return 1; });
+}
+
 std::string TlsStream::peer_pin() const {
   const X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
   return certificate != nullptr ? pin_of(X509_get0_pubkey(certificate)) : "";
@@ -210,17 +214,33 @@ void TlsStream::encrypt_some() {
       piece_ = {later_pieces_.front().asChars().begin(), later_pieces_.front().size()};
       later_pieces_ = later_pieces_.slice(1, later_pieces_.size());
     }
-    const std::string_view part = piece_.substr(0, kRecordBytes - record_.size());
-    piece_.remove_prefix(part.size());
-    if (part.size() == kRecordBytes) {
-      encrypt(part);
-    } else if (record_.append(part).size() == kRecordBytes) {
-      encrypt(record_);
-      record_.clear();
-    }
+    encrypt_next(piece_);
   }
   if (!record_.empty()) encrypt(record_);
   record_.clear();
+}
+
+// Takes as much from the front as fills a record.
+void TlsStream::encrypt_next(std::string_view& plaintext) {
+  const std::string_view part = plaintext.substr(0, kRecordBytes - record_.size());
+  plaintext.remove_prefix(part.size());
+  if (part.size() == kRecordBytes) {
+    encrypt(part);
+  } else if (record_.append(part).size() == kRecordBytes) {
+    encrypt(record_);
+    record_.clear();
+  }
+}
+
+void TlsStream::queue(std::string_view plaintext) {
+  while (!plaintext.empty()) encrypt_next(plaintext);
+}
+
+kj::Promise<void> TlsStream::flush() {
+  return kj::evalNow([this] {
+    encrypt_some();
+    return write_rest();
+  });
 }
 
 void TlsStream::encrypt(std::string_view plaintext) {

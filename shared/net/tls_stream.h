@@ -22,7 +22,7 @@ class TlsContext {
  public:
   // For clients. It accepts any key: the caller must compare TlsStream::peer_pin before it sends.
   TlsContext();
-  // For servers, which present the key in a certificate that it signs itself.
+  // For an end that presents the key, in a certificate that it signs itself.
   explicit TlsContext(const PrivateKey& key);
 
   SSL_CTX* get() const { return context_.get(); }
@@ -46,10 +46,19 @@ class TlsStream final : public kj::AsyncIoStream {
   kj::Promise<void> connect(const std::string& server_name);
   kj::Promise<void> accept(std::string already_read);
 
+  // Call before `accept`. The caller must then compare `peer_pin`, which is empty if none came.
+  void request_peer_key();
+
   std::string peer_pin() const;
   const Traffic& traffic() const { return *traffic_; }
 
   kj::Promise<void> write_started() { return write_started_.next(); }
+
+  // In place of `write`: encrypts the bytes now, so that the caller can reuse them. `flush` sends
+  // all that is queued before it resolves, and only one may be under way.
+  void queue(std::string_view plaintext);
+  kj::Promise<void> flush();
+  std::size_t queued_bytes() const { return ciphertext_.size() + record_.size(); }
 
   // Breaks the connection once the peer has sent this much in all.
   void limit_input(std::uint64_t total_bytes) { input_limit_bytes_ = total_bytes; }
@@ -69,6 +78,7 @@ class TlsStream final : public kj::AsyncIoStream {
   kj::Promise<size_t> read_rest(char* buffer, size_t done, size_t min_bytes, size_t max_bytes);
   kj::Promise<void> write_rest();
   void encrypt_some();
+  void encrypt_next(std::string_view& plaintext);
   void encrypt(std::string_view plaintext);
   kj::Exception failure() const;
 

@@ -21,6 +21,7 @@ enum class Opcode : std::uint8_t {
   kDefine,
   kForget,
   kLane,
+  kStart,
   kFirstSignature = 16,
 };
 

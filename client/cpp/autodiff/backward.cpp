@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/cpp/autodiff/record.h"
+#include "client/cpp/distributed/marks.h"
 #include "teletensor/ops.h"
 
 namespace teletensor {
@@ -76,6 +77,137 @@ const std::shared_ptr<Node>& leaf_of(const Tensor& tensor) {
               " is not a leaf, so it has no gradient; use the tensor that require_grad returned");
 }
 
+// One backward pass. It runs the newest node whose gradient is complete, so a leaf's is known as
+// early as it can be. It may have to stop at a node that needs another replica's pass.
+class Pass {
+ public:
+  Pass(const Tensor& result, const autodiff::BackwardOptions& options)
+      : keep_graph_(options.keep_graph) {
+    const std::shared_ptr<Node>& root = state_of(result).node;
+    const Tensor seed = seed_for(result, options.seed);
+    if (options.seed.defined()) ++owners_[state_of(options.seed).storage.get()];
+    distributed_.announce(result.device(), count_uses(root));
+    step([&] { give(root, seed); });
+  }
+
+  bool is_over() const { return due_.empty(); }
+  bool is_local() const { return distributed_.empty(); }
+
+  // Says whether it got any further.
+  bool advance() {
+    bool advanced = false;
+    for (auto next = due_.begin(); next != due_.end();) {
+      const std::shared_ptr<Prerequisite>& prerequisite = next->second->prerequisite;
+      if (prerequisite && !prerequisite->is_met()) {
+        ++next;
+        continue;
+      }
+      step([&] { run(due_.extract(next).mapped()); });
+      advanced = true;
+      next = due_.begin();
+    }
+    return advanced;
+  }
+
+  // For when it can't advance. Waits for other threads' replicas, or says that that won't help.
+  bool wait() {
+    Prerequisite& prerequisite = *due_.begin()->second->prerequisite;
+    if (prerequisite.is_up_to_this_thread()) return false;
+    step([&] { prerequisite.wait(); });
+    return true;
+  }
+
+  void check() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  Inside::ByLeaf& gradients() {
+    check();
+    if (!is_over()) {
+      throw Error(ErrorKind::kValue,
+                  "backward: this pass goes through an all_reduce, and waits for the other "
+                  "replicas; call backward for each of them before using any gradients");
+    }
+    distributed_.collect(found_);
+    return found_;
+  }
+
+ private:
+  struct Partial {
+    std::size_t missing = 0;
+    Tensor gradient;
+  };
+
+  // A failure ends the pass, and is kept for its own caller.
+  template <class Action>
+  void step(const Action& action) {
+    try {
+      action();
+    } catch (...) {
+      failure_ = std::current_exception();
+      due_.clear();
+      distributed_.give_up();
+    }
+  }
+
+  // Returns the leaves.
+  std::vector<std::shared_ptr<Node>> count_uses(const std::shared_ptr<Node>& root) {
+    std::vector<std::shared_ptr<Node>> leaves;
+    for (std::vector<const std::shared_ptr<Node>*> uses = {&root}; !uses.empty();) {
+      const std::shared_ptr<Node>& node = *uses.back();
+      uses.pop_back();
+      if (partials_[node.get()].missing++ > 0) continue;
+      if (node->is_leaf()) leaves.push_back(node);
+      for (const std::shared_ptr<Node>& source : node->sources) {
+        if (source) uses.push_back(&source);
+      }
+    }
+    return leaves;
+  }
+
+  void give(const std::shared_ptr<Node>& node, const Tensor& gradient) {
+    Partial& partial = partials_.at(node.get());
+    accumulate(partial.gradient, gradient);
+    if (--partial.missing > 0) return;
+    if (!node->is_leaf()) {
+      due_.emplace(node->sequence, node);
+      return;
+    }
+    const Tensor whole = std::exchange(partial.gradient, {});
+    if (!distributed_.submit(node, whole)) found_[node] = unshared(whole, owners_);
+  }
+
+  void run(const std::shared_ptr<Node>& node) {
+    const Tensors gradients = differentiate(
+        *node, std::move(partials_.extract(node.get()).mapped().gradient), keep_graph_);
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (node->sources[i]) give(node->sources[i], gradients[i]);
+    }
+  }
+
+  bool keep_graph_;
+  std::unordered_map<const Node*, Partial> partials_;
+  std::map<std::uint64_t, std::shared_ptr<Node>, std::greater<>> due_;
+  std::unordered_map<const Storage*, int> owners_;
+  MarkedLeaves distributed_;
+  Inside::ByLeaf found_;
+  std::exception_ptr failure_;
+};
+
+// Takes this thread's unfinished passes, which may wait for each other, as far as they can go.
+void drive(const std::shared_ptr<Pass>& latest) {
+  constexpr std::size_t kMaxUnfinished = 1024;
+  thread_local std::vector<std::shared_ptr<Pass>> unfinished;
+  if (unfinished.size() == kMaxUnfinished) unfinished.erase(unfinished.begin());
+  unfinished.push_back(latest);
+  for (bool hope = true; hope;) {
+    hope = false;
+    for (const auto& pass : unfinished) hope |= pass->advance();
+    std::erase_if(unfinished, [](const auto& pass) { return pass->is_over(); });
+    for (const auto& pass : unfinished) hope = hope || pass->wait();
+  }
+}
+
 }  // namespace
 
 namespace autodiff {
@@ -87,41 +219,27 @@ Gradients backward(const Tensor& result, const BackwardOptions& options) {
         " depends on no tensor that requires a gradient; call require_grad on one, outside NoGrad");
   }
   const NoGrad unrecorded;
-  struct Pending {
-    std::shared_ptr<Node> node;
-    Tensor gradient;
-  };
-  // Newest first, so a node's gradient is complete when its turn comes.
-  std::map<std::uint64_t, Pending, std::greater<>> pending;
-  const std::shared_ptr<Node>& root = state_of(result).node;
-  pending[root->sequence] = {root, seed_for(result, options.seed)};
-  std::unordered_map<const Storage*, int> owners;
-  if (options.seed.defined()) ++owners[state_of(options.seed).storage.get()];
-  Gradients found;
-  while (!pending.empty()) {
-    auto [node, gradient] = std::move(pending.extract(pending.begin()).mapped());
-    if (node->is_leaf()) {
-      Inside::by_leaf(found)[node] = unshared(gradient, owners);
-      continue;
-    }
-    const Tensors gradients = differentiate(*node, std::move(gradient), options.keep_graph);
-    for (std::size_t i = 0; i < gradients.size(); ++i) {
-      if (!node->sources[i]) continue;
-      Pending& source = pending[node->sources[i]->sequence];
-      source.node = node->sources[i];
-      accumulate(source.gradient, gradients[i]);
-    }
-  }
-  return found;
+  const auto pass = std::make_shared<Pass>(result, options);
+  drive(pass);
+  pass->check();
+  if (pass->is_over() && pass->is_local())
+    return Inside::make(std::move(pass->gradients()), nullptr);
+  return Inside::make({}, [pass]() -> const Inside::ByLeaf& { return pass->gradients(); });
+}
+
+Gradients::ByLeaf& Gradients::own_by_leaf() {
+  if (later_) by_leaf_ = later_();
+  later_ = nullptr;
+  return by_leaf_;
 }
 
 bool Gradients::contains(const Tensor& leaf) const {
-  return by_leaf_.contains(state_of(leaf).node);
+  return by_leaf().contains(state_of(leaf).node);
 }
 
 const Tensor& Gradients::operator[](const Tensor& leaf) const {
-  const auto found = by_leaf_.find(leaf_of(leaf));
-  if (found != by_leaf_.end()) return found->second;
+  const auto found = by_leaf().find(leaf_of(leaf));
+  if (found != by_leaf().end()) return found->second;
   throw Error(ErrorKind::kValue, "the result does not depend on this ", describe(leaf),
               "; check with `contains`");
 }
@@ -131,12 +249,12 @@ void Gradients::set(const Tensor& leaf, Tensor gradient) {
     throw Error(ErrorKind::kValue, describe(gradient), " can't be the gradient of ",
                 describe(leaf));
   }
-  by_leaf_[leaf_of(leaf)] = std::move(gradient);
+  own_by_leaf()[leaf_of(leaf)] = std::move(gradient);
 }
 
 Gradients& Gradients::operator+=(const Gradients& other) {
   const NoGrad unrecorded;
-  for (const auto& [leaf, gradient] : other.by_leaf_) accumulate(by_leaf_[leaf], gradient);
+  for (const auto& [leaf, gradient] : other.by_leaf()) accumulate(own_by_leaf()[leaf], gradient);
   return *this;
 }
 

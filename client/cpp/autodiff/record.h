@@ -72,6 +72,24 @@ struct Recipe {
   std::uint64_t version;  // Of the result's storage. A change in place outdates the recipe.
 };
 
+// What a node's gradient needs from other replicas, before its rule can run.
+class Prerequisite {
+ public:
+  virtual ~Prerequisite() = default;
+
+  virtual bool is_met() = 0;
+  // Whether this very thread drives a replica that is missing, so that waiting could not help.
+  virtual bool is_up_to_this_thread() = 0;
+  // Throws if it can't be met in time.
+  virtual void wait() = 0;
+};
+
+// Makes a leaf's gradient distributed.
+struct Mark {
+  std::uint64_t parameter = 0;
+  std::weak_ptr<DeviceState> device;
+};
+
 // An op in the graph, or a leaf.
 struct Node {
   struct Rule {
@@ -89,7 +107,9 @@ struct Node {
   const std::uint64_t sequence;  // Greater than that of any source.
   std::string_view op;
   std::vector<std::shared_ptr<Node>> sources;  // By input; null for one that needs no gradient.
-  std::mutex mutex;
+  std::shared_ptr<Prerequisite> prerequisite;
+  std::mutex mutex;  // For what follows.
+  std::optional<Mark> mark;
   std::shared_ptr<const Rule> rule;  // Null once a backward pass has used it up.
 };
 

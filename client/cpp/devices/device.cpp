@@ -34,8 +34,9 @@ Device Device::host() {
                       [] { return std::make_unique<host::HostBackend>(); });
 }
 
-Device Device::cpu() {
-  return local_device(DeviceKind::kCpu, "cpu", [] { return load_backend("cpu", {}); });
+Device Device::cpu(unsigned index) {
+  return local_device(DeviceKind::kCpu, index == 0 ? "cpu" : concat("cpu:", index),
+                      [] { return load_backend("cpu", {}); });
 }
 
 Device Device::cuda(unsigned index) { return plugin("cuda", index); }
@@ -90,12 +91,12 @@ void Device::synchronize() const {
 }
 
 void Device::close() const {
-  if (kind() == DeviceKind::kRemote) connection_of(*state_).close();
+  if (kind() == DeviceKind::kRemote) connection_of(*state_)->close();
 }
 
 DeviceStats Device::stats() const {
   const client::Stats link =
-      kind() == DeviceKind::kRemote ? connection_of(*state_).stats() : client::Stats();
+      kind() == DeviceKind::kRemote ? connection_of(*state_)->stats() : client::Stats();
   return {state_->memory_bytes, state_->peak_memory_bytes, link.ops,
           link.round_trips,     link.bytes_sent,           link.bytes_received};
 }

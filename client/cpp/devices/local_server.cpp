@@ -61,6 +61,10 @@ struct LocalServer::Process {
                                       "--devices=" + options.devices,
                                       "--state=" + state.string()};
     words.insert(words.end(), options.flags.begin(), options.flags.end());
+    const auto names_peers = [](const std::string& word) {
+      return word.starts_with("--peers") || word.starts_with("--config");
+    };
+    if (std::ranges::none_of(words, names_peers)) words.emplace_back("--peers=127.0.0.0/8,::1");
     std::vector<char*> argv(words.size() + 1);
     std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
 

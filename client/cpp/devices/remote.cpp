@@ -91,6 +91,7 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
         states_(connection_.devices().size()) {}
 
   client::Connection& connection() { return connection_; }
+  bool is_libtorch() const { return libtorch_; }
 
   bool serves(const net::Link& link, const RemoteOptions& options) {
     return shared_ && !options.own_session && libtorch_ == options.libtorch &&
@@ -199,8 +200,16 @@ class Sessions {
 
 }  // namespace
 
-client::Connection& detail::connection_of(const DeviceState& device) {
-  return static_cast<RemoteBackend&>(*device.backend).connection();
+std::shared_ptr<client::Connection> detail::connection_of(const DeviceState& device) {
+  return {device.backend, &static_cast<RemoteBackend&>(*device.backend).connection()};
+}
+
+bool detail::uses_libtorch(const DeviceState& device) {
+  return static_cast<RemoteBackend&>(*device.backend).is_libtorch();
+}
+
+client::Place detail::place_of(const Region& region) {
+  return {id_of(region.buffer), region.offset_bytes};
 }
 
 Device Device::remote(std::string_view link, const RemoteOptions& options) {

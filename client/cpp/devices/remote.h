@@ -1,12 +1,16 @@
 // The Remote device: a Backend that forwards each call over a connection.
 #pragma once
 
-#include "client/connection/connection.h"
+#include "client/connection/peer.h"
 #include "client/cpp/state.h"
 
 namespace teletensor::detail {
 
 // Of a Remote device.
-client::Connection& connection_of(const DeviceState& device);
+std::shared_ptr<client::Connection> connection_of(const DeviceState& device);
+bool uses_libtorch(const DeviceState& device);
+
+// Of a Remote device's memory.
+client::Place place_of(const Region& region);
 
 }  // namespace teletensor::detail

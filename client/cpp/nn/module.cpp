@@ -1,5 +1,6 @@
 #include <set>
 
+#include "client/cpp/distributed/marks.h"
 #include "client/cpp/ops/checks.h"
 #include "teletensor/nn.h"
 
@@ -20,7 +21,8 @@ void Parameter::set(const Tensor& value) const {
           "this parameter is absent; assign it a Parameter(value)");
   const bool learns = state_->trainable && kFloats.contains(value.dtype()) &&
                       !value.is_quantized() && value.device().kind() != DeviceKind::kCapture;
-  state_->value = learns ? value.require_grad() : value.detach();
+  const Tensor old = std::exchange(state_->value, learns ? value.require_grad() : value.detach());
+  carry_mark(old, state_->value);
 }
 
 void Parameter::set_trainable(bool trainable) const {

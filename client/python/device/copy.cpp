@@ -5,6 +5,7 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/empty_like.h>
 
+#include "client/connection/routes.h"
 #include "client/python/device/devices.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/python.h"
@@ -50,40 +51,53 @@ void send_bytes(const Tensor& to, const Tensor& from) {
   }
 }
 
-// A tensor beside `neighbour` whose bytes lie as those of the host's `pattern` do.
-Tensor remote_twin(const Tensor& pattern, const Tensor& neighbour) {
-  const Layout layout = libtorch::result_layout(pattern);
+// A tensor beside `neighbour` whose elements lie as those of `pattern` do, or would if it were
+// dense.
+Tensor remote_twin(const Tensor& pattern, at::ScalarType dtype, const Tensor& neighbour) {
+  const Layout layout(libtorch::from_aten(dtype), pattern.sizes().vec(),
+                      libtorch::result_layout(pattern).strides());
   return libtorch::view_of(allocate_storage(*storage_of(neighbour).device, layout.extent_bytes()),
                            layout);
 }
 
-// Either side may be the CPU. The values cross the wire in the narrower of the two dtypes.
+// Values cross the wire in the narrower of the two dtypes.
+at::ScalarType wire_dtype(const Tensor& to, const Tensor& from) {
+  return (to.itemsize() < from.itemsize() ? to : from).scalar_type();
+}
+
+// One side is on this machine.
 void copy_piece(const Tensor& to, const Tensor& from) {
-  const at::ScalarType dtype = (to.itemsize() < from.itemsize() ? to : from).scalar_type();
-  const Tensor& host = to.is_cpu() ? to : from;
+  const at::ScalarType dtype = wire_dtype(to, from);
+  const bool down = from.is_privateuseone();
+  const Tensor& host = down ? to : from;
+  const Tensor& remote = down ? from : to;
   const bool usable = host.is_cpu() && host.is_non_overlapping_and_dense() &&
                       host.scalar_type() == dtype && !host.is_conj() && !host.is_neg();
   const Tensor staged = usable ? host : at::empty_like(host, at::device(at::kCPU).dtype(dtype));
-
-  if (!from.is_privateuseone()) {
-    if (!usable) staged.copy_(from);
-  } else if (same_bytes(staged, from)) {
-    send_bytes(staged, from);
-  } else {
-    const Tensor twin = remote_twin(staged, from);
-    copy_on_server(twin, from);
+  const Tensor twin = same_bytes(remote, staged) ? remote : remote_twin(staged, dtype, remote);
+  if (down) {
+    if (!twin.is_same(from)) copy_on_server(twin, from);
     send_bytes(staged, twin);
-  }
-
-  if (!to.is_privateuseone()) {
     if (!usable) to.copy_(staged);
-  } else if (same_bytes(to, staged)) {
-    send_bytes(to, staged);
   } else {
-    const Tensor twin = remote_twin(staged, to);
+    if (!usable) staged.copy_(from);
     send_bytes(twin, staged);
-    copy_on_server(to, twin);
+    if (!twin.is_same(to)) copy_on_server(to, twin);
   }
+}
+
+void copy_between_sessions(const Tensor& to, const Tensor& from) {
+  const at::ScalarType dtype = wire_dtype(to, from);
+  const bool ready =
+      same_bytes(to, from) || (from.is_non_overlapping_and_dense() && from.scalar_type() == dtype &&
+                               !from.is_conj() && !from.is_neg());
+  const Tensor sent = ready ? from : remote_twin(to, dtype, from);
+  if (!ready) copy_on_server(sent, from);
+  const Tensor received = same_bytes(to, sent) ? to : remote_twin(sent, dtype, to);
+  client::transfer(storage_of(sent).device->live_connection(), place_of(sent),
+                   storage_of(received).device->live_connection(), place_of(received),
+                   sent.nbytes());
+  if (!received.is_same(to)) copy_on_server(to, received);
 }
 
 void copy_in_pieces(const Tensor& to, const Tensor& from) {
@@ -111,6 +125,7 @@ void copy_in_pieces(const Tensor& to, const Tensor& from) {
 }
 
 void copy_across_link(const Tensor& to, const Tensor& from) {
+  if (to.is_privateuseone() && from.is_privateuseone()) return copy_between_sessions(to, from);
   if (to.is_privateuseone() && to.is_non_overlapping_and_dense() &&
       to.nbytes() == to.storage().nbytes()) {
     stream_of(to).revive(storage_of(to).id);
@@ -153,6 +168,11 @@ at::Scalar item(const Tensor& self) {
 }
 
 }  // namespace
+
+client::Place place_of(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  return {storage_of(tensor).id, offset_bytes(tensor)};
+}
 
 void register_copies(torch::Library& aten) {
   aten.impl("copy_", TORCH_FN(copy));

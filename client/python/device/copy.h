@@ -3,7 +3,12 @@
 
 #include <torch/library.h>
 
+#include "client/connection/peer.h"
+
 namespace teletensor::device {
+
+// Where a dense remote tensor's bytes start.
+client::Place place_of(const at::Tensor& tensor);
 
 void register_copies(torch::Library& aten);
 

@@ -29,13 +29,6 @@ Table& table() {
   return *shared;
 }
 
-void refuse_in_forked_child() {
-  if (!forked) return;
-  throw Error(ErrorKind::kUnsupported,
-              "a forked process can't use remote devices; keep its tensors on the CPU, or start it "
-              "with the 'spawn' method and connect there");
-}
-
 std::vector<std::shared_ptr<Device>> all_devices() {
   refuse_in_forked_child();
   const std::scoped_lock lock(table().mutex);
@@ -115,9 +108,9 @@ struct RemoteAllocator final : c10::Allocator {
 
 }  // namespace
 
-client::Stream& Device::stream() const {
+const std::shared_ptr<client::Connection>& Device::live_connection() const {
   refuse_in_forked_child();
-  return connection->stream();
+  return connection;
 }
 
 c10::DeviceIndex connect(const net::Link& link, std::chrono::milliseconds silence_limit) {
@@ -165,6 +158,13 @@ c10::DeviceIndex& current_device() {
 }
 
 bool in_forked_child() { return forked; }
+
+void refuse_in_forked_child() {
+  if (!forked) return;
+  throw Error(ErrorKind::kUnsupported,
+              "a forked process can't use remote devices; keep its tensors on the CPU, or start it "
+              "with the 'spawn' method and connect there");
+}
 
 const RemoteStorage& remote_storage(const c10::Storage& storage) {
   if (const auto* const found = storage.data_ptr().cast_context<RemoteStorage>(free_storage)) {

@@ -16,8 +16,9 @@ inline constexpr c10::DeviceType kRemote = c10::DeviceType::PrivateUse1;
 // One device of one session. Its tensors keep it alive, so a later session that takes its index is
 // never confused with it.
 struct Device : std::enable_shared_from_this<Device> {
-  // Throws in a forked child, which must not touch its parent's session.
-  client::Stream& stream() const;
+  // These throw in a forked child, which must not touch its parent's session.
+  client::Stream& stream() const { return live_connection()->stream(); }
+  const std::shared_ptr<client::Connection>& live_connection() const;
   c10::Device torch_device() const { return {kRemote, index}; }
   const DeviceName& name() const { return connection->devices()[std::size_t(id)]; }
 
@@ -41,6 +42,7 @@ c10::DeviceIndex device_count();
 std::shared_ptr<Device> device_at(c10::DeviceIndex index);
 c10::DeviceIndex& current_device();
 bool in_forked_child();
+void refuse_in_forked_child();
 
 // What stands behind a remote tensor's storage.
 struct RemoteStorage {

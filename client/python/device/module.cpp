@@ -6,6 +6,7 @@
 
 #include "client/python/device/devices.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/process_group.h"
 #include "client/python/device/python.h"
 #include "client/python/device/runtime.h"
 
@@ -36,6 +37,8 @@ const char* python_class(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::kBadLink:
       return "LinkError";
+    case ErrorKind::kPeer:
+      return "PeerError";
     case ErrorKind::kSilence:
       return "ServerSilentError";
     case ErrorKind::kSessionEnded:
@@ -158,6 +161,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("seed_all", seed_all);
   module.def("in_forked_child", in_forked_child);
+  define_process_group(module);
 }
 
 }  // namespace teletensor::device

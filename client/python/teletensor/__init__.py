@@ -3,8 +3,8 @@
     device = teletensor.connect(link)
     model.to(device)
 
-Importing this adds `torch.remote` and changes nothing else; the device is installed by the first
-`connect`.
+Importing this adds `torch.remote` and the process-group backend "teletensor", and changes nothing
+else; the device is installed by the first `connect`.
 """
 
 import sys
@@ -15,13 +15,14 @@ import torch
 from teletensor._build import VERSION
 
 # isort: split
-from teletensor import remote
+from teletensor import _distributed, remote
 from teletensor._connect import Stats, connect, stats
 from teletensor._local_server import LocalServer, local_server
 from teletensor.errors import (
     ConnectError,
     Error,
     LinkError,
+    PeerError,
     ServerSilentError,
     SessionEndedError,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Error",
     "LinkError",
     "LocalServer",
+    "PeerError",
     "ServerSilentError",
     "SessionEndedError",
     "Stats",
@@ -41,3 +43,4 @@ __all__ = [
 ]
 
 sys.modules["torch.remote"] = vars(torch)["remote"] = remote
+_distributed.register()

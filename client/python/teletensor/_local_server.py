@@ -9,7 +9,7 @@ from pathlib import Path
 
 from teletensor.errors import Error
 
-_SETTINGS = ("advertise", "listen", "memory", "threads")
+_SETTINGS = ("advertise", "config", "listen", "memory", "peer_address", "peers", "threads")
 _START_SECONDS = 130
 _STOP_SECONDS = 15
 
@@ -81,7 +81,8 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
     """Starts a server on a free loopback port. Use it in a `with`, or call `close`.
 
     `devices` is a number of CPU devices, or a list such as "cuda:0,1". `config` takes the other
-    flags of `teletensor serve`, as in `memory="2GiB"`.
+    flags of `teletensor serve`, as in `memory="2GiB"`. Without `peers` or `config`, its peers are
+    this machine's loopback.
     """
     for name in config.keys() - _SETTINGS:
         raise TypeError(f"local_server has no setting '{name}'; it has {', '.join(_SETTINGS)}")
@@ -89,7 +90,8 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
         config["memory"] = f"{config['memory']}B"
     settings = {
         "listen": "127.0.0.1:0",
+        **({} if "config" in config else {"peers": "127.0.0.0/8,::1"}),
         "devices": f"cpu:{devices}" if isinstance(devices, int) else devices,
         **config,
     }
-    return LocalServer([f"--{name}={value}" for name, value in settings.items()])
+    return LocalServer([f"--{name.replace('_', '-')}={value}" for name, value in settings.items()])

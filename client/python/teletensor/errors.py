@@ -19,3 +19,7 @@ class SessionEndedError(Error, ConnectionError):
 
 class ServerSilentError(Error, TimeoutError):
     """The server is not answering. The session goes on if it answers again."""
+
+
+class PeerError(Error, ConnectionError):
+    """Another rank or server is lost, late, gone or not allowed. This session goes on."""

@@ -20,6 +20,7 @@ enum class ErrorKind : std::uint8_t {
   kUnsupported,
   kOutOfMemory,
   kLinearAlgebra,
+  kPeer,  // A peer of a group is lost, late, gone or not allowed.
   // Failures to start a session.
   kBadLink,
   kUnreachable,
@@ -43,6 +44,7 @@ enum class Retry : std::uint8_t {
   kNever,
   kLater,       // The device and its tensors are intact.
   kNewSession,  // The tensors are gone: connect again, and start over.
+  kNewGroup,    // The device is intact, but its peer must register again.
 };
 
 class TELETENSOR_API Error : public std::runtime_error {
@@ -63,6 +65,8 @@ class TELETENSOR_API Error : public std::runtime_error {
         return Retry::kLater;
       case ErrorKind::kSessionEnded:
         return Retry::kNewSession;
+      case ErrorKind::kPeer:
+        return Retry::kNewGroup;
       default:
         return Retry::kNever;
     }

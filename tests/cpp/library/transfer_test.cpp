@@ -54,9 +54,8 @@ class Transfer : public ::testing::TestWithParam<std::tuple<std::string, std::st
     if (from == to) return "";
     if (from.kind() == DeviceKind::kCapture) return "a captured tensor has no values";
     if (to.kind() == DeviceKind::kCapture && context.is_enabled()) return "it has autodiff enabled";
-    if (one_backend()) return "";
-    if (from.kind() == DeviceKind::kRemote && to.kind() == DeviceKind::kRemote)
-      return "they are different sessions";
+    if (one_backend() || (from.kind() == DeviceKind::kRemote && to.kind() == DeviceKind::kRemote))
+      return "";
     const bool differentiable = kind == "float" || kind == "quantized";
     return differentiable && context.checkpointing() == Checkpointing::kCustom
                ? "a custom checkpointing rule can't cross backends"

@@ -19,7 +19,9 @@ struct Node;
 
 namespace autodiff {
 
-// The gradient of each leaf that a result depends on, on that leaf's device.
+// The gradient of each leaf that a result depends on, on that leaf's device. If some of them come
+// from other replicas too (see teletensor/distributed.h), the first use waits for those, and is for
+// one thread only.
 class TELETENSOR_API Gradients {
  public:
   bool contains(const Tensor& leaf) const;
@@ -33,7 +35,13 @@ class TELETENSOR_API Gradients {
  private:
   friend struct detail::Inside;
 
-  std::unordered_map<std::shared_ptr<detail::Node>, Tensor> by_leaf_;
+  using ByLeaf = std::unordered_map<std::shared_ptr<detail::Node>, Tensor>;
+
+  const ByLeaf& by_leaf() const { return later_ ? later_() : by_leaf_; }
+  ByLeaf& own_by_leaf();
+
+  ByLeaf by_leaf_;
+  std::function<const ByLeaf&()> later_;  // In place of `by_leaf_`, while it is set.
 };
 
 struct BackwardOptions {

@@ -101,8 +101,9 @@ class TELETENSOR_API Device {
  public:
   // Plain loops on the calling thread. It needs no plugin.
   static Device host();
-  // The tuned CPU backend, on OMP_NUM_THREADS threads or else all cores.
-  static Device cpu();
+  // The tuned CPU backend, on OMP_NUM_THREADS threads or else all cores. Each index is a device of
+  // its own on those same cores, which is for trying several replicas without a server.
+  static Device cpu(unsigned index = 0);
   static Device cuda(unsigned index = 0);
   // ATen, on "cpu" or "cuda:N".
   static Device libtorch(std::string_view where = "cpu");

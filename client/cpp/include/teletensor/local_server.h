@@ -11,7 +11,8 @@
 namespace teletensor {
 
 struct LocalServerOptions {
-  // More flags for `teletensor serve`, such as "--memory=1GiB".
+  // More flags for `teletensor serve`, such as "--memory=1GiB". Without --peers or --config, its
+  // peers are this machine's loopback.
   std::vector<std::string> flags;
   std::string devices = "cpu:1";
   // A path, or a name to find on the PATH.

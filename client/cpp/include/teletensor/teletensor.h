@@ -3,6 +3,8 @@
 
 #include "teletensor/autodiff.h"
 #include "teletensor/capture.h"
+#include "teletensor/collective.h"
+#include "teletensor/distributed.h"
 #include "teletensor/dlpack.h"
 #include "teletensor/limits.h"
 #include "teletensor/local_server.h"

@@ -1,0 +1,13 @@
+// Copies between sessions, which go from worker to worker and never through this process.
+#pragma once
+
+#include "client/connection/peer.h"
+
+namespace teletensor::client {
+
+// Takes its place in both streams, like an op. The first copy between two sessions waits for their
+// workers to link, and throws if they can't. Any thread may call it.
+void transfer(const std::shared_ptr<Connection>& source, Place from,
+              const std::shared_ptr<Connection>& target, Place to, std::uint64_t size_bytes);
+
+}  // namespace teletensor::client

@@ -1,0 +1,53 @@
+// A peer's place in a group that has formed, whether its device is in this process or on a server.
+// Any thread may use one.
+#pragma once
+
+#include "client/connection/stream.h"
+#include "client/cpp/state.h"
+#include "shared/collective/runner.h"
+
+namespace teletensor::detail {
+
+struct SeatCall {
+  collective::Declaration declaration;
+  collective::Operands operands;
+  std::vector<Tensor> owners;  // Of the operands' memory.
+  // On a server, its failure is then like an op's, and `wait` doesn't wait: its outputs can be used
+  // at once. All the peers in this process must have made the call by then.
+  bool in_stream = false;
+};
+
+class OngoingCall {
+ public:
+  virtual ~OngoingCall() = default;
+
+  virtual bool has_ended() = 0;
+  // Throws only if the wait is cut short.
+  virtual client::Outcome wait() = 0;
+
+  // The outputs of a call that learns, once it has ended.
+  std::unique_ptr<Buffer> learned;
+};
+
+class Seat {
+ public:
+  // Leaves, without waiting.
+  virtual ~Seat() = default;
+
+  // Throws if the peers can't be linked.
+  virtual void wait_until_joined() = 0;
+  virtual std::shared_ptr<OngoingCall> start(SeatCall call) = 0;
+  virtual void leave() = 0;
+  // `why` completes a sentence about this peer.
+  virtual void abort(const std::string& why) = 0;
+  virtual std::optional<Error> failure() = 0;
+};
+
+std::shared_ptr<Seat> remote_seat(const DevicePointer& device, const collective::Roster& roster,
+                                  collective::Rank rank);
+
+// For a whole group in this process, by rank. A call runs on the thread of its last peer.
+std::vector<std::shared_ptr<Seat>> local_seats(const std::vector<DevicePointer>& devices,
+                                               const collective::Roster& roster);
+
+}  // namespace teletensor::detail

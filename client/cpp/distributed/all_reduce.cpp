@@ -1,0 +1,112 @@
+// The all-reduce that autodiff follows.
+
+#include "client/cpp/distributed/gradient_sync.h"
+#include "client/cpp/ops/checks.h"
+
+namespace teletensor {
+
+using namespace detail;
+using collective::Reduction;
+
+namespace {
+
+// A replica's part, as it is now, and memory for its result.
+Joint::Part part_of(const Tensor& tensor, Reduction reduction) {
+  const Tensor plain = tensor.detach();
+  return {plain.clone(), allocate(plain.device(), plain.dtype(), plain.shape()), reduction};
+}
+
+// One replica's side of the all-reduce of gradients. It takes two nodes: one gives this replica's
+// gradient, and the next takes the result, once the others have given theirs.
+class Reversal final : public Prerequisite {
+ public:
+  Reversal(std::shared_ptr<Team> team, std::size_t replica, std::shared_ptr<Joint> forward,
+           Reduction reduction)
+      : forward_(std::move(forward)), reduction_(reduction), result_{std::move(team), replica} {}
+
+  void give(const Tensor& gradient) {
+    Joint::Part part = part_of(gradient, reduction_);
+    Team& team = *result_.team;
+    const Team::Lock lock = team.lock();
+    if (!forward_->reverse) forward_->reverse = team.new_joint();
+    const std::shared_ptr<Joint> joint = forward_->reverse;
+    require(!joint->parts[result_.replica].giver, "backward",
+            "this replica's last pass through an all_reduce still waits for the others");
+    result_ = {.team = result_.team, .replica = result_.replica, .joint = joint, .value = part.to};
+    team.give(*joint, result_.replica, std::move(part));
+    if (joint->started) forward_->reverse = nullptr;  // A graph that is kept gets a new one.
+  }
+
+  Tensor take() {
+    wait();
+    return std::exchange(result_.value, {});
+  }
+
+  bool is_met() override {
+    const Team::Lock lock = result_.team->lock_even_if_broken();
+    return !result_.joint || result_.joint->started || result_.team->is_broken();
+  }
+
+  bool is_up_to_this_thread() override {
+    const Team::Lock lock = result_.team->lock_even_if_broken();
+    for (std::size_t i = 0; result_.joint && i < forward_->parts.size(); ++i) {
+      if (!result_.joint->parts[i].giver && forward_->parts[i].giver == std::this_thread::get_id())
+        return true;
+    }
+    return false;
+  }
+
+  void wait() override {
+    Team::Lock lock = result_.team->lock_even_if_broken();
+    result_.team->resolve(lock, result_);
+  }
+
+ private:
+  std::shared_ptr<Joint> forward_;
+  Reduction reduction_;
+  Awaited result_;
+};
+
+Tensor followed(const Tensor& input, const Tensor& output,
+                const std::shared_ptr<Reversal>& reversal) {
+  const auto forward = [output](const Tensors&) { return output; };
+  const Tensor taker = record("all_reduce", Cost::kCostly, ops::kNothing, {input}, forward,
+                              [reversal](const Saved&) { return Tensors{reversal->take()}; });
+  state_of(taker).node->prerequisite = reversal;
+  return record("all_reduce", Cost::kCostly, ops::kNothing, {taker}, forward,
+                [reversal](const Saved& s) {
+                  reversal->give(s.grad);
+                  return Tensors{s.grad};
+                });
+}
+
+}  // namespace
+
+distributed::CollectiveTensor distributed::all_reduce(const Tensor& tensor, Reduction reduction,
+                                                      const std::vector<Device>& devices) {
+  require_collectives("all_reduce", tensor.device());
+  if (tensor.is_quantized() || !kFloats.contains(tensor.dtype())) {
+    throw Error(ErrorKind::kType, "all_reduce: it takes float tensors, not ", describe(tensor),
+                "; convert it, or use collective::all_reduce");
+  }
+  require(reduction <= Reduction::kMean, "all_reduce",
+          "it takes Sum or Mean; collective::all_reduce has the other reductions");
+  require(std::ranges::count(devices, tensor.device()) > 0, "all_reduce", "the tensor is on ",
+          tensor.device(), ", which is not among the devices");
+  const std::shared_ptr<Team> team = team_of(devices, tensor.device());
+  const std::size_t replica = team->replica_on(tensor.device()).value_or(0);
+  Joint::Part part = part_of(tensor, reduction);
+
+  const Team::Lock lock = team->lock();
+  const std::shared_ptr<Joint> joint = team->next_joint(replica);
+  const std::shared_ptr<Awaited> result = team->new_result(replica);
+  result->joint = joint;
+  result->value =
+      is_recorded(tensor)
+          ? followed(tensor, part.to, std::make_shared<Reversal>(team, replica, joint, reduction))
+          : part.to;
+  team->give(*joint, replica, std::move(part));
+  return CollectiveTensor(result);
+}
+
+}  // namespace teletensor

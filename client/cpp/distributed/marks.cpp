@@ -1,0 +1,111 @@
+#include "client/cpp/distributed/marks.h"
+
+#include "client/cpp/distributed/gradient_sync.h"
+#include "client/cpp/ops/checks.h"
+
+namespace teletensor {
+
+using namespace detail;
+
+namespace {
+
+std::optional<Mark> mark_of(Node& node) {
+  const std::scoped_lock lock(node.mutex);
+  return node.mark;
+}
+
+void set_mark(const Tensor& leaf, std::optional<std::uint64_t> parameter) {
+  const TensorState& state = state_of(leaf);
+  const std::scoped_lock lock(state.node->mutex);
+  state.node->mark.reset();
+  if (parameter) state.node->mark = Mark{*parameter, state.storage->device};
+}
+
+void require_autodiff(std::string_view op, const Tensor& tensor) {
+  require(tensor.context().is_enabled(), op, Described{tensor},
+          " has autodiff disabled; use the tensor that require_grad returned");
+}
+
+}  // namespace
+
+void detail::carry_mark(const Tensor& from, const Tensor& to) {
+  if (!from.defined() || !from.requires_grad() || !to.requires_grad() ||
+      !collective::is_available(to.device()))
+    return;
+  if (const std::optional<Mark> mark = mark_of(*state_of(from).node)) set_mark(to, mark->parameter);
+}
+
+void MarkedLeaves::announce(const Device& result_device,
+                            const std::vector<std::shared_ptr<Node>>& leaves) {
+  std::map<DevicePointer, std::vector<std::pair<std::shared_ptr<Node>, std::uint64_t>>> by_device;
+  // A replica that uses none still has its pass, or the others would wait for it.
+  if (server_on(result_device)) by_device.try_emplace(Inside::state(result_device));
+  for (const std::shared_ptr<Node>& leaf : leaves) {
+    const std::optional<Mark> mark = mark_of(*leaf);
+    if (const DevicePointer device = mark ? mark->device.lock() : nullptr; mark && device)
+      by_device[device].emplace_back(leaf, mark->parameter);
+  }
+  for (const auto& [state, marked] : by_device) {
+    const Replica replica = replica_on("backward", Inside::make(state));
+    std::vector<nn::ParameterId> ids;
+    for (const auto& [leaf, parameter] : marked) {
+      ids.emplace_back(nn::ParameterId(parameter));
+      by_leaf_[leaf] = {replica, parameter};
+    }
+    replica.sync->announce(replica.index, ids);
+  }
+}
+
+bool MarkedLeaves::submit(const std::shared_ptr<Node>& leaf, const Tensor& gradient) {
+  const auto found = by_leaf_.find(leaf);
+  if (found == by_leaf_.end()) return false;
+  auto& [replica, parameter, result] = found->second;
+  result = replica.sync->submit(replica.index, nn::ParameterId(parameter), gradient);
+  return true;
+}
+
+void MarkedLeaves::give_up() {
+  for (const auto& [node, leaf] : by_leaf_) leaf.replica.sync->conclude(leaf.replica.index);
+}
+
+void MarkedLeaves::collect(Inside::ByLeaf& gradients) {
+  for (const auto& [node, leaf] : by_leaf_) {
+    Team& team = *leaf.result->team;
+    Team::Lock lock = team.lock_even_if_broken();
+    team.resolve(lock, *leaf.result);
+    gradients[node] = leaf.result->value;
+  }
+  by_leaf_.clear();
+}
+
+namespace distributed {
+
+Tensor mark(const Tensor& tensor, nn::ParameterId param_id) {
+  require_autodiff("mark", tensor);
+  require_collectives("mark", tensor.device());
+  require(tensor.requires_grad() && state_of(tensor).node->is_leaf(), "mark", Described{tensor},
+          " is not a leaf, so it has no gradient; use the tensor that require_grad returned");
+  set_mark(tensor, std::uint64_t(param_id));
+  return tensor;
+}
+
+void mark(const nn::Module& module, const std::string& prefix) {
+  for (const auto& [name, parameter] : module.named_parameters()) {
+    if (parameter.value().requires_grad())
+      mark(parameter.value(), nn::ParameterId(std::hash<std::string>()(prefix + name)));
+  }
+}
+
+void unmark(const Tensor& tensor) {
+  if (tensor.requires_grad()) set_mark(tensor, std::nullopt);
+}
+
+std::optional<DistributedParams> params(const Tensor& tensor) {
+  require_autodiff("params", tensor);
+  const std::optional<Mark> found =
+      tensor.requires_grad() ? mark_of(*state_of(tensor).node) : std::nullopt;
+  return found ? std::optional(DistributedParams{nn::ParameterId(found->parameter)}) : std::nullopt;
+}
+
+}  // namespace distributed
+}  // namespace teletensor

@@ -1,0 +1,44 @@
+// What the rest of the library does with the marks that make gradients distributed.
+#pragma once
+
+#include "client/cpp/autodiff/record.h"
+
+namespace teletensor::detail {
+
+struct Awaited;
+class GradientSync;
+
+// A device's place among the replicas of a communication server.
+struct Replica {
+  std::shared_ptr<GradientSync> sync;
+  std::size_t index = 0;
+};
+
+// Gives a parameter's new leaf the mark of its old one, where it can have one.
+void carry_mark(const Tensor& from, const Tensor& to);
+
+// The marked leaves of one backward pass.
+class MarkedLeaves {
+ public:
+  // For their devices, and for the result's if that is a replica.
+  void announce(const Device& result_device, const std::vector<std::shared_ptr<Node>>& leaves);
+  bool empty() const { return by_leaf_.empty(); }
+
+  // Says whether the leaf is one of them.
+  bool submit(const std::shared_ptr<Node>& leaf, const Tensor& gradient);
+  // For a pass that has failed.
+  void give_up();
+  // Waits for the other replicas, and moves the reduced gradients over.
+  void collect(Inside::ByLeaf& gradients);
+
+ private:
+  struct Leaf {
+    Replica replica;
+    std::uint64_t parameter = 0;
+    std::shared_ptr<Awaited> result;
+  };
+
+  std::unordered_map<std::shared_ptr<Node>, Leaf> by_leaf_;
+};
+
+}  // namespace teletensor::detail

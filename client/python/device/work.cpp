@@ -1,0 +1,66 @@
+#include "client/python/device/work.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "client/python/device/python.h"
+
+namespace teletensor::device {
+
+void Work::copy_back() {
+  std::unique_lock lock(mutex_);
+  const auto due = std::exchange(staged, {});
+  lock.unlock();
+  const at::NoGradGuard unrecorded;
+  for (const auto& [output, written] : due) output.copy_(written);
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  using Clock = std::chrono::steady_clock;
+  copy_back();
+  if (timeout <= kNoTimeout) timeout = limit;
+  if (timeout <= kNoTimeout && !blocks) return true;
+  const auto deadline = timeout > kNoTimeout && timeout < collective::kLongestTimeout
+                            ? Clock::now() + timeout
+                            : Clock::time_point::max();
+  raising_in_python([&] {
+    client::Stream& stream = connection_->stream();
+    for (const auto& report : reports) {
+      const std::optional<client::Outcome> outcome = stream.await(*report, deadline);
+      if (!outcome) {
+        throw Error(ErrorKind::kPeer, c10d::opTypeToString(opType_), " did not end within ",
+                    std::chrono::duration<double>(timeout).count(),
+                    " s, and is still under way; see that every rank makes the call");
+      }
+      if (!outcome->failure) continue;
+      if (!blocks) stream.synchronize();  // Or the next wait would raise it again.
+      throw Error(*outcome->failure);
+    }
+  });
+  return true;
+}
+
+bool Work::isCompleted() {
+  const bool ended = std::ranges::all_of(reports, [this](const auto& report) {
+    return connection_->stream().poll(*report).has_value();
+  });
+  if (ended) copy_back();
+  return ended;
+}
+
+std::exception_ptr Work::exception() const {
+  for (const auto& report : reports) {
+    const std::optional<client::Outcome> outcome = connection_->stream().poll(*report);
+    if (outcome && outcome->failure) return std::make_exception_ptr(*outcome->failure);
+  }
+  return nullptr;
+}
+
+// Complete at once, like a CUDA future: what its callbacks do is ordered after the call.
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  wait(kNoTimeout);
+  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  future->markCompleted(results);
+  return future;
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,162 @@
+#include "server/cluster/mesh.h"
+
+#include <algorithm>
+
+#include "shared/base/error.h"
+
+namespace teletensor::server {
+namespace {
+
+using namespace std::chrono_literals;
+using collective::Header;
+using collective::Member;
+using collective::Rank;
+
+// A broken group's links get this long to carry the reason, before the client hears and may exit.
+constexpr auto kLastWordsTime = 1s;
+
+}  // namespace
+
+Mesh::Mesh(Switchboard& switchboard, collective::Roster roster, const std::string& own_pin,
+           Backend& backend)
+    : switchboard_(switchboard), roster_(std::move(roster)), link_of_(roster_.size()) {
+  std::map<Rank, Backend*> own;
+  std::map<std::string_view, PeerLink*> by_pin;
+  for (Rank rank = 0; rank < roster_.size(); ++rank) {
+    const collective::Entry& entry = roster_.entries[rank];
+    if (entry.pin == own_pin) {
+      own[rank] = &backend;
+      continue;
+    }
+    PeerLink*& link = by_pin[entry.pin];
+    if (link == nullptr) {
+      links_.push_back(
+          std::make_unique<PeerLink>(switchboard, static_cast<Listener&>(*this), roster_, entry));
+      link = links_.back().get();
+    }
+    link_of_[rank] = link;
+  }
+  members_ = std::make_unique<collective::LocalMembers>(roster_, own, static_cast<Link*>(this));
+}
+
+void Mesh::join(Rank rank, Done joined, Done broken) {
+  if (!members_->all().contains(rank) || seats_.contains(rank))
+    throw Error(ErrorKind::kValue, "rank ", rank, " of that group is not this session's to join");
+  seats_.emplace(rank, Seat{std::move(joined), std::move(broken)});
+  settle_soon();
+}
+
+Member& Mesh::joined_member(Rank rank) {
+  if (!seats_.contains(rank))
+    throw Error(ErrorKind::kValue, "this session has not joined that group as rank ", rank);
+  settle_soon();
+  return members_->all().at(rank);
+}
+
+void Mesh::start(Rank rank, collective::Request& request) {
+  joined_member(rank).start(std::move(request));
+}
+
+void Mesh::leave(Rank rank, const Done& done) {
+  joined_member(rank).leave([done] { done({}); });
+}
+
+void Mesh::abort(Rank rank, const std::string& why) {
+  joined_member(rank).fail(Error(ErrorKind::kPeer, roster_.name(rank), " ", why));
+}
+
+PeerLink* Mesh::link_awaiting(const std::string& pin) {
+  for (const auto& link : links_) {
+    if (link->pin() == pin && link->awaits_connection()) return link.get();
+  }
+  return nullptr;
+}
+
+void Mesh::send(const Header& header, std::string_view payload) {
+  link_of_[header.to]->send(header, payload);
+}
+
+bool Mesh::has_room(Rank to) { return link_of_[to]->has_room(); }
+
+void Mesh::on_frame(PeerLink& link, const Header& header, std::string_view payload) {
+  const auto member = members_->all().find(header.to);
+  if (member == members_->all().end() || header.from >= roster_.size() ||
+      link_of_[header.from] != &link || header.kind > Header::Kind::kHeartbeat ||
+      header.lane > collective::LaneKind::kReceiving) {
+    return on_loss(link, "broke the protocol: a frame is not from it, or not for this worker");
+  }
+  member->second.receive(header, payload);
+  settle_soon();
+}
+
+void Mesh::on_change() {
+  changed_ = true;
+  settle_soon();
+}
+
+void Mesh::on_loss(PeerLink& link, std::string_view how) {
+  for (Rank peer = 0; peer < roster_.size(); ++peer) {
+    if (link_of_[peer] != &link) continue;
+    for (auto& [rank, member] : members_->all()) member.lose(peer, how);
+  }
+  settle_soon();
+}
+
+void Mesh::settle_soon() {
+  if (!std::exchange(settling_, true)) tasks_.add(kj::evalLater([this] { settle(); }));
+}
+
+// Does what the latest events have made due.
+void Mesh::settle() {
+  if (std::exchange(changed_, false)) {
+    for (auto& [rank, member] : members_->all()) member.resume();
+  }
+  settling_ = members_->deliver_some();
+  // After the sockets have had their turn.
+  if (settling_) tasks_.add(kj::evalLast([this] { settle(); }));
+  for (const auto& link : links_) link->flush();
+  report();
+  const auto polls = [](const auto& entry) { return entry.second.needs_polling(); };
+  if (std::ranges::any_of(members_->all(), polls) && !std::exchange(polling_, true)) {
+    tasks_.add(switchboard_.loop().after(1ms).then([this] {
+      polling_ = false;
+      on_change();
+    }));
+  }
+}
+
+void Mesh::report() {
+  for (auto& [rank, seat] : seats_) {
+    const Member& member = members_->all().at(rank);
+    const bool ended = member.failure() || member.has_left();
+    if (seat.joined && (std::ranges::all_of(links_, &PeerLink::is_up) || member.has_left() ||
+                        since_failure_ >= kLastWordsTime)) {
+      std::exchange(seat.joined, nullptr)({member.failure()});
+    }
+    if (seat.broken && ended) std::exchange(seat.broken, nullptr)({member.failure()});
+  }
+}
+
+void Mesh::tick(std::chrono::milliseconds elapsed) {
+  for (const auto& link : links_) link->tick(elapsed);
+  bool failed = false;
+  bool left = true;
+  for (auto& [rank, member] : members_->all()) {
+    member.tick(elapsed);
+    failed |= member.failure().has_value();
+    // One that has not joined by the time the group breaks may never do so.
+    left &= member.has_left() || (member.failure() && !seats_.contains(rank));
+  }
+  if (failed) since_failure_ += elapsed;
+  since_left_ = left ? since_left_ + elapsed : 0ms;
+  if (!settling_) settle();
+}
+
+bool Mesh::is_in_use() const {
+  return !std::ranges::all_of(members_->all(),
+                              [](const auto& own) { return own.second.has_left(); });
+}
+
+bool Mesh::is_over() const { return since_left_ > (since_failure_ > 0ms ? kLastWordsTime : 0s); }
+
+}  // namespace teletensor::server

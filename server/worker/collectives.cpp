@@ -1,0 +1,261 @@
+#include "server/worker/collectives.h"
+
+#include <capnp/serialize.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "shared/collective/wire.h"
+#include "shared/net/rpc_connection.h"
+#include "shared/tensor/shape.h"
+
+namespace teletensor::server {
+namespace {
+
+constexpr std::size_t kMaxUnendedRequests = 4096;
+constexpr std::size_t kMaxReasonChars = 1024;
+constexpr std::uint64_t kEverything = std::numeric_limits<std::uint64_t>::max();
+
+bool covers(const Loan& loan, const Storage& storage) {
+  return loan.begin_bytes == 0 && loan.end_bytes >= storage.size_bytes;
+}
+
+}  // namespace
+
+Collectives::Collectives(Cluster& cluster, Backend& backend, StorageTable& storages,
+                         Failures& failures, Settle settle)
+    : cluster_(cluster),
+      backend_(backend),
+      storages_(storages),
+      failures_(failures),
+      settle_(std::move(settle)) {}
+
+// The cluster ends every request within its group's timeout, which is the deadline of this wait.
+template <class Condition>
+void Collectives::wait_until(const Condition& condition) {
+  for (retire_ended(); !condition(); retire_ended()) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return !ended_.empty(); });
+  }
+}
+
+void Collectives::start(std::uint64_t report, std::string_view message) {
+  wait_until([this] { return calls_.size() < kMaxUnendedRequests; });
+  // An instruction's bytes are not aligned.
+  auto words = kj::heapArray<capnp::word>(message.size() / sizeof(capnp::word));
+  std::ranges::copy(message.substr(0, words.asBytes().size()), words.asChars().begin());
+  try {
+    capnp::FlatArrayMessageReader reader(words);
+    dispatch(report, reader.getRoot<wire::GroupRequest>());
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kProtocol, error.what());
+  } catch (const kj::Exception& error) {
+    throw Error(ErrorKind::kProtocol,
+                "a group request is malformed: ", error.getDescription().cStr());
+  }
+}
+
+GroupCall& Collectives::new_call() {
+  auto own = std::make_unique<GroupCall>();
+  GroupCall& call = *own;
+  call.lane = failures_.lane();
+  calls_.emplace(&call, std::move(own));
+  return call;
+}
+
+Done Collectives::ending(std::uint64_t report, GroupCall& call) {
+  return [this, report, &call](const collective::Completion& completion) {
+    {
+      const std::scoped_lock lock(mutex_);
+      call.completion = completion;
+      ended_.push_back(&call);
+    }
+    changed_.notify_one();
+    if (report != 0) settle_(report, completion);
+  };
+}
+
+void Collectives::dispatch(std::uint64_t report, wire::GroupRequest::Reader request) {
+  Cluster::Peer peer{std::string(net::as_view(request.getKey())), request.getRank()};
+  if (request.isCall()) {
+    call(report, std::move(peer), request.getCall());
+  } else if (request.isJoin()) {
+    cluster_.join(wire::read(request.getJoin().getRoster()), peer.rank, backend_,
+                  ending(report, new_call()),
+                  std::bind_front(settle_, request.getJoin().getBrokenReport()));
+  } else if (request.isLeave()) {
+    cluster_.leave(std::move(peer), ending(report, new_call()));
+  } else if (request.isAbort()) {
+    const std::string why = std::string(request.getAbort()).substr(0, kMaxReasonChars);
+    cluster_.abort(std::move(peer), printable(why), ending(report, new_call()));
+  } else {
+    throw Error(ErrorKind::kProtocol, "a group request is unknown");
+  }
+}
+
+// A peer that can't do its part still makes the call, so that it fails for all.
+void Collectives::call(std::uint64_t report, Cluster::Peer peer,
+                       wire::GroupRequest::Call::Reader asked) {
+  collective::Request request{
+      collective::Declaration::decode(net::as_view(asked.getDeclaration()))};
+  GroupCall& call = new_call();
+  call.in_stream = asked.getInStream();
+  try {
+    const std::vector<Use> uses =
+        request.call.failure ? std::vector<Use>() : find_uses(request.call, asked);
+    if (const Cause cause = blocks(uses)) {
+      // To its own stream it is a skipped op, whose cause has been or will be reported.
+      for (const auto& [storage, loan] : uses) {
+        if (loan.writes) failures_.skip_update(*storage, cause);
+      }
+      call.in_stream = false;
+      throw poisoned_by(cause);
+    }
+    lend(uses, call, request);
+  } catch (const Error& error) {
+    request.call.failure = error;
+  }
+  request.done = ending(report, call);
+  cluster_.start(std::move(peer), std::move(request));
+}
+
+std::vector<Collectives::Use> Collectives::find_uses(const collective::Declaration& call,
+                                                     wire::GroupRequest::Call::Reader asked) {
+  std::vector<Use> uses;
+  const auto add = [&](Places places, const Shape& counts, bool writes) {
+    if (places.size() != counts.size())
+      throw Error(ErrorKind::kValue, "its tensors are not as many as it declares");
+    for (unsigned i = 0; i < places.size(); ++i) {
+      Storage& storage = storages_.at(StorageId(places[i].getStorage()));
+      const std::uint64_t offset = places[i].getOffset();
+      const std::uint64_t size = checked_multiply(counts[i], std::int64_t(call.item_bytes()));
+      wait_for(storage, offset, size, writes);
+      check_range(storage, offset, size);
+      if (offset % info(call.dtype).size_bytes != 0)
+        throw Error(ErrorKind::kValue, "a tensor is not aligned for ", call.dtype);
+      uses.push_back({&storage, {nullptr, offset, offset + size, writes}});
+    }
+  };
+  add(asked.getInputs(), call.inputs, false);
+  add(asked.getOutputs(), call.outputs, true);
+  if (call.learns) {
+    Storage& storage = storages_.at(StorageId(asked.getLearned()));
+    if (asked.getLearned() == 0 || storage.size_bytes > 0 || !storage.loans.empty())
+      throw Error(ErrorKind::kValue, "the storage for what it learns is not a new one");
+    uses.push_back({&storage, {nullptr, 0, kEverything, true}});
+  }
+  return uses;
+}
+
+Cause Collectives::blocks(const std::vector<Use>& uses) {
+  for (const auto& [storage, loan] : uses) {
+    Cause cause =
+        loan.writes && covers(loan, *storage) ? nullptr : failures_.blocks_reading(*storage);
+    if (!cause && loan.writes) cause = failures_.blocks_writing(*storage);
+    if (cause) return cause;
+  }
+  return nullptr;
+}
+
+void Collectives::lend(const std::vector<Use>& uses, GroupCall& call,
+                       collective::Request& request) {
+  for (const Use& use : uses) storages_.provide_memory(*use.storage);  // If it is being cured.
+  for (auto [storage, loan] : uses) {
+    if (loan.end_bytes == kEverything) {
+      call.learned = storage;
+      request.allocate = [this, &call, device = storage->device](std::uint64_t size_bytes) {
+        call.learned_memory = storages_.new_memory(device, size_bytes);
+        call.learned_bytes = size_bytes;
+        return Region{call.learned_memory.get(), 0, size_bytes};
+      };
+    } else {
+      (loan.writes ? request.operands.outputs : request.operands.inputs)
+          .push_back({storage->buffer.get(), loan.begin_bytes, loan.end_bytes - loan.begin_bytes});
+    }
+    if (loan.begin_bytes == loan.end_bytes) continue;
+    // This call's loans are the storage's latest.
+    if (storage->loans.empty() || storage->loans.back().borrower != &call)
+      call.storages.push_back(storage);
+    loan.borrower = &call;
+    storage->loans.push_back(loan);
+  }
+}
+
+void Collectives::wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
+                           bool writes) {
+  if (storage.loans.empty()) return;
+  const std::uint64_t end_bytes = offset_bytes + std::min(size_bytes, kEverything - offset_bytes);
+  wait_until([&] {
+    return std::ranges::none_of(storage.loans, [&](const Loan& loan) {
+      return (writes || loan.writes) &&
+             std::max(offset_bytes, loan.begin_bytes) < std::min(end_bytes, loan.end_bytes);
+    });
+  });
+}
+
+void Collectives::wait_for_lane() {
+  wait_until([this] {
+    return std::ranges::none_of(calls_, [this](const auto& call) {
+      return call.first->in_stream && call.first->lane == failures_.lane();
+    });
+  });
+}
+
+void Collectives::free(Storage& storage) {
+  if (storage.loans.empty()) return storages_.free(storage);
+  const auto orphan = std::make_shared<Storage>(std::exchange(storage, {}));
+  for (const Loan& loan : orphan->loans) {
+    GroupCall& call = *loan.borrower;
+    std::ranges::replace(call.storages, &storage, orphan.get());
+    if (call.learned == &storage) call.learned = orphan.get();
+    call.orphans.push_back(orphan);
+  }
+}
+
+void Collectives::retire_ended() {
+  if (calls_.empty()) return;
+  std::vector<GroupCall*> ended;
+  {
+    const std::scoped_lock lock(mutex_);
+    ended.swap(ended_);
+  }
+  const std::uint64_t lane = failures_.lane();
+  for (GroupCall* const call : ended) {
+    if (call->lane != failures_.lane()) failures_.enter_lane(call->lane);
+    retire(*call);
+    calls_.erase(call);
+  }
+  if (lane != failures_.lane()) failures_.enter_lane(lane);
+}
+
+void Collectives::retire(GroupCall& call) {
+  if (call.learned != nullptr) {
+    call.learned->buffer = std::move(call.learned_memory);
+    call.learned->size_bytes = call.learned_bytes;
+  }
+  const std::optional<Error>& failure = call.completion.failure;
+  const Cause cause = !failure         ? nullptr
+                      : call.in_stream ? failures_.fail(*failure)
+                                       : std::make_shared<Error>(*failure);
+  for (Storage* const storage : call.storages) {
+    for (const Loan& loan : storage->loans) {
+      if (loan.borrower != &call || !loan.writes) continue;
+      if (!cause && covers(loan, *storage)) {
+        Failures::note_write(*storage);
+      } else if (!cause) {
+        storage->written = true;
+      } else if (call.in_stream && !call.completion.spoiled) {
+        failures_.skip_update(*storage, cause);
+      } else {
+        storage->poison = cause;
+      }
+    }
+    std::erase_if(storage->loans, [&](const Loan& loan) { return loan.borrower == &call; });
+  }
+  for (const auto& orphan : call.orphans) {
+    if (orphan->loans.empty()) storages_.free(*orphan);
+  }
+}
+
+}  // namespace teletensor::server

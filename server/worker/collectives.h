@@ -1,0 +1,84 @@
+// The executor's side of a session's groups. A call borrows bytes of some storages and runs on the
+// cluster's thread, while the stream goes on. Only what touches those bytes waits for it. Used by
+// the executor's thread.
+#pragma once
+
+#include <condition_variable>
+
+#include "schema/teletensor.capnp.h"
+#include "server/cluster/cluster.h"
+#include "server/worker/failures.h"
+
+namespace teletensor::server {
+
+// A request that the cluster has, or whose result is not applied yet.
+struct GroupCall {
+  std::uint64_t lane = 0;
+  bool in_stream = false;
+  // Each once. One that the client has freed is in `orphans` too.
+  std::vector<Storage*> storages;
+  std::vector<std::shared_ptr<Storage>> orphans;
+  Storage* learned = nullptr;
+
+  // The cluster's thread sets these.
+  std::unique_ptr<Buffer> learned_memory;
+  std::uint64_t learned_bytes = 0;
+  collective::Completion completion;
+};
+
+class Collectives {
+ public:
+  // Called on any thread.
+  using Settle = std::function<void(std::uint64_t report, const collective::Completion&)>;
+
+  Collectives(Cluster& cluster, Backend& backend, StorageTable& storages, Failures& failures,
+              Settle settle);
+
+  // The `start` instruction. It throws only protocol errors.
+  void start(std::uint64_t report, std::string_view message);
+
+  // Returns once no call stands in the way of that use of those bytes.
+  void wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
+                bool writes);
+  // For the current lane's calls that are part of the stream.
+  void wait_for_lane();
+  // Frees the storage's id now, and its memory when no call is using it.
+  void free(Storage& storage);
+
+  // Applies the results of the calls that have ended.
+  void retire_ended();
+
+ private:
+  using Places = capnp::List<wire::GroupRequest::Place>::Reader;
+
+  struct Use {
+    Storage* storage;
+    Loan loan;
+  };
+
+  void dispatch(std::uint64_t report, wire::GroupRequest::Reader request);
+  void call(std::uint64_t report, Cluster::Peer peer, wire::GroupRequest::Call::Reader asked);
+  std::vector<Use> find_uses(const collective::Declaration& call,
+                             wire::GroupRequest::Call::Reader asked);
+  Cause blocks(const std::vector<Use>& uses);
+  void lend(const std::vector<Use>& uses, GroupCall& call, collective::Request& request);
+  GroupCall& new_call();
+  Done ending(std::uint64_t report, GroupCall& call);
+
+  template <class Condition>
+  void wait_until(const Condition& condition);
+  void retire(GroupCall& call);
+
+  Cluster& cluster_;
+  Backend& backend_;
+  StorageTable& storages_;
+  Failures& failures_;
+  Settle settle_;
+  std::map<GroupCall*, std::unique_ptr<GroupCall>> calls_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<GroupCall*> ended_;
+};
+
+}  // namespace teletensor::server

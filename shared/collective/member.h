@@ -1,0 +1,119 @@
+// One peer's side of a group. It matches its calls with the other peers' and runs them, one at a
+// time in each lane. A call that the peers disagree on fails alone. A lost or late peer breaks the
+// group, which fails every call from then on. It does no I/O, reads no clock and never throws. For
+// one thread at a time, and the callbacks must not call back into it.
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "shared/collective/exchange.h"
+
+namespace teletensor::collective {
+
+// A peer may have this many lanes with unfinished calls.
+inline constexpr std::size_t kMaxLanes = 1024;
+
+struct Completion {
+  std::optional<Error> failure;
+  // Whether the outputs may have been partly written.
+  bool spoiled = false;
+  // With what it has learned.
+  Declaration call;
+};
+
+struct Request {
+  Declaration call;
+  // They have the declared sizes, and stay valid until `done`.
+  Operands operands;
+  // For a call that learns: memory for all of its outputs, one after the other.
+  std::function<Region(std::uint64_t size_bytes)> allocate;
+  std::function<void(Completion)> done;
+};
+
+class Member {
+ public:
+  Member(const Roster& roster, const Nodes& nodes, Rank rank, Backend& backend, Link& link);
+
+  void start(Request request);
+  // Finishes the calls so far, and then tells the others. `done` is called once they have had all
+  // that this peer has sent, or the group has broken.
+  void leave(std::function<void()> done);
+  // Breaks the group, and tells the others why.
+  void fail(const Error& why);
+
+  void receive(const Header& header, std::string_view payload);
+  // The link to that peer is down. `how` completes a sentence that starts with its name.
+  void lose(Rank peer, std::string_view how);
+  // For when a link has room again, and often while `needs_polling`.
+  void resume();
+  void tick(std::chrono::milliseconds elapsed);
+
+  const std::optional<Error>& failure() const { return failure_; }
+  bool has_left() const { return presence_[seat_.rank] == Presence::kGone; }
+  bool needs_polling() const;
+
+ private:
+  enum class Presence : std::uint8_t { kHere, kLeaving, kGone };
+
+  struct LaneKey {
+    LaneKind kind;
+    Rank other;
+    std::uint32_t tag;
+    auto operator<=>(const LaneKey&) const = default;
+  };
+
+  // Another peer's call, with what it has sent for it that could not be used yet.
+  struct Arrival {
+    Declaration call;
+    std::vector<std::pair<Header, std::string>> held;
+    std::size_t held_bytes = 0;
+  };
+
+  struct Lane {
+    std::deque<Request> requests;
+    // A peer can be one call ahead of this one, but no further.
+    std::map<Rank, std::vector<Arrival>> arrivals;
+    // Of the first request.
+    bool declared = false;
+    bool agreed = false;
+    bool caught_up = false;  // The runner has had what was held, and now gets data as it comes.
+    std::optional<Exchange> exchange;
+    std::chrono::milliseconds waited{};
+  };
+
+  template <class Action>
+  void guarded(Rank culprit, const Action& action);
+  void take(const Header& header, std::string_view payload);
+  void take_declaration(const LaneKey& key, Rank from, std::string_view payload);
+  void take_data(const LaneKey& key, const Header& header, std::string_view payload);
+  void take_farewell(Rank from);
+
+  void pump(LaneKey key);
+  void pump_all();
+  bool step(const LaneKey& key, Lane& lane);
+  void declare(const LaneKey& key, Lane& lane);
+  std::optional<Error> decide(const LaneKey& key, Lane& lane);
+  bool run(Lane& lane);
+  void finish(Lane& lane, std::optional<Error> failure);
+
+  std::vector<Rank> others_in(const LaneKey& key) const;
+  Rank departed_from(const LaneKey& key, const Lane& lane) const;
+  Error timed_out(const LaneKey& key, Lane& lane) const;
+  Header header_for(const LaneKey& key) const;
+  void tell_all(Header::Kind kind, std::string_view payload);
+  void break_off(const Error& why);
+  void go_on_leaving();
+
+  Seat seat_;
+  std::map<LaneKey, Lane> lanes_;
+  std::size_t busy_lanes_ = 0;
+  std::vector<std::size_t> arrivals_from_;
+  std::vector<Presence> presence_;
+  std::size_t departures_ = 0;
+  std::optional<Error> failure_;
+  std::vector<std::function<void()>> leavers_;
+  std::set<Rank> unheard_;  // Those that have not yet answered this peer's farewell.
+};
+
+}  // namespace teletensor::collective

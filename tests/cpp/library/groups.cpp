@@ -1,0 +1,64 @@
+#include "tests/cpp/library/groups.h"
+
+#include <map>
+#include <thread>
+
+#include "shared/base/settings.h"
+
+namespace teletensor::testing {
+namespace {
+
+// The last has three devices.
+const std::vector<std::string>& three_links() {
+  static std::vector<LocalServer> servers;
+  static const std::vector<std::string> kLinks = [] {
+    if (const char* const given = std::getenv("TELETENSOR_TEST_LINKS")) return split_list(given);
+    std::vector<std::string> links;
+    for (const char* const devices : {"cpu:1", "cpu:2", "cpu:3"})
+      links.push_back(servers.emplace_back(LocalServerOptions{{"--threads=1"}, devices}).link());
+    return links;
+  }();
+  return kLinks;
+}
+
+Device device_in(const std::string& layout, unsigned i) {
+  if (layout == "Cpu") return Device::cpu(i);
+  if (layout == "LibTorch") return device_named("LibTorch");
+  if (layout == "OneSession") return Device::remote(three_links()[2], {.index = i % 3});
+  if (layout == "ManySessions")
+    return Device::remote(shared_server().link(), {.libtorch = true, .own_session = true});
+  // In an order that puts no server's devices side by side.
+  constexpr std::array<std::pair<int, unsigned>, 6> kPlaces = {
+      {{2, 0}, {1, 0}, {0, 0}, {2, 1}, {1, 1}, {2, 2}}};
+  return Device::remote(three_links()[kPlaces.at(i).first], {.index = kPlaces.at(i).second});
+}
+
+}  // namespace
+
+Devices devices_in(const std::string& layout, std::size_t count) {
+  static std::map<std::string, Devices> by_layout;
+  Devices& all = by_layout[layout];
+  while (all.size() < count) all.push_back(device_in(layout, all.size()));
+  return {all.begin(), all.begin() + std::ptrdiff_t(count)};
+}
+
+const std::vector<std::string>& layouts() {
+  static const std::vector<std::string> kLayouts = {
+      "OneSession", "ThreeServers",
+#if TELETENSOR_CPU
+      "Cpu",
+#endif
+#if TELETENSOR_LIBTORCH
+      "LibTorch",   "ManySessions",
+#endif
+  };
+  return kLayouts;
+}
+
+void on_threads(std::size_t count, const std::function<void(std::size_t)>& function) {
+  std::vector<std::future<void>> running(count);
+  for (std::size_t i = 0; i < count; ++i) running[i] = std::async(std::launch::async, function, i);
+  for (std::future<void>& thread : running) thread.get();
+}
+
+}  // namespace teletensor::testing
