@@ -1,7 +1,7 @@
 """Ranks that time all-reduces, on their servers or with Gloo: `ranks.py RANK COUNT STORE LINK`.
 
-Each line of input names a backend and a size in bytes. A rank answers with the seconds of each call,
-from its start until the rank knows that the result is complete.
+Each line of input names a backend and a size in bytes. A rank answers with the seconds of each
+call, from its start until the rank knows that the result is complete.
 """
 
 import contextlib

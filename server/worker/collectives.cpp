@@ -101,6 +101,7 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
       collective::Declaration::decode(net::as_view(asked.getDeclaration()))};
   GroupCall& call = new_call();
   call.in_stream = asked.getInStream();
+  call.may_need_stream = !call.in_stream && report != 0;
   try {
     const std::vector<Use> uses =
         request.call.failure ? std::vector<Use>() : find_uses(request.call, asked);
@@ -199,6 +200,16 @@ void Collectives::wait_for_lane() {
     return std::ranges::none_of(calls_, [this](const auto& call) {
       return call.first->in_stream && call.first->lane == failures_.lane();
     });
+  });
+}
+
+void Collectives::wait_for_orphans(DeviceId device, std::uint64_t size_bytes) {
+  if (storages_.has_room(device, size_bytes)) return;
+  wait_until([&] {
+    return storages_.has_room(device, size_bytes) ||
+           std::ranges::all_of(calls_, [](const auto& call) {
+             return call.first->orphans.empty() || call.first->may_need_stream;
+           });
   });
 }
 

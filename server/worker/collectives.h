@@ -15,6 +15,8 @@ namespace teletensor::server {
 struct GroupCall {
   std::uint64_t lane = 0;
   bool in_stream = false;
+  // Whether it may need a call that is later in this stream, so that waiting for it could not end.
+  bool may_need_stream = false;
   // Each once. One that the client has freed is in `orphans` too.
   std::vector<Storage*> storages;
   std::vector<std::shared_ptr<Storage>> orphans;
@@ -45,6 +47,12 @@ class Collectives {
   // Frees the storage's id now, and its memory when no call is using it.
   void free(Storage& storage);
 
+  // Waits for freed memory that calls are still using, if the device's limit leaves no room without
+  // it.
+  void make_room(DeviceId device, std::uint64_t size_bytes) {
+    if (!calls_.empty()) wait_for_orphans(device, size_bytes);
+  }
+
   // Applies the results of the calls that have ended.
   void retire_ended();
 
@@ -67,6 +75,7 @@ class Collectives {
 
   template <class Condition>
   void wait_until(const Condition& condition);
+  void wait_for_orphans(DeviceId device, std::uint64_t size_bytes);
   void retire(GroupCall& call);
 
   Cluster& cluster_;

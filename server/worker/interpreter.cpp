@@ -113,6 +113,7 @@ Storage& Interpreter::exclusive(StorageId id) {
 }
 
 void Interpreter::allocate(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+  collectives_.make_room(device, size_bytes);
   Storage& storage = create(id, device, size_bytes);
   storage.poison = attempt([&] { storages_.provide_memory(storage); });
 }
@@ -219,10 +220,12 @@ Cause Interpreter::bind_tensors() {
 
 Cause Interpreter::invoke(Definition& definition) {
   const Signature& signature = definition.signature;
+  const std::uint64_t size_bytes = output_bytes(signature);
+  collectives_.make_room(signature.device, size_bytes);
   try {
     if (Cause cause = bind_tensors()) return cause;
     if (!definition.kernel) definition.kernel = backend_.prepare(signature);
-    storages_.require_room(signature.device, output_bytes(signature));
+    storages_.require_room(signature.device, size_bytes);
     definition.kernel->run(call_);
   } catch (const std::exception&) {
     call_.outputs.clear();

@@ -43,9 +43,14 @@ void StorageTable::free(Storage& storage) {
   storage = {};
 }
 
-void StorageTable::require_room(DeviceId device, std::uint64_t size_bytes) const {
+bool StorageTable::has_room(DeviceId device, std::uint64_t size_bytes) const {
   const std::uint64_t used = used_bytes_by_device_[static_cast<std::size_t>(device)];
-  if (limit_bytes_ == 0 || size_bytes <= limit_bytes_ - std::min(used, limit_bytes_)) return;
+  return limit_bytes_ == 0 || size_bytes <= limit_bytes_ - std::min(used, limit_bytes_);
+}
+
+void StorageTable::require_room(DeviceId device, std::uint64_t size_bytes) const {
+  if (has_room(device, size_bytes)) return;
+  const std::uint64_t used = used_bytes_by_device_[static_cast<std::size_t>(device)];
   throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes),
               " with ", format_bytes(used), " of your ", format_bytes(limit_bytes_),
               " in use; free tensors, use a smaller batch, or ask for a larger --memory");

@@ -49,7 +49,8 @@ class StorageTable {
   Storage& at(StorageId id);
   void free(Storage& storage);
 
-  // Throws if the device's limit leaves no room for that much more.
+  // Whether the device's limit leaves room for that much more. The second throws if not.
+  bool has_room(DeviceId device, std::uint64_t size_bytes) const;
   void require_room(DeviceId device, std::uint64_t size_bytes) const;
   void give_memory(Storage& storage, std::unique_ptr<Buffer> buffer);
   // Allocates a storage's memory, if it lacks it.

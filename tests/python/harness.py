@@ -57,10 +57,10 @@ def worker_of(server):
 
 
 @contextlib.contextmanager
-def serving(state, *flags, program="teletensor"):
+def serving(state, *flags, program="teletensor", devices=1, before=()):
     """`teletensor serve` as an operator runs it, once it is listening."""
     process = subprocess.Popen(
-        [program, "serve", "--state", str(state), "--devices", "cpu:1", *flags],
+        [*before, program, "serve", "--state", str(state), "--devices", f"cpu:{devices}", *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

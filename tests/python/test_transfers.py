@@ -103,6 +103,47 @@ def test_a_copy_within_a_server_stays_there():
             x + x.to(second)
 
 
+def test_a_copy_between_servers_does_not_pass_through_the_client(device, server):
+    other = teletensor.connect(server.link)
+    source = torch.arange(4e6, device=device)
+    source[:1].to(other)
+    costs = [cost_of(end, lambda: source.to(other)) for end in (device, other)]
+    assert [cost.round_trips for cost in costs] == [0, 0]
+    for end in (device, other):
+        cost = cost_of(end, lambda: source.to(other).to(device).sum().item())
+        assert cost.bytes_sent + cost.bytes_received < 5000
+    assert torch.equal(source.to(other).cpu(), torch.arange(4e6))
+
+
+def test_memory_that_is_freed_while_it_is_being_sent_does_not_run_a_session_out(device):
+    with teletensor.local_server(memory="20MiB") as small:
+        source = teletensor.connect(small.link)
+        total = torch.zeros((), device=device)
+        for _ in range(10):
+            total += torch.ones(3 << 20, device=source).to(device)[-1]
+        assert total.item() == 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex64])
+def test_a_copy_between_servers_rearranges_and_converts_like_a_local_one(device, server, dtype):
+    other = teletensor.connect(server.link)
+    views = [
+        lambda x: x,
+        lambda x: x.t(),
+        lambda x: x.flatten()[:8:2],
+        lambda x: x[:1].expand(4, 4),
+        lambda x: torch.complex(x, -x).conj() if dtype.is_complex else x[1],
+    ]
+    for view in views:
+        for place in (lambda y: y[:4], lambda y: y[::2], lambda y: y[4:].t()):
+            results = []
+            for here, there in ((device, other), ("cpu", "cpu")):
+                base = torch.zeros(8, 4, dtype=dtype, device=there)
+                place(base).copy_(view(torch.arange(16.0, device=here).view(4, 4)))
+                results.append(base.cpu())
+            assert torch.equal(*results)
+
+
 def test_stats_agree_with_a_relays_count(server):
     relay = SlowLink(parts(server.link).port, rtt_ms=5)
     device = teletensor.connect(edited(server.link, port=relay.port))

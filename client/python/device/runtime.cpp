@@ -2,8 +2,10 @@
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/AutogradState.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <unordered_set>
 
 #include "client/python/device/attention.h"
 #include "client/python/device/copy.h"
@@ -63,6 +65,42 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
+// Pinning does nothing for a network transfer, but PyTorch checks that what it has pinned is so.
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  // Never destroyed, since tensors may be used until the very end.
+  static PinnedAllocator& shared() {
+    static auto* const allocator = new PinnedAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(std::size_t size_bytes) override {
+    void* const data = c10::alloc_cpu(size_bytes);
+    const std::scoped_lock lock(mutex_);
+    if (data != nullptr) blocks_.insert(data);
+    return {data, data, release, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, std::size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+
+  bool owns(const void* data) {
+    const std::scoped_lock lock(mutex_);
+    return blocks_.contains(data);
+  }
+
+ private:
+  static void release(void* data) {
+    const std::scoped_lock lock(shared().mutex_);
+    shared().blocks_.erase(data);
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::unordered_set<const void*> blocks_;
+};
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count() > 0; }
@@ -77,8 +115,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return default_generator(index);
   }
 
-  // Pinning does nothing for a network transfer.
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::shared(); }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::shared().owns(data); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t size_bytes) const override {
     resize_storage(storage, size_bytes);

@@ -45,7 +45,7 @@ def _create(options: Any, _backend_options: object) -> object:
 
 
 def _leave_at_exit() -> None:
-    """Calls return before they have run, so a rank that just ended would take the others with it."""
+    """Calls return before they have run, so a rank that just ended would fail the others."""
     crashed = hasattr(sys, "last_value")
     if not crashed:
         _C.leave_groups()

@@ -94,4 +94,5 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
         "devices": f"cpu:{devices}" if isinstance(devices, int) else devices,
         **config,
     }
-    return LocalServer([f"--{name.replace('_', '-')}={value}" for name, value in settings.items()])
+    flags = [(f"--{name.replace('_', '-')}", str(value)) for name, value in settings.items()]
+    return LocalServer([word for flag in flags for word in flag])
