@@ -35,9 +35,9 @@ interface Gate {
   # called, with the same roster for each, or with a failure. A group's name belongs to the token's
   # user. Closing the connection withdraws the entry.
   #
-  # An entry that doesn't fit with the earlier ones, or a caller's timeout, fails the meeting for
-  # all. For a minute, so does a later call with an id that has not been told yet. One with an id
-  # that has been told starts afresh.
+  # An entry that doesn't fit with the earlier ones fails the meeting for all, and for 10 seconds
+  # also for a later caller with an id that has not been told yet. One that has been told starts
+  # afresh. A caller's timeout fails it for all who are waiting.
 }
 
 struct Admission {

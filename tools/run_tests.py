@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("cpp", "python", "opinfo")
-THREADED = "--gtest_filter=Threads*:Session*"
+THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
 Counts = collections.Counter[str]
 

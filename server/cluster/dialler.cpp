@@ -63,12 +63,12 @@ kj::Promise<Descriptor> Dialler::dial(const std::string& address) {
             std::erase_if(addresses,
                           [&](const auto& one) { return !named && !allowed_.covers(one); });
             if (addresses.empty()) return not_allowed(peer);
-            return connect_to_any(std::move(addresses));
+            return connect_to_any(addresses);
           },
           [this](kj::Exception&& error) -> kj::Promise<Descriptor> { return unreachable(error); });
 }
 
-kj::Promise<Descriptor> Dialler::connect_to_any(std::vector<net::Address> addresses) {
+kj::Promise<Descriptor> Dialler::connect_to_any(const std::vector<net::Address>& addresses) {
   kj::Promise<kj::Own<net::Socket>> connected = net::disconnected("it has no address");
   for (const net::Address& address : addresses) {
     connected = connected.catch_(

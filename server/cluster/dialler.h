@@ -18,7 +18,7 @@ class Dialler {
   kj::Promise<Descriptor> dial(const std::string& address);
 
  private:
-  kj::Promise<Descriptor> connect_to_any(std::vector<net::Address> addresses);
+  kj::Promise<Descriptor> connect_to_any(const std::vector<net::Address>& addresses);
   kj::Exception unreachable(const kj::Exception& cause) const;
   kj::Exception not_allowed(const net::Endpoint& peer) const;
 

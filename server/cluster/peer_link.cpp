@@ -159,7 +159,8 @@ void PeerLink::flush(Connection& connection) {
 }
 
 void PeerLink::tick(std::chrono::milliseconds elapsed) {
-  if (dialled_.stream && (since_heartbeat_ += elapsed) >= kHeartbeatInterval) {
+  since_heartbeat_ += elapsed;
+  if (dialled_.stream && since_heartbeat_ >= kHeartbeatInterval) {
     since_heartbeat_ = {};
     send({}, {});
     flush();

@@ -9,7 +9,7 @@ namespace {
 using collective::PeerId;
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::minutes kNoticeTime(1);
+constexpr std::chrono::seconds kNoticeTime(10);
 constexpr std::size_t kMaxNotices = 1024;
 constexpr std::size_t kMaxWaitingPerUser = collective::kMaxPeers;
 constexpr std::size_t kMaxNameBytes = 256;
@@ -48,9 +48,12 @@ kj::Promise<Rendezvous::Result> Rendezvous::meet(const std::string& user, const 
   try {
     meeting.assembly.add(entry, config);
   } catch (const Error& error) {
-    Result refusal = conclude(name, error);
-    if (notices_.contains(name)) notices_.at(name).told.insert(entry.id);
-    return refusal;
+    if (notices_.size() < kMaxNotices) {
+      Notice notice{error, {entry.id}, Clock::now() + kNoticeTime};
+      for (const auto& [id, fulfiller] : meeting.waiting) notice.told.insert(id);
+      notices_.insert_or_assign(name, std::move(notice));
+    }
+    return conclude(name, error);
   }
   auto pair = kj::newPromiseAndFulfiller<Result>();
   meeting.waiting.emplace(entry.id, kj::mv(pair.fulfiller));
@@ -77,14 +80,7 @@ kj::Promise<Rendezvous::Result> Rendezvous::meet(const std::string& user, const 
 Rendezvous::Result Rendezvous::conclude(const Name& name, Verdict verdict) {
   Result result = std::make_shared<const Verdict>(std::move(verdict));
   Meeting meeting = std::move(meetings_.extract(name).mapped());
-  std::set<PeerId> told;
-  for (auto& [id, fulfiller] : meeting.waiting) {
-    fulfiller->fulfill(Result(result));
-    told.insert(id);
-  }
-  if (const auto* const failure = std::get_if<Error>(result.get());
-      failure && notices_.size() < kMaxNotices)
-    notices_.insert_or_assign(name, Notice{*failure, std::move(told), Clock::now() + kNoticeTime});
+  for (auto& [id, fulfiller] : meeting.waiting) fulfiller->fulfill(Result(result));
   return result;
 }
 

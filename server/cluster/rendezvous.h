@@ -31,7 +31,7 @@ class Rendezvous {
     std::map<collective::PeerId, kj::Own<kj::PromiseFulfiller<Result>>> waiting;
   };
 
-  // For the peers that come too late to a meeting that has failed.
+  // For the peers that come too late to a meeting that a conflict has ended.
   struct Notice {
     Error failure;
     std::set<collective::PeerId> told;

@@ -262,7 +262,7 @@ void check_form(const Declaration& d, Rank rank, Rank peers) {
 Declaration agree(std::span<const Declared> all, Rank self, const Roster& roster) {
   for (const auto& [rank, declaration] : all) {
     try {
-      if (declaration->failure) throw Error(*declaration->failure);
+      if (const std::optional<Error>& failure = declaration->failure) throw Error(*failure);
       check_form(*declaration, rank, roster.size());
     } catch (const Error& error) {
       throw Error(error.kind(), declaration->operation, " failed at ", roster.name(rank), ": ",

@@ -113,12 +113,12 @@ void Runner::advance(Key key) {
     } else if (!agreed_) {
       return;
     } else if (step.kind == kDivide) {
-      absorb(strand, nullptr);
+      absorb(strand, {});
     } else {
       const auto early =
           std::ranges::find(strand.early, step.peer, &std::pair<Rank, std::string>::first);
       if (early == strand.early.end()) return;
-      absorb(strand, early->second.data());
+      absorb(strand, early->second);
       strand.early.erase(early);
     }
   }
@@ -128,7 +128,8 @@ void Runner::advance(Key key) {
 }
 
 // Takes the next step, which is not a send.
-void Runner::absorb(Strand& strand, const char* theirs) {
+void Runner::absorb(Strand& strand, std::span<const char> arrived) {
+  const char* const theirs = arrived.data();
   const Step::Kind kind = strand.piece.steps[strand.next_step++].kind;
   const std::size_t count = strand.size_bytes / info(dtype_).size_bytes;
   const char* const own = kind == kReceive ? nullptr : value_of(strand);
@@ -158,7 +159,7 @@ void Runner::deliver(const Header& header, std::string_view chunk) {
     strand.early.emplace_back(header.from, chunk);
     return;
   }
-  absorb(strand, chunk.data());
+  absorb(strand, chunk);
   advance(found->first);
   slide_window();
 }

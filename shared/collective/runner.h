@@ -56,7 +56,7 @@ class Runner {
   std::uint32_t waves_of(const Piece& piece) const;
   bool may_send(Rank to, std::uint32_t wave) const;
   void advance(Key key);
-  void absorb(Strand& strand, const char* theirs);
+  void absorb(Strand& strand, std::span<const char> arrived);
   void slide_window();
 
   const char* value_of(Strand& strand);

@@ -17,7 +17,7 @@ struct Step {
     kDivide,      // By the number of peers in all.
   };
 
-  Kind kind;
+  Kind kind = Kind::kSend;
   Rank peer = kNoRank;
 };
 

@@ -123,6 +123,19 @@ def test_every_rank_is_told_the_config_line_that_a_server_lacks(servers, tmp_pat
             assert f'peers = ["{address}"]' in output
 
 
+def test_one_group_can_take_cpu_tensors_through_gloo(servers, tmp_path):
+    source = f"""
+        import torch, teletensor, torch.distributed as dist
+        backend, store = "cpu:gloo,remote:teletensor", "file://{tmp_path}/store"
+        dist.init_process_group(backend, store, rank=0, world_size=1)
+        for device in ("cpu", "remote"):
+            x = torch.zeros(1, device=device)
+            dist.all_gather_into_tensor(x, torch.ones(1, device=device))
+            print(x.item())
+    """
+    assert run_script(source, servers[0].link).split() == ["1.0", "1.0"]
+
+
 def test_importing_leaves_the_default_backend_alone(tmp_path):
     source = f"""
         import torch, teletensor, torch.distributed as dist

@@ -118,6 +118,7 @@ class Registry {
     const Roster roster{client::new_group_key(), group.assembly.entries(), timeout};
     Peers peers;
     std::vector<DevicePointer> devices;
+    devices.reserve(roster.size());
     for (const auto& [id, peer] : group.peers)
       devices.push_back(Inside::state(peers.emplace_back(peer.lock())->device));
     const bool remote = is_remote(peers.front()->device);
@@ -183,8 +184,9 @@ std::shared_ptr<const Membership> PeerState::membership() {
   for (std::chrono::milliseconds waited{};
        !changed_.wait_for(lock, client::kPollInterval, settled);) {
     check_limits();
+    waited += client::kPollInterval;
     // A rendezvous keeps the time itself.
-    if (config.num_nodes || (waited += client::kPollInterval) < options.timeout) continue;
+    if (config.num_nodes || waited < options.timeout) continue;
     lock.unlock();
     Registry::all().give_up(*this);
     lock.lock();

@@ -18,7 +18,7 @@ class GradientSync {
   const std::shared_ptr<Team>& team() const { return team_; }
 
   void announce(std::size_t replica, const std::vector<nn::ParameterId>& ids);
-  std::shared_ptr<Awaited> submit(std::size_t replica, nn::ParameterId id, const Tensor& gradient);
+  std::shared_ptr<Awaited> submit(std::size_t replica, nn::ParameterId id, const Tensor& part);
   // Fails the replica's latest round for all, if it has not submitted all that it announced.
   void conclude(std::size_t replica);
 

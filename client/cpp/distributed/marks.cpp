@@ -28,13 +28,6 @@ void require_autodiff(std::string_view op, const Tensor& tensor) {
 
 }  // namespace
 
-void detail::carry_mark(const Tensor& from, const Tensor& to) {
-  if (!from.defined() || !from.requires_grad() || !to.requires_grad() ||
-      !collective::is_available(to.device()))
-    return;
-  if (const std::optional<Mark> mark = mark_of(*state_of(from).node)) set_mark(to, mark->parameter);
-}
-
 void MarkedLeaves::announce(const Device& result_device,
                             const std::vector<std::shared_ptr<Node>>& leaves) {
   std::map<DevicePointer, std::vector<std::pair<std::shared_ptr<Node>, std::uint64_t>>> by_device;
@@ -91,8 +84,13 @@ Tensor mark(const Tensor& tensor, nn::ParameterId param_id) {
 
 void mark(const nn::Module& module, const std::string& prefix) {
   for (const auto& [name, parameter] : module.named_parameters()) {
-    if (parameter.value().requires_grad())
-      mark(parameter.value(), nn::ParameterId(std::hash<std::string>()(prefix + name)));
+    if (parameter.value().is_quantized() || !kFloats.contains(parameter.value().dtype())) continue;
+    // One that is frozen now may be trained later.
+    const bool frozen = !parameter.value().requires_grad();
+    require_collectives("mark", parameter.value().device());
+    parameter.set_trainable(true);
+    mark(parameter.value(), nn::ParameterId(std::hash<std::string>()(prefix + name)));
+    parameter.set_trainable(!frozen);
   }
 }
 

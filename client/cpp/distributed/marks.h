@@ -1,4 +1,4 @@
-// What the rest of the library does with the marks that make gradients distributed.
+// What a backward pass does with the marks that make gradients distributed.
 #pragma once
 
 #include "client/cpp/autodiff/record.h"
@@ -13,9 +13,6 @@ struct Replica {
   std::shared_ptr<GradientSync> sync;
   std::size_t index = 0;
 };
-
-// Gives a parameter's new leaf the mark of its old one, where it can have one.
-void carry_mark(const Tensor& from, const Tensor& to);
 
 // The marked leaves of one backward pass.
 class MarkedLeaves {

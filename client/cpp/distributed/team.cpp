@@ -119,7 +119,8 @@ void Team::wait_for(Lock& lock, const Awaited& result) {
   for (std::chrono::milliseconds waited{};
        !changed_.wait_for(lock, client::kPollInterval, [&] { return due() || failure_; });) {
     check_limits();
-    if ((waited += client::kPollInterval) < config_.timeout) continue;
+    waited += client::kPollInterval;
+    if (waited < config_.timeout) continue;
     std::vector<std::string> names;
     const std::vector<bool> late = result.joint ? missing_from(*result.joint) : result.late();
     for (std::size_t i = 0; i < late.size(); ++i) {

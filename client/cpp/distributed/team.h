@@ -33,7 +33,7 @@ struct Awaited {
   std::shared_ptr<Team> team;
   std::size_t replica = 0;
   std::shared_ptr<Joint> joint;  // For a gradient, null until its bucket is full.
-  // Names the replicas that it waits for.
+  // Which replicas it waits for until then.
   std::function<std::vector<bool>()> late;
   Tensor value;
   std::size_t divisor = 1;

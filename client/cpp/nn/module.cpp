@@ -1,12 +1,20 @@
 #include <set>
 
-#include "client/cpp/distributed/marks.h"
 #include "client/cpp/ops/checks.h"
+#include "teletensor/distributed.h"
 #include "teletensor/nn.h"
 
 namespace teletensor::nn {
 
 using namespace detail;
+
+namespace {
+
+bool can_be_marked(const Tensor& value) {
+  return value.defined() && value.requires_grad() && collective::is_available(value.device());
+}
+
+}  // namespace
 
 Parameter::Parameter() : state_(std::make_shared<State>()) {}
 
@@ -22,7 +30,12 @@ void Parameter::set(const Tensor& value) const {
   const bool learns = state_->trainable && kFloats.contains(value.dtype()) &&
                       !value.is_quantized() && value.device().kind() != DeviceKind::kCapture;
   const Tensor old = std::exchange(state_->value, learns ? value.require_grad() : value.detach());
-  carry_mark(old, state_->value);
+  if (can_be_marked(old)) {
+    const auto marked = distributed::params(old);
+    state_->mark = marked ? std::optional(marked->param_id) : std::nullopt;
+  }
+  if (const auto mark = state_->mark; mark && can_be_marked(state_->value))
+    distributed::mark(state_->value, *mark);
 }
 
 void Parameter::set_trainable(bool trainable) const {

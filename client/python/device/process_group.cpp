@@ -69,12 +69,14 @@ class Call {
     add_output(tensor, both, {});
   }
 
-  void inputs(const Tensors& one_per_rank) {
-    for (const Tensor& tensor : per_rank(one_per_rank)) input(tensor);
+  void inputs(const Tensors& tensors) {
+    require_one_per_rank(tensors);
+    for (const Tensor& tensor : tensors) input(tensor);
   }
 
-  void outputs(const Tensors& one_per_rank) {
-    for (const Tensor& tensor : per_rank(one_per_rank)) output(tensor);
+  void outputs(const Tensors& tensors) {
+    require_one_per_rank(tensors);
+    for (const Tensor& tensor : tensors) output(tensor);
   }
 
   // The lengths of that many rows for each rank, or of equal parts if there are none.
@@ -100,8 +102,8 @@ class Call {
     return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
   }
 
-  const Tensors& per_rank(const Tensors& tensors) const {
-    if (std::ssize(tensors) == ranks_) return tensors;
+  void require_one_per_rank(const Tensors& tensors) const {
+    if (std::ssize(tensors) == ranks_) return;
     throw Error(ErrorKind::kValue, "it needs a tensor for each of the ", ranks_, " ranks, not ",
                 tensors.size());
   }

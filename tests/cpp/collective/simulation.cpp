@@ -201,7 +201,8 @@ void Simulation::send(const Header& header, std::string_view payload) {
   wire.last_arrival =
       std::max(wire.last_arrival, now_ + (random_() % (random_() % 16 == 0 ? 2000 : 50)));
   post({.time = wire.last_arrival, .header = header, .payload = std::string(payload)});
-  if (messages_to_live_ > 0 && --messages_to_live_ == 0) die();
+  if (messages_to_live_ == 0) return;
+  if (--messages_to_live_ == 0) die();
 }
 
 bool Simulation::has_room(Rank to) {

@@ -88,10 +88,10 @@ void expect_outputs(const Simulation::Call& call, const std::vector<Values>& exp
 
 // An all-reduce, a reduce or a broadcast, from every peer.
 struct Whole {
-  Operation operation;
+  Operation operation = kAllReduce;
   Strategy local;
   Strategy global;
-  std::size_t length;
+  std::size_t length = 0;
   Rank root = kNoRank;
 
   Calls start(Simulation& group) const {

@@ -181,6 +181,7 @@ TEST_P(Distributed, AllReducesGradientIsTheSameAllReduce) {
     }
     for (int twice = 0; twice < 2; ++twice) {
       std::vector<CollectiveTensor> reduced;
+      reduced.reserve(3);
       for (const Tensor& own : y) reduced.push_back(all_reduce(own, reduction, devices));
       for (std::size_t i = 0; i < 3; ++i) {
         sync_collective(devices[i]);
@@ -274,6 +275,22 @@ TEST(DistributedRefusals, EachHasItsOwnMessage) {
   submit_sync_collective(devices[0]);
   close_communication_server(devices[1]);
   EXPECT_FALSE(orphan.is_resolved());
+}
+
+TEST(DistributedMarks, OutlastFreezingAndMoving) {
+  const Device device = device_named("Remote");
+  const nn::Linear layer(2, 2, device);
+  layer.bias.set_trainable(false);
+  mark(layer);
+  EXPECT_FALSE(layer.bias.value().requires_grad());
+  const auto before = params(layer.weight);
+  layer.set_trainable(false);
+  layer.to_device(Device::host());
+  layer.set_trainable(true);
+  layer.to_device(device);
+  EXPECT_TRUE(before && params(layer.bias));
+  EXPECT_EQ(params(layer.weight), before);
+  EXPECT_NE(params(layer.bias), before);
 }
 
 TEST(DistributedOnServers, AStepCostsNoRoundTrip) {

@@ -178,6 +178,7 @@ TEST(Rendezvous, ACallerThatGoesAwayIsWithdrawn) {
                [&] { meet("withdrawn", 1, "a", 2, 500ms).get(); });
   auto again = meet("withdrawn", 1, "c", 2);
   EXPECT_EQ(meet("withdrawn", 2, "b", 2).get().entries.at(0).node, "c");
+  EXPECT_EQ(again.get().size(), 2U);
 }
 
 TEST(Allowlist, MatchesNamesAddressesPortsAndNetworks) {

@@ -79,10 +79,10 @@ struct DistributedParams {
 };
 
 // Makes a leaf's gradient distributed, and returns the leaf. A Parameter keeps its mark when it is
-// loaded or moved. A backward pass that reaches the leaf needs a communication server on its
-// device.
+// loaded, moved or frozen. A backward pass that reaches the leaf needs a communication server on
+// its device.
 TELETENSOR_API Tensor mark(const Tensor& tensor, nn::ParameterId param_id);
-// Marks each trainable parameter, with an id that follows from the prefix and its name.
+// Marks each float parameter, with an id that follows from the prefix and its name.
 TELETENSOR_API void mark(const nn::Module& module, const std::string& prefix = {});
 TELETENSOR_API void unmark(const Tensor& tensor);
 // The tensor must have autodiff enabled.

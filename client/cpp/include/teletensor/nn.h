@@ -40,6 +40,8 @@ class TELETENSOR_API Parameter {
     ParameterId id{};
     Tensor value;
     bool trainable = true;
+    // Kept for when it is frozen, or on a device that has no collectives.
+    std::optional<ParameterId> mark;
   };
 
   std::shared_ptr<State> state_;
