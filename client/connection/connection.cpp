@@ -10,7 +10,7 @@ namespace teletensor::client {
 
 Connection::Connection(net::Link link, const ConnectionOptions& options)
     : link_(std::move(link)),
-      stream_(options.blocker, options.lane_per_thread),
+      stream_(std::make_shared<Stream>(options.blocker, options.lane_per_thread)),
       traffic_(std::make_shared<net::Traffic>()) {
   std::promise<void> attached;
   std::future<void> ready = attached.get_future();
@@ -25,17 +25,36 @@ Connection::Connection(net::Link link, const ConnectionOptions& options)
   }
 }
 
-Connection::~Connection() { close(); }
+Connection::~Connection() {
+  for (const auto& [where, report, deadline] : obligations_) {
+    try {
+      if (const auto stream = where.lock(); stream && !closed_) stream->await(*report, deadline);
+    } catch (
+        ...) {  // NOLINT(bugprone-empty-catch): that session or the caller's patience has ended
+    }
+  }
+  close();
+}
+
+void Connection::linger_for(Obligation obligation) {
+  const auto is_over = [](const Obligation& old) {
+    const std::shared_ptr<Stream> stream = old.stream.lock();
+    return !stream || stream->poll(*old.report) || old.deadline < std::chrono::steady_clock::now();
+  };
+  const std::scoped_lock lock(mutex_);
+  while (!obligations_.empty() && is_over(obligations_.front())) obligations_.pop_front();
+  obligations_.push_back(std::move(obligation));
+}
 
 void Connection::close() {
   closed_ = true;
-  stream_.end(Error(ErrorKind::kSessionEnded, "the session with ", link_.endpoint,
-                    " was closed, and its tensors are gone; connect again"));
+  stream_->end(Error(ErrorKind::kSessionEnded, "the session with ", link_.endpoint,
+                     " was closed, and its tensors are gone; connect again"));
   std::call_once(joined_, [this] { thread_.join(); });
 }
 
 Stats Connection::stats() const {
-  return {stream_.ops(), stream_.round_trips(), traffic_->sent_bytes, traffic_->received_bytes};
+  return {stream_->ops(), stream_->round_trips(), traffic_->sent_bytes, traffic_->received_bytes};
 }
 
 void Connection::carry(std::promise<void>& attached, const ConnectionOptions& options) {
@@ -47,7 +66,7 @@ void Connection::carry(std::promise<void>& attached, const ConnectionOptions& op
   std::optional<Transport> transport;
   try {
     welcome_ =
-        transport.emplace(stream_, link_.endpoint).attach(link_, options.native_backend, traffic_);
+        transport.emplace(*stream_, link_.endpoint).attach(link_, options.native_backend, traffic_);
   } catch (...) {
     attached.set_exception(std::current_exception());
     return;
@@ -59,7 +78,7 @@ void Connection::carry(std::promise<void>& attached, const ConnectionOptions& op
         silence ? Event::kSilent : Event::kRecovered,
         silence ? silence->what() : concat("the server at ", link_.endpoint, " answers again"));
   });
-  if (const auto why = stream_.ended())
+  if (const auto why = stream_->ended())
     options.notify(closed_ ? Event::kClosed : Event::kLost, why->what());
 }
 

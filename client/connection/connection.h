@@ -51,12 +51,23 @@ class Connection {
  public:
   // Blocks until the session is ready.
   Connection(net::Link link, const ConnectionOptions& options);
+  // Waits for what it has been told to linger for, and closes.
   ~Connection();
 
   // Ends the session without waiting for queued work, in half a second at most.
   void close();
 
-  Stream& stream() { return stream_; }
+  // For what another session needs from this one. Unless it is closed, this one doesn't end before
+  // the report has come on that stream, or the deadline has, or the stream is gone.
+  struct Obligation {
+    std::weak_ptr<Stream> stream;
+    std::shared_ptr<Report> report;
+    std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
+  };
+  void linger_for(Obligation obligation);
+
+  Stream& stream() { return *stream_; }
+  std::weak_ptr<Stream> weak_stream() const { return stream_; }
   const net::Link& link() const { return link_; }
   const std::vector<DeviceName>& devices() const { return welcome_.devices; }
   const Welcome& welcome() const { return welcome_; }
@@ -66,9 +77,11 @@ class Connection {
   void carry(std::promise<void>& attached, const ConnectionOptions& options);
 
   net::Link link_;
-  Stream stream_;
+  std::shared_ptr<Stream> stream_;
   std::shared_ptr<net::Traffic> traffic_;
   Welcome welcome_;
+  std::mutex mutex_;
+  std::deque<Obligation> obligations_;
   std::atomic<bool> closed_ = false;
   std::once_flag joined_;
   std::thread thread_;

@@ -64,7 +64,12 @@ Peer::Peer(const std::shared_ptr<Connection>& connection, const collective::Rost
       })) {}
 
 Peer::~Peer() {
-  if (!left_) request(false, [](wire::GroupRequest::Builder out) { out.setLeave(); });
+  // Enough for the last that it sent to arrive, and too little to hold up a program that has
+  // failed.
+  constexpr std::chrono::seconds kFarewellTime(2);
+  if (const std::shared_ptr<Connection> connection = connection_.lock(); connection && !left_)
+    connection->linger_for(
+        {connection->weak_stream(), leave(), std::chrono::steady_clock::now() + kFarewellTime});
 }
 
 void Peer::wait_until_joined() {

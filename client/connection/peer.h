@@ -35,7 +35,7 @@ class Peer {
        collective::Rank rank);
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
-  // Leaves, without waiting.
+  // Leaves, without waiting. Its session lingers a moment for that.
   ~Peer();
 
   // Until its worker has links to all the others. Throws why it never will.

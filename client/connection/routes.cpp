@@ -65,10 +65,13 @@ void transfer(const std::shared_ptr<Connection>& source, Place from,
       {.declaration = {.operation = Operation::kSend, .root = receiver, .inputs = count},
        .inputs = {from},
        .in_stream = false});
-  route->ends[receiver].call(
-      {.declaration = {.operation = Operation::kReceive, .root = sender, .outputs = count},
-       .outputs = {to}});
   source->stream().flush();
+  source->linger_for(
+      {target->weak_stream(),
+       route->ends[receiver].call(
+           {.declaration = {.operation = Operation::kReceive, .root = sender, .outputs = count},
+            .outputs = {to},
+            .reported = true})});
 }
 
 }  // namespace teletensor::client

@@ -140,6 +140,8 @@ void serve(const StateFolder& state, const ServeOptions& options) {
       }));
   spdlog::info("serving {} on {}; links name {}; the state is in {}", fmt::join(devices, ", "),
                concat(port.endpoint), concat(address), printable(state.path().native()));
+  if (dialler.own_address() != address)
+    spdlog::info("other servers will dial this one at {}", concat(dialler.own_address()));
   if (port.endpoint.host == "127.0.0.1" || port.endpoint.host == "::1") {
     spdlog::info("only this machine and tunnels to it can connect; --listen 0.0.0.0 admits others");
   }

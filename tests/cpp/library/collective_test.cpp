@@ -241,6 +241,25 @@ TEST(ThreeServers, NoClientMovesAHundredthOfTheTensor) {
   }
 }
 
+TEST(MoveBetweenSessions, ArrivesThoughItsSourceSessionEndsAtOnce) {
+  const Tensor moved =
+      ones({16 << 20}, Device::remote(shared_server().link(), {.own_session = true}), DType::kI32)
+          .to_device(device_named("Remote"));
+  EXPECT_EQ(sum(moved).item<int>(), 16 << 20);
+}
+
+TEST(DroppedPeer, StillDeliversWhatItSentThoughItsSessionEndsAtOnce) {
+  const Device receiver = device_named("Remote");
+  std::optional<Pending> received;
+  {
+    const Peers peers =
+        register_peers({Device::remote(shared_server().link(), {.own_session = true}), receiver});
+    received = recv(peers[1], PeerId{0});
+    (void)send(peers[0], ones({1 << 20}, peers[0].device()), PeerId{1});
+  }
+  EXPECT_EQ(sum(received->wait()).item<int>(), 1 << 20);
+}
+
 TEST(ThreeServers, ATransposedTensorAndItsGradientMoveBetweenServersWithNoWait) {
   const Devices devices = devices_in("ThreeServers", 2);
   const Tensor leaf = Tensor::from(Floats{1, 2, 3, 4, 5, 6}, {2, 3}, devices[0]).require_grad();
