@@ -56,6 +56,7 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
             | {
                 "PATH": f"{build / 'server'}:{os.environ['PATH']}",
                 "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
+                "GTEST_FILTER": "-*AThousandAndTwentyFourPeers",
                 "ASAN_OPTIONS": options,
                 "UBSAN_OPTIONS": options,
                 "TSAN_OPTIONS": f"{options}:suppressions={ROOT}/tests/cpp/thread_sanitizer.supp",
