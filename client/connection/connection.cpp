@@ -29,8 +29,7 @@ Connection::~Connection() {
   for (const auto& [where, report, deadline] : obligations_) {
     try {
       if (const auto stream = where.lock(); stream && !closed_) stream->await(*report, deadline);
-    } catch (
-        ...) {  // NOLINT(bugprone-empty-catch): that session or the caller's patience has ended
+    } catch (...) {  // NOLINT(bugprone-empty-catch): that session has ended, or a deadline has
     }
   }
   close();
