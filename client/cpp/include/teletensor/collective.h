@@ -53,7 +53,8 @@ class TELETENSOR_API Peer {
 };
 
 // One peer's share of a call.
-class [[nodiscard]] TELETENSOR_API Pending {
+// TELETENSOR_API is spelled out, since GCC 12 refuses it beside a standard attribute.
+class [[nodiscard, gnu::visibility("default")]] Pending {
  public:
   explicit Pending(std::shared_ptr<detail::PendingState> state) : state_(std::move(state)) {}
 

@@ -43,7 +43,8 @@ TELETENSOR_API void start_communication_server(const std::vector<Device>& device
 TELETENSOR_API void close_communication_server(const Device& device);
 
 // A result that other replicas have a part in. It is unresolved until `sync_collective`.
-class [[nodiscard]] TELETENSOR_API CollectiveTensor {
+// TELETENSOR_API is spelled out, since GCC 12 refuses it beside a standard attribute.
+class [[nodiscard, gnu::visibility("default")]] CollectiveTensor {
  public:
   explicit CollectiveTensor(std::shared_ptr<detail::Awaited> state) : state_(std::move(state)) {}
 
