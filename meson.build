@@ -50,4 +50,4 @@ if host_machine.system() == 'linux'
   subdir('tools')
 endif
 
-summary({'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda}, bool_yn: true)
+summary({'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? architectures : false}, bool_yn: true, list_sep: ', ')

@@ -36,6 +36,7 @@ struct FromWorker {
     ready :group {
       pin @0 :Data;
       devices @1 :List(Device);
+      whyNoLibtorch @9 :Text;
     }
     failed @2 :Text;
     # Why it will never be ready.

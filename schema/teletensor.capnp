@@ -152,7 +152,7 @@ struct Batch {
   #
   # A signature is everything about a call that stays the same from one step to the next:
   #
-  #   signature = op:bytes device:uint defaultFloat:dtype seeded:uint count:uint argument* outputs
+  #   signature = op:bytes device:uint defaultFloat:dtype flags:uint count:uint argument* outputs
   #   outputs   = 0                 Not declared: the op can only be run by `ask`.
   #             | count+1 output*   The new tensors that the op returns, with lists flattened.
   #   output    = 0 | 1 layout      0 is an absent tensor.
@@ -176,6 +176,14 @@ struct Batch {
   #   12 whole                      int
   #   13 real                       f64
   #   14 complex                    f64 f64
+  #
+  # A signature's flags are 1 if it is seeded, plus twice the sum of the PyTorch settings that an
+  # `aten::` op runs under. A server ignores those that it doesn't know.
+  #
+  #    1 deterministic algorithms    16 no cuDNN attention    256 no cuDNN
+  #    2 which only warn             32 no math attention     512 deterministic cuDNN
+  #    4 no flash attention          64 TF32 in matmul       1024 cuDNN's benchmark mode
+  #    8 no efficient attention     128 TF32 in cuDNN        2048, 4096 exact sums of F16, of BF16
   #
   # A tensor's flags are its access (0 read, 1 update, 2 overwrite), plus 4 if it is lazily
   # conjugated, plus 8 if it is lazily negated. A wrapped host tensor is a number from the user's
@@ -313,6 +321,8 @@ enum DType {
 #   4 farewell      The sender has finished its calls, and will make no more.
 #   5 heard         Answers a farewell.
 #   6 heartbeat     Sent every second.
+#   7 invitation    To the backend's own collective: NCCL's id. A node's first rank sends it to the
+#                   node's others, once, when they first agree on a call that uses it.
 #
 # `from` and `to` are ranks. Lane 0 has the calls of the whole group, lane 1 what `from` sends to
 # `to` with that tag, and lane 2 what it receives.
@@ -399,14 +409,17 @@ struct GroupRequest {
       # In the notation of `Batch.code`:
       #
       #   declaration = operation reduction:uint local:strategy global:strategy root:uint tag:uint
-      #                 dtype shape:list inputs:list outputs:list flags:uint [kind:uint why:bytes]
+      #                 dtype shape:list inputs:list outputs:list flags:uint [device:bytes]
+      #                 [kind:uint why:bytes]
       #   strategy    = kind:uint arity:uint
       #   list        = count:uint uint*
       #
       # The reductions are sum, mean, product, min, max, and, or and xor. `root` is a rank, or 1,024
       # for none. An input or output is that many items of the dtype and shape. The flags are 1 if
-      # the peer learns its outputs from the others and lists none, 2 if its backend has collectives
-      # of its own, and 4 if it can't do its part, in which case a `Failure` follows. Among n peers:
+      # the peer learns its outputs from the others and lists none, 2 if its backend's own
+      # collective can do the call, and 4 if it can't do its part, in which case a `Failure` follows.
+      # With 2, which the worker sets, comes the identity of its device. A node uses that collective
+      # if all its peers have one, and no two the same. Among n peers:
       #
       #   operation         inputs            outputs
       #    0 all-reduce     1                 1

@@ -37,11 +37,12 @@ server = declare_dependency(
 
 server_program = executable(
   'teletensor',
+  'cli/doctor.cpp',
   'cli/main.cpp',
   'cli/operator_commands.cpp',
   'cli/serve_settings.cpp',
   dependencies: [server, dependency('CLI11', include_type: 'system')],
-  build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/libtorch',
+  build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda:$ORIGIN/../shared/backends/libtorch',
   install: true,
   install_rpath: '$ORIGIN' / fs.relative_to(plugin_dir, get_option('bindir')),
 )

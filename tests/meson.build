@@ -12,7 +12,11 @@ on_devices = declare_dependency(
     'test-devices',
     'cpp/library/devices.cpp',
     'cpp/library/groups.cpp',
-    cpp_args: ['-DTELETENSOR_CPU=' + have_cpu.to_string(), '-DTELETENSOR_LIBTORCH=' + have_torch.to_string()],
+    cpp_args: [
+      '-DTELETENSOR_CPU=' + have_cpu.to_string(),
+      '-DTELETENSOR_CUDA=' + have_cuda.to_string(),
+      '-DTELETENSOR_LIBTORCH=' + have_torch.to_string(),
+    ],
     dependencies: [teletensor, core, gtest],
     override_options: quick,
   ),
@@ -37,8 +41,9 @@ programs = {
     'cpp/library/threads_test.cpp',
     'cpp/library/transfer_test.cpp',
     'cpp/shared/core_signatures_test.cpp',
+    'cuda/backend_test.cpp',
     dependencies: [on_devices, collective, host_backend, net],
-    build_rpath: '$ORIGIN/../shared/backends/cpu',
+    build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda',
     override_options: quick,
   ),
 }
@@ -53,6 +58,10 @@ programs += {
     dependencies: [collective, gtest],
   ),
 }
+
+if have_cuda
+  subdir('cuda')
+endif
 
 # For the Python tests, which have the independent references for files and models.
 executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
@@ -84,6 +93,7 @@ if have_torch
       'cpp/conformance/interplay_test.cpp',
       'cpp/conformance/neural_cases.cpp',
       'cpp/conformance/reduction_cases.cpp',
+      'cpp/conformance/settings_test.cpp',
       'cpp/conformance/window_cases.cpp',
       link_with: shared_library(
         'teletensor-counting',
@@ -100,7 +110,7 @@ foreach name, program : programs
   test(
     name,
     program,
-    depends: [server_program, plugins],
+    depends: [server_program, plugins, have_cuda ? simulated_plugin : []],
     env: environment({'PATH': fs.parent(server_program.full_path())}, method: 'prepend'),
     timeout: 900,
   )

@@ -85,7 +85,7 @@ def main() -> int:
         path
         for folder in CPP_FOLDERS
         for path in sorted((ROOT / folder).rglob("*"))
-        if path.suffix in (".cpp", ".cu", ".h")
+        if path.suffix in (".cpp", ".cu", ".cuh", ".h")
     ]
     if options.fix:
         results = {

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("cpp", "python", "opinfo")
+SUITES = ("cpp", "cuda", "python", "opinfo")
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
+
+CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
+GPU_PROGRAMS = ("conformance", "library")
+ON_GPUS = "--gtest_filter=*Cuda*"
 
 Counts = collections.Counter[str]
 
@@ -34,11 +39,53 @@ def run(command: list[str], report_flag: str, environment: dict[str, str] | None
     return counts
 
 
-def run_cpp(build: Path, arguments: list[str], environment: dict[str, str] | None = None) -> Counts:
+def run_cpp(
+    build: Path,
+    arguments: list[str],
+    environment: dict[str, str] | None = None,
+    programs: tuple[str, ...] = CPP_PROGRAMS,
+) -> Counts:
     counts: Counts = collections.Counter()
-    for program in sorted(build.glob("tests/*-tests")):
+    for program in (build / f"tests/{name}-tests" for name in programs):
+        if program.exists():
+            command = [str(program), "--gtest_brief=1", *arguments]
+            counts += run(command, "--gtest_output=xml:", environment)
+    return counts
+
+
+def run_cuda(build: Path, arguments: list[str], environment: dict[str, str]) -> Counts:
+    """The backend's plans, and then every test of a GPU, on simulated ones."""
+    simulator = build / "tests/cuda/simulator"
+    if not simulator.exists():
+        print("skipped: this build has no CUDA; docs/gpus.md says what it needs")
+        return collections.Counter(skipped=1)
+    with tempfile.TemporaryDirectory() as folder:
+        simulated = environment | {
+            "LD_LIBRARY_PATH": f"{simulator}:{environment.get('LD_LIBRARY_PATH', '')}",
+            "TELETENSOR_PLUGIN_PATH": str(simulator),
+            "TELETENSOR_TEST_DEVICES": "",
+            "TMPDIR": folder,
+        }
+        plans = run_cpp(build, arguments, environment, ("cuda/cuda",))
+        return plans + run_cpp(build, [ON_GPUS, *arguments], simulated, GPU_PROGRAMS)
+
+
+def run_compute_sanitizer(build: Path, arguments: list[str]) -> Counts:
+    """The cuda backend's kernels on a real GPU, under each of NVIDIA's checkers."""
+    if not shutil.which("compute-sanitizer"):
+        print("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
+        return collections.Counter(failed=1)
+    counts: Counts = collections.Counter()
+    for tool, program, tests in (
+        ("memcheck", "conformance", "*_on_Cuda"),
+        *((tool, "library", "CudaOps.*-*2To31") for tool in ("memcheck", "racecheck", "synccheck")),
+    ):
+        # The backend handles the errors that CUDA's calls return, and tests provoke them.
+        checker = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+        checker += ["--report-api-errors=no"] if tool == "memcheck" else []
+        command = [str(build / f"tests/{program}-tests"), "--gtest_brief=1"]
         counts += run(
-            [str(program), "--gtest_brief=1", *arguments], "--gtest_output=xml:", environment
+            [*checker, *command, f"--gtest_filter={tests}", *arguments], "--gtest_output=xml:"
         )
     return counts
 
@@ -63,6 +110,8 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
             }
         )
         counts = run_cpp(build, arguments, environment)
+        if (build / "tests/cuda/simulator").exists():
+            counts += run_cuda(build, arguments, environment)
         for text in (path.read_text(errors="replace") for path in Path(reports).iterdir()):
             if any("failed to allocate" not in line for line in text.splitlines()):
                 print(text)
@@ -73,6 +122,10 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
 def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
     if suite == "cpp":
         return run_cpp(build, arguments)
+    if suite == "cuda":
+        return run_cuda(build, arguments, dict(os.environ))
+    if suite == "compute-sanitizer":
+        return run_compute_sanitizer(build, arguments)
     if suite == "sanitize":
         counts = run_sanitized(build.with_name("build-address"), arguments)
         # OpenMP is not instrumented, so each op stays on the thread that calls it.
@@ -84,14 +137,14 @@ def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("suite", nargs="?", choices=(*SUITES, "sanitize"))
+    parser.add_argument("suite", nargs="?", choices=(*SUITES, "sanitize", "compute-sanitizer"))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()
     total: Counts = collections.Counter()
     for suite in [options.suite] if options.suite else SUITES:
         print(f"== {suite}", flush=True)
         counts = run_suite(suite, options.build, options.arguments)
-        if not counts["passed"] and not counts["failed"]:
+        if not counts.total():
             print(f"the {suite} suite ran no test")
             counts["failed"] = 1
         total += counts

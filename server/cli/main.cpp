@@ -8,6 +8,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
 #include "server/cli/serve_settings.h"
 #include "server/worker/worker.h"
@@ -36,14 +37,17 @@ struct Flags {
     if (state->empty()) throw Error(ErrorKind::kValue, "--state is empty; name a folder");
     return StateFolder(expand_home(*state));
   }
+
+  ConfigFile config_file() const {
+    if (config && config->empty()) throw Error(ErrorKind::kValue, "--config is empty; name a file");
+    return {config ? expand_home(*config) : state_folder().path() / "config.toml",
+            config.has_value()};
+  }
 };
 
 void run_serve(const Flags& flags) {
   const StateFolder state = flags.state_folder();
-  if (flags.config && flags.config->empty())
-    throw Error(ErrorKind::kValue, "--config is empty; name a file");
-  const ConfigFile file{flags.config ? expand_home(*flags.config) : state.path() / "config.toml",
-                        flags.config.has_value()};
+  const ConfigFile file = flags.config_file();
   const ServeSettings settings = flags.settings.over(file);
   ServeOptions options = settings.options();
   if (flags.print_config) {
@@ -70,6 +74,8 @@ int run(int argc, char** argv) {
   CLI::App* const invite = app.add_subcommand("invite", "Print a new link for a user");
   CLI::App* const revoke = app.add_subcommand("revoke", "End a user's links and sessions");
   CLI::App* const status = app.add_subcommand("status", "Show the users and sessions");
+  CLI::App* const doctor =
+      app.add_subcommand("doctor", "Check that this machine can serve its devices");
   CLI::App* const worker = app.add_subcommand("worker")->group("");
 
   serve->add_option("--listen", flags.settings.listen, "Where to listen; port 0 picks a free port")
@@ -82,18 +88,22 @@ int run(int argc, char** argv) {
       ->add_option("--peers", flags.settings.peers,
                    "The servers that this one may dial, such as gpu2,10.0.0.0/24")
       ->option_text("LIST");
-  serve
-      ->add_option("--config", flags.config,
-                   "A TOML file of these settings [config.toml in the server's folder]")
-      ->option_text("FILE");
+  for (CLI::App* const command : {serve, doctor}) {
+    command
+        ->add_option("--config", flags.config,
+                     "A TOML file of the server's settings [config.toml in its folder]")
+        ->option_text("FILE");
+  }
   serve->add_flag("--print-config", flags.print_config, "Check and print the settings, and exit");
   serve->add_flag("--stop-at-end-of-input", flags.stop_at_end_of_input)->group("");
   status->add_flag("--json", flags.json, "Print JSON");
-  for (CLI::App* const command : {serve, worker}) {
+  for (CLI::App* const command : {serve, doctor, worker}) {
     command
         ->add_option("--devices", flags.settings.devices,
                      "cpu:N or cuda:0,1 [every GPU, else one CPU]")
         ->option_text("LIST");
+  }
+  for (CLI::App* const command : {serve, worker}) {
     command
         ->add_option("--threads", flags.settings.threads,
                      "For each session's ops on the CPU [all cores]")
@@ -110,7 +120,7 @@ int run(int argc, char** argv) {
   }
   for (CLI::App* const command : {invite, revoke})
     command->add_option("NAME", flags.name)->required();
-  for (CLI::App* const command : {serve, invite, revoke, status}) {
+  for (CLI::App* const command : {serve, doctor, invite, revoke, status}) {
     command->add_option("--state", flags.state, "The server's folder [~/.local/state/teletensor]")
         ->option_text("DIR");
   }
@@ -121,6 +131,9 @@ int run(int argc, char** argv) {
   } else if (*worker) {
     run_worker({parse_devices(flags.settings.devices.value_or("auto")),
                 flags.settings.threads.value_or(0)});
+  } else if (*doctor) {
+    const ServeSettings settings = flags.settings.over(flags.config_file());
+    return server::doctor(parse_devices(settings.devices.value_or("auto"))) ? 0 : 1;
   } else if (*invite) {
     server::invite(flags.state_folder(), parse_user_name(flags.name), flags.settings.memory_bytes(),
                    flags.settings.advertised());

@@ -1,6 +1,7 @@
 #include "server/cluster/mesh.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "shared/base/error.h"
 
@@ -14,6 +15,7 @@ using collective::Rank;
 
 // A broken group's links get this long to carry the reason, before the client hears and may exit.
 constexpr auto kLastWordsTime = 1s;
+constexpr auto kSpinTime = 2ms;
 
 }  // namespace
 
@@ -81,7 +83,7 @@ bool Mesh::has_room(Rank to) { return link_of_[to]->has_room(); }
 void Mesh::on_frame(PeerLink& link, const Header& header, std::string_view payload) {
   const auto member = members_->all().find(header.to);
   if (member == members_->all().end() || header.from >= roster_.size() ||
-      link_of_[header.from] != &link || header.kind > Header::Kind::kHeartbeat ||
+      link_of_[header.from] != &link || header.kind > Header::Kind::kInvitation ||
       header.lane > collective::LaneKind::kReceiving) {
     return on_loss(link, "broke the protocol: a frame is not from it, or not for this worker");
   }
@@ -116,13 +118,25 @@ void Mesh::settle() {
   if (settling_) tasks_.add(kj::evalLast([this] { settle(); }));
   for (const auto& link : links_) link->flush();
   report();
+  poll_backend();
+}
+
+// A GPU's small calls end within microseconds, and the loop's timers count milliseconds.
+void Mesh::poll_backend() {
   const auto polls = [](const auto& entry) { return entry.second.needs_polling(); };
-  if (std::ranges::any_of(members_->all(), polls) && !std::exchange(polling_, true)) {
-    tasks_.add(switchboard_.loop().after(1ms).then([this] {
-      polling_ = false;
-      on_change();
-    }));
+  const auto now = std::chrono::steady_clock::now();
+  if (!std::ranges::any_of(members_->all(), polls)) {
+    polling_since_.reset();
+    return;
   }
+  if (!polling_since_) polling_since_ = now;
+  if (std::exchange(polling_, true)) return;
+  auto pause = now - *polling_since_ < kSpinTime ? kj::evalLast([] { std::this_thread::yield(); })
+                                                 : switchboard_.loop().after(1ms);
+  tasks_.add(pause.then([this] {
+    polling_ = false;
+    on_change();
+  }));
 }
 
 void Mesh::report() {

@@ -47,6 +47,7 @@ class Mesh final : private collective::Link, private PeerLink::Listener {
   collective::Member& joined_member(collective::Rank rank);
   void settle_soon();
   void settle();
+  void poll_backend();
   void report();
 
   Switchboard& switchboard_;
@@ -57,6 +58,7 @@ class Mesh final : private collective::Link, private PeerLink::Listener {
   std::map<collective::Rank, Seat> seats_;  // Of the members that have joined.
   bool settling_ = false;
   bool polling_ = false;
+  std::optional<std::chrono::steady_clock::time_point> polling_since_;
   bool changed_ = false;
   std::chrono::milliseconds since_failure_{};
   std::chrono::milliseconds since_left_{};

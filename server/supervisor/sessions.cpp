@@ -53,6 +53,8 @@ std::vector<std::string> Sessions::warm_up() {
   } catch (const kj::Exception& error) {
     throw Error(ErrorKind::kRuntime, error.getDescription().cStr());
   }
+  if (!worker.why_no_libtorch().empty())
+    spdlog::warn("PyTorch clients will be refused: {}", printable(worker.why_no_libtorch()));
   return worker.devices();
 }
 

@@ -90,6 +90,7 @@ kj::Promise<void> WorkerProcess::listen() {
       for (const auto device : message.getReady().getDevices()) {
         devices_.push_back(concat(device.getKind().cStr(), ":", device.getIndex()));
       }
+      why_no_libtorch_ = message.getReady().getWhyNoLibtorch();
       became_ready_->fulfill();
     } else if (message.isUsage()) {
       ops_ = message.getUsage().getOps();

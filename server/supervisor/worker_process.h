@@ -39,6 +39,7 @@ class WorkerProcess {
   int pid() const { return process_->pid; }
   const std::string& pin() const { return pin_; }
   const std::vector<std::string>& devices() const { return devices_; }
+  const std::string& why_no_libtorch() const { return why_no_libtorch_; }
   std::uint64_t ops() const { return ops_; }
   std::uint64_t memory_bytes() const { return memory_bytes_; }
 
@@ -57,6 +58,7 @@ class WorkerProcess {
 
   std::string pin_;
   std::vector<std::string> devices_;
+  std::string why_no_libtorch_;
   std::uint64_t ops_ = 0;
   std::uint64_t memory_bytes_ = 0;
   std::string reason_;

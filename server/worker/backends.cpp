@@ -1,25 +1,47 @@
 #include "server/worker/backends.h"
 
+#include <cstdlib>
+
 #include "shared/backends/host/host_backend.h"
+#include "shared/backends/nvidia_driver.h"
 
 namespace teletensor::server {
+namespace {
 
-Backends::Backends(const BackendOptions& options) : devices_(options.devices) {
+// The operator's own values stand.
+void configure_gpu_libraries() {
+  // NCCL works only within this host, and its sockets have no TLS.
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_RAS_ENABLE", "0", 0);
+  // Or cuBLAS may not repeat its results for a client that asks for that.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+}
+
+}  // namespace
+
+Backends::Backends(const BackendOptions& options) try {
+  configure_gpu_libraries();
+  devices_ = choose_devices(options.devices);
+  const BackendOptions chosen{devices_, options.threads};
+  // First, so that the process gets the builds of NVIDIA's libraries that PyTorch expects.
   try {
-    libtorch_ = load_backend("libtorch", options);
-    devices_ = libtorch_->devices();
+    libtorch_ = load_backend("libtorch", chosen);
   } catch (const Error& error) {
-    if (!devices_.empty() && devices_.front().kind != "cpu") throw;
     why_no_libtorch_ = error.what();
-    if (devices_.empty()) devices_ = {{"cpu", 0}};
   }
-  if (devices_.front().kind != "cpu") return;
+  if (devices_.front().kind == "cuda") {
+    native_ = load_backend("cuda", chosen);
+    return;
+  }
   try {
-    native_ = load_backend("cpu", {devices_, options.threads});
+    native_ = load_backend("cpu", chosen);
   } catch (const Error&) {
     // The plain loops are the last resort.
     if (!libtorch_) native_ = std::make_unique<host::HostBackend>(devices_.size());
   }
+} catch (const Error& error) {
+  throw Error(error.kind(), error.what(),
+              options.devices.empty() ? ". To serve the CPU instead, pass --devices cpu:1" : "");
 }
 
 Backend& Backends::choose(bool native) {

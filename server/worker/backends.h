@@ -8,12 +8,16 @@ namespace teletensor::server {
 
 class Backends {
  public:
-  // Throws if none can serve the devices.
+  // Throws if none can serve the devices. It sets variables of the environment, so it must come
+  // before other threads.
   explicit Backends(const BackendOptions& options);
 
   const std::vector<DeviceName>& devices() const { return devices_; }
 
-  // Throws if the server lacks it. There is no native backend for GPUs, so LibTorch stands in.
+  // Empty if the server has LibTorch.
+  const std::string& why_no_libtorch() const { return why_no_libtorch_; }
+
+  // Throws if the server lacks it. On CPUs, LibTorch can stand in for the native one.
   Backend& choose(bool native);
 
  private:

@@ -27,7 +27,9 @@ Interpreter::Interpreter(Backend& backend, std::uint64_t memory_limit_bytes, Clu
     : backend_(backend),
       device_count_(backend.devices().size()),
       storages_(backend, memory_limit_bytes),
-      collectives_(cluster, backend, storages_, failures_, std::move(settle)) {}
+      collectives_(cluster, backend, storages_, failures_, std::move(settle)) {
+  backend.limit_memory(memory_limit_bytes);
+}
 
 template <class Action>
 Cause Interpreter::attempt(const Action& action) {
@@ -36,7 +38,7 @@ Cause Interpreter::attempt(const Action& action) {
     return nullptr;
   } catch (const std::exception&) {
     const Error error = current_error();
-    if (error.kind() == ErrorKind::kProtocol) throw;
+    if (ends_session(error)) throw;
     return failures_.fail(error);
   }
 }
@@ -230,6 +232,7 @@ Cause Interpreter::invoke(Definition& definition) {
   } catch (const std::exception&) {
     call_.outputs.clear();
     const Error error = current_error();
+    if (error.kind() == ErrorKind::kSessionEnded) throw;  // The op only happened to notice.
     throw Error(error.kind(), error.what(), "\nin ", signature.describe());
   }
   for (const TensorOperand& tensor : tensors_) {

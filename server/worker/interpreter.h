@@ -1,7 +1,7 @@
 // Carries out a session's batches on a backend, in order. Everything that a client sent is checked
-// here before a backend sees it. An op's failure is kept for the next wait; the waits throw it. A
-// protocol error is thrown at once, and the interpreter must not be used after one. Used by one
-// thread at a time, except the counters.
+// here before a backend sees it. An op's failure is kept for the next wait; the waits throw it. An
+// error that ends the session is thrown at once, and the interpreter must not be used after one.
+// Used by one thread at a time, except the counters.
 #pragma once
 
 #include <atomic>
@@ -11,6 +11,11 @@
 #include "shared/ops/bytes.h"
 
 namespace teletensor::server {
+
+// The client has broken the protocol, or the backend has lost a device.
+inline bool ends_session(const Error& error) {
+  return error.kind() == ErrorKind::kProtocol || error.kind() == ErrorKind::kSessionEnded;
+}
 
 class Interpreter {
  public:

@@ -102,7 +102,7 @@ void Session::run(Job& job) {
   } catch (const std::exception& error) {
     job.failure = Error(ErrorKind::kProtocol, error.what());
   }
-  if (job.failure && job.failure->kind() == ErrorKind::kProtocol) broken_ = true;
+  if (job.failure && ends_session(*job.failure)) broken_ = true;
 }
 
 void Session::refuse(const std::string& why) {
@@ -162,6 +162,7 @@ void Session::finish(Job& job) {
     wire::write(receipt.initFailure(), *job.failure);
     if (job.failure->kind() == ErrorKind::kProtocol)
       refuse(receipt.getFailure().getMessage().asReader());
+    if (job.failure->kind() == ErrorKind::kSessionEnded) end_(job.failure->what());
   }
   if (!job.results.empty()) {
     auto results = receipt.initResults(job.results.size());

@@ -43,6 +43,7 @@ class Worker {
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto ready = message.initReady();
       ready.setPin(net::as_data(key_.pin()));
+      ready.setWhyNoLibtorch(backends_.why_no_libtorch());
       write_devices(ready.initDevices(backends_.devices().size()), backends_.devices());
     });
   }

@@ -1,22 +1,38 @@
 #include "shared/backends/backend.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "shared/base/error.h"
 
 namespace teletensor {
 
-std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options) {
-  // Found through the run path of the program or library that this is linked into.
-  const std::string file = concat("libteletensor-", name, ".so");
-  void* library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "teletensor_make_backend") : nullptr;
-  if (entry == nullptr) {
-    throw Error(ErrorKind::kUnsupported, "can't load the ", name, " backend: ", dlerror(),
-                "; install a build of teletensor that has it, or use another device");
+void* plugin_symbol(std::string_view name, const char* symbol) {
+  const std::string plain = concat("libteletensor-", name, ".so");
+  // With no folder, it is found through the run path of what this is linked into.
+  std::string file = plain;
+  if (const char* const folder = std::getenv("TELETENSOR_PLUGIN_PATH"); folder && *folder != 0) {
+    const std::string path = concat(folder, "/", plain);
+    if (access(path.c_str(), F_OK) == 0) file = path;
   }
+  void* const library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (void* const found = library != nullptr ? dlsym(library, symbol) : nullptr) return found;
+  const std::string why = dlerror();
+  const std::size_t missing = why.find(": cannot open shared object file");
+  if (missing != std::string::npos && !why.starts_with(file)) {
+    throw Error(ErrorKind::kUnsupported, "the ", name, " backend needs the library ",
+                printable(why.substr(0, missing)),
+                ", which is missing; install it, or add its folder to LD_LIBRARY_PATH");
+  }
+  throw Error(ErrorKind::kUnsupported, "can't load the ", name, " backend: ", printable(why),
+              "; install a build of teletensor that has it, or use another device");
+}
+
+std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options) {
+  void* const entry = plugin_symbol(name, "teletensor_make_backend");
   return std::unique_ptr<Backend>(reinterpret_cast<MakeBackend*>(entry)(options));
 }
 

@@ -1,8 +1,8 @@
 // What computes for a worker or for the C++ library: memory, copies, ops and a wait. The caller
 // checks every view and range first. Work may still be running on a device when a call returns, but
-// it takes effect in the order of the calls. Failures are thrown as Error. Any thread may call a
-// backend, and several may run one kernel at once, except that `aten::` ops are for one thread
-// only.
+// it takes effect in the order of the calls. Failures are thrown as Error, and one of kind
+// kSessionEnded means that the device is lost to this process. Any thread may call a backend, and
+// several may run one kernel at once, except that `aten::` ops are for one thread only.
 #pragma once
 
 #include <complex>
@@ -70,18 +70,57 @@ namespace collective {
 enum class Reduction : std::uint8_t;
 }
 
+// A point in the order of a backend's work.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  // Whether the work before it is complete. It never waits.
+  virtual bool passed() = 0;
+};
+
+// One end's part in something that a node's devices do together.
+struct NodeStep {
+  enum class Kind : std::uint8_t {
+    kAllReduce,
+    kReduce,     // Only the peer has a `to`.
+    kBroadcast,  // Only the peer has a `from`.
+    kSend,
+    kReceive,
+  };
+
+  Kind kind = Kind::kAllReduce;
+  Region from;
+  Region to;  // May be `from`.
+  std::size_t peer = 0;
+};
+
+// Steps that run at once. There may be none, but each has bytes.
+struct NodeRound {
+  std::vector<NodeStep> steps;
+  DType dtype = DType::kU8;
+  collective::Reduction reduction{};  // A mean adds.
+  std::uint32_t divisor = 1;          // For the results of the reductions.
+};
+
 // One device's end of a backend's own collectives among the devices of one host, such as an NCCL
-// communicator. Each end gets the same calls in the same order, one at a time, and only once all
-// have agreed on them. The calls return at once. Destroying it abandons the call in progress.
+// communicator. No call waits. Destroying it abandons the round in progress.
 class NodeCollective {
  public:
   virtual ~NodeCollective() = default;
 
-  // `to` is set only at the root, where it may be `from`. The reduction is never a mean.
-  virtual void reduce(Region from, Region to, DType dtype, collective::Reduction reduction,
-                      std::size_t root) = 0;
-  virtual void broadcast(Region data, std::size_t root) = 0;
-  // Whether the last call is complete. Throws if it has failed.
+  // Ends work together only if these all differ.
+  virtual std::string device_identity() const = 0;
+  virtual bool reaches(Buffer& buffer) const = 0;
+  virtual bool can_reduce(DType dtype, collective::Reduction reduction) const = 0;
+
+  // End 0 makes the invitation, once, and then every end joins with it.
+  virtual std::string invite() = 0;
+  virtual void join(std::string_view invitation) = 0;
+
+  // The ends start matching rounds, one at a time, on memory that no other work is using. A round
+  // may start before `join`.
+  virtual void start(const NodeRound& round) = 0;
+  // Whether all have joined and the last round is complete. Throws if it has failed.
   virtual bool finished() = 0;
 };
 
@@ -96,6 +135,20 @@ class Backend {
   // Refuses an op that it lacks or forbids. The signature outlives the kernel.
   virtual std::unique_ptr<Kernel> prepare(const Signature& signature) = 0;
   virtual void synchronize() = 0;
+
+  // What a session's tensors may take on each device. The caller counts those. This is for what it
+  // can't see: scratch, and freed memory that the backend keeps.
+  virtual void limit_memory(std::uint64_t /*size_bytes*/) {}
+
+  // After the work so far on those regions' devices, or null if work is complete when calls return.
+  virtual std::unique_ptr<Fence> fence(std::span<const Region> /*regions*/) { return nullptr; }
+  // For bytes that no unfinished work uses. They wait for the copy, and for nothing before it.
+  virtual void write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
+    write(buffer, offset_bytes, from);
+  }
+  virtual void read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
+    read(buffer, offset_bytes, into);
+  }
 
   // As `read`, but `done` may be called later and on another thread. It gets the failure, or null.
   virtual void read_later(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into,
@@ -112,10 +165,9 @@ class Backend {
     return nullptr;
   }
 
-  // End `index` of the `count` that share the key, which may be in other processes. With none, a
-  // node's peers exchange chunks through `read` and `write`, as different nodes do.
+  // End `index` of `count`, which may be in other processes. With none, a node's peers exchange
+  // chunks as different nodes do.
   virtual std::unique_ptr<NodeCollective> node_collective(DeviceId /*device*/,
-                                                          std::string_view /*key*/,
                                                           std::size_t /*index*/,
                                                           std::size_t /*count*/) {
     return nullptr;
@@ -123,14 +175,17 @@ class Backend {
 };
 
 struct BackendOptions {
-  std::vector<DeviceName> devices;  // If none: every GPU, or else one CPU device.
+  std::vector<DeviceName> devices;  // If none, one CPU device.
   unsigned threads = 0;             // For ops on the CPU; 0 leaves it to the backend.
 };
 
 // A plugin is a shared library that exports a function of this type as `teletensor_make_backend`.
 using MakeBackend = Backend*(const BackendOptions&);
 
-// Loads the plugin of that name for the life of the process.
+// Loads the plugin of that name for the life of the process, and finds one of its exports. It looks
+// in the folder $TELETENSOR_PLUGIN_PATH first.
+void* plugin_symbol(std::string_view name, const char* symbol);
+
 std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options);
 
 // "cpu:N" for N devices, or "cuda:0,1" for those GPUs. "auto" gives none.

@@ -13,6 +13,7 @@ host_backend = declare_dependency(
 # Each folder adds its plugin, if it can be built.
 plugins = []
 subdir('cpu')
+subdir('cuda')
 subdir('libtorch')
 
 capture_backend = declare_dependency(

@@ -1,6 +1,7 @@
 #include "shared/collective/declaration.h"
 
 #include <limits>
+#include <set>
 
 #include "shared/collective/arithmetic.h"
 #include "shared/ops/bytes.h"
@@ -12,6 +13,7 @@ namespace {
 using enum Operation;
 
 constexpr std::size_t kMaxFailureChars = 4096;
+constexpr std::size_t kMaxIdentityBytes = 64;
 constexpr std::uint64_t kBeyondU32 = std::uint64_t{1} << 32;
 
 void put_counts(ByteWriter& out, const Shape& counts) {
@@ -29,10 +31,6 @@ Shape get_counts(ByteReader& in, std::size_t longest) {
 template <class Enum>
 Enum get_enum(ByteReader& in, Enum last) {
   return Enum(in.get_below(std::uint64_t(last) + 1, "a declared kind"));
-}
-
-bool reduces(Operation operation) {
-  return operation == kAllReduce || operation == kReduce || operation == kReduceScatter;
 }
 
 // How many inputs and outputs a peer passes.
@@ -106,7 +104,7 @@ class Comparison {
   // The items that come to `to` from each peer that sends it any. Throws unless it expects those.
   Shape flow_into(const Declared& to, Rank root) const {
     const Declaration& taker = *to.declaration;
-    const bool reduced = reduces(taker.operation);
+    const bool reduced = taker.reduces();
     const bool whole = reduced && taker.operation != kReduceScatter;
     // All pass on each other's sums, so each must have as much as the first.
     const Shape& expected = whole ? taker.inputs : taker.outputs;
@@ -161,11 +159,13 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
   agreed.shape = compare.require_same(ErrorKind::kValue, "shape", shape, typed).shape;
   agreed.root = source;
   const std::string& own_node = roster.entries[own.rank].node;
+  std::set<std::string_view> node_devices;
   for (const Declared& peer : all) {
     Shape arriving = compare.flow_into(peer, source);
     if (peer.rank == own.rank && agreed.learns) agreed.outputs = std::move(arriving);
-    if (!peer.declaration->has_node_collective && roster.entries[peer.rank].node == own_node)
-      agreed.has_node_collective = false;
+    if (!agreed.has_node_collective() || roster.entries[peer.rank].node != own_node) continue;
+    const std::string& device = peer.declaration->node_device;
+    if (device.empty() || !node_devices.insert(device).second) agreed.node_device.clear();
   }
   return agreed;
 }
@@ -195,7 +195,8 @@ std::string Declaration::encode() const {
   out.put_uint(tag);
   out.put_enum(dtype);
   for (const Shape* const counts : {&shape, &inputs, &outputs}) put_counts(out, *counts);
-  out.put_uint((learns ? 1 : 0) + (has_node_collective ? 2 : 0) + (failure ? 4 : 0));
+  out.put_uint((learns ? 1 : 0) + (has_node_collective() ? 2 : 0) + (failure ? 4 : 0));
+  if (has_node_collective()) out.put_bytes(node_device);
   if (failure) {
     out.put_enum(failure->kind() <= ErrorKind::kPeer ? failure->kind() : ErrorKind::kRuntime);
     out.put_bytes(std::string_view(failure->what()).substr(0, kMaxFailureChars));
@@ -220,7 +221,7 @@ Declaration Declaration::decode(std::string_view bytes) {
   d.outputs = get_counts(in, kMaxPeers);
   const std::uint64_t flags = in.get_below(8, "a declaration's flags");
   d.learns = (flags & 1) != 0;
-  d.has_node_collective = (flags & 2) != 0;
+  if ((flags & 2) != 0) d.node_device = in.get_bytes().substr(0, kMaxIdentityBytes);
   if ((flags & 4) != 0) {
     const ErrorKind kind = get_enum(in, ErrorKind::kPeer);
     d.failure = Error(kind, in.get_bytes().substr(0, kMaxFailureChars));
@@ -247,7 +248,7 @@ void check_form(const Declaration& d, Rank rank, Rank peers) {
     require(own(d.inputs) == own(d.outputs), "its own part has a length of ", own(d.inputs),
             " in the input, but ", own(d.outputs), " in the output");
   }
-  require(!d.learns || (outputs > 0 && !reduces(d.operation)), "it has no sizes to learn");
+  require(!d.learns || (outputs > 0 && !d.reduces()), "it has no sizes to learn");
   for (const Shape* const counts : {&d.inputs, &d.outputs}) {
     for (const std::int64_t count : *counts) checked_multiply(count, std::int64_t(d.item_bytes()));
   }
@@ -256,7 +257,7 @@ void check_form(const Declaration& d, Rank rank, Rank peers) {
     require(strategy.kind != Strategy::Kind::kRing || d.operation == kAllReduce,
             "a ring is only for all-reduce");
   }
-  if (reduces(d.operation)) check_reducible(d.dtype, d.reduction);
+  if (d.reduces()) check_reducible(d.dtype, d.reduction);
 }
 
 Declaration agree(std::span<const Declared> all, Rank self, const Roster& roster) {

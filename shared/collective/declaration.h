@@ -34,6 +34,11 @@ struct Declaration {
 
   // Whether it is between two peers, rather than among all.
   bool is_pairwise() const { return operation >= Operation::kSend; }
+  // Once agreed, it holds for all of a node's peers or for none.
+  bool has_node_collective() const { return !node_device.empty(); }
+  bool reduces() const {
+    return operation <= Operation::kReduce || operation == Operation::kReduceScatter;
+  }
   // Throws if that overflows.
   std::uint64_t item_bytes() const;
 
@@ -51,7 +56,8 @@ struct Declaration {
   Shape outputs;
   // The outputs are whatever the others send. With no input, so are the dtype and shape.
   bool learns = false;
-  bool has_node_collective = false;
+  // The identity of its device, if the backend's own collective can do this call within the node.
+  std::string node_device;
   // Why the peer can't do its part.
   std::optional<Error> failure;
 };

@@ -1,8 +1,8 @@
-// The data phase of one call at one peer: the backend's own reduction within the node if it has
-// one, the schedule, and then the backend's own broadcast. For one thread at a time.
+// The data phase of one call at one peer: the schedule, between the rounds of the backend's own
+// collective if the node has one. For one thread at a time.
 #pragma once
 
-#include "shared/collective/runner.h"
+#include "shared/collective/node_plan.h"
 
 namespace teletensor::collective {
 
@@ -19,7 +19,7 @@ struct Seat {
 class Exchange {
  public:
   // The call has its root and outputs. Until `begin` it only sends what it has.
-  Exchange(Seat& seat, const Declaration& call, Operands operands, const Header& header);
+  Exchange(Seat& seat, Declaration call, const Operands& operands, const Header& header);
 
   void begin();
   // Moves on from each stage that is complete, and says whether all are.
@@ -31,17 +31,20 @@ class Exchange {
   bool needs_polling() const { return stage_ != Stage::kSchedule; }
 
  private:
-  enum class Stage : std::uint8_t { kSchedule, kNodeReduce, kNodeBroadcast };
+  enum class Stage : std::uint8_t { kNewMemory, kNodeBefore, kSchedule, kNodeAfter };
 
   void start_schedule();
-  std::size_t leader_index() const;
+  void start_round(Stage stage, const NodeRound& round);
+  bool round_has_finished() const;
 
   Seat& seat_;
   Declaration call_;
-  Operands operands_;
   Header header_;
-  Stage stage_ = Stage::kSchedule;
-  std::unique_ptr<Buffer> node_sum_;  // For a leader that gets no result.
+  Stage stage_ = Stage::kNewMemory;
+  NodePlan plan_;
+  std::vector<std::unique_ptr<Buffer>> scratch_;
+  // A device may hand out memory that its earlier work is still using.
+  std::unique_ptr<Fence> new_memory_;
   std::optional<Runner> runner_;
 };
 

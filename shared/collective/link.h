@@ -22,6 +22,7 @@ struct Header {
     kFarewell,
     kFarewellHeard,
     kHeartbeat,  // Between the ends of a link, and not for a peer.
+    kInvitation,
   };
 
   Kind kind = Kind::kHeartbeat;

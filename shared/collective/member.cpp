@@ -25,8 +25,14 @@ std::uint64_t total_bytes(const std::vector<Region>& regions) {
 // Whether the call can start to send without knowing anything of the others'.
 bool is_eager(const Request& request) {
   const Declaration& call = request.call;
-  return !call.failure && !call.learns && !call.has_node_collective && !call.inputs.empty() &&
+  return !call.failure && !call.learns && !call.has_node_collective() && !call.inputs.empty() &&
          total_bytes(request.operands.inputs) <= kSmallBytes;
+}
+
+std::vector<Region> regions_of(const Operands& operands) {
+  std::vector<Region> regions = operands.inputs;
+  regions.insert(regions.end(), operands.outputs.begin(), operands.outputs.end());
+  return regions;
 }
 
 void provide_outputs(Request& request) {
@@ -55,15 +61,10 @@ void hand_over(Runner& runner, const Header& header, std::string_view payload) {
 Member::Member(const Roster& roster, const Nodes& nodes, Rank rank, Backend& backend, Link& link)
     : seat_{roster, nodes, rank, backend, link},
       arrivals_from_(roster.size()),
-      presence_(roster.size(), Presence::kHere) {
-  const std::vector<Rank>& node = node_of(nodes, rank);
-  if (node.size() == 1) return;
-  guarded(rank, [&] {
-    seat_.node_collective =
-        backend.node_collective(roster.entries[rank].device, concat(roster.key, node.front()),
-                                std::ranges::find(node, rank) - node.begin(), node.size());
-  });
-}
+      presence_(roster.size(), Presence::kHere) {}
+
+// Before the calls' memory goes.
+Member::~Member() { seat_.node_collective = nullptr; }
 
 // What goes wrong in the middle of an exchange can't be undone, so it breaks the group.
 template <class Action>
@@ -102,16 +103,37 @@ void Member::start(Request request) {
     key = {call.operation == Operation::kSend ? LaneKind::kSending : LaneKind::kReceiving,
            call.root, call.tag};
   }
-  call.has_node_collective = seat_.node_collective && call.operation <= Operation::kBroadcast;
   Lane& lane = lanes_[key];
-  lane.requests.push_back(std::move(request));
+  Queued& queued = lane.requests.emplace_back(Queued{std::move(request)});
   guarded(seat_.rank, [&] {
     if (lane.requests.size() == 1 && ++busy_lanes_ > kMaxLanes) {
       throw Error(ErrorKind::kValue, "it has sends and receives under way for more than ",
                   kMaxLanes, " pairs of peer and tag; wait for some first");
     }
+    const std::vector<Region> regions = regions_of(queued.operands);
+    queued.call.node_device = offer_node_collective(queued.call, regions);
+    queued.earlier_work = seat_.backend.fence(regions);
     pump(key);
   });
+}
+
+// Sends and receives stay out, since their lanes would not reach it in one order at both ends.
+std::string Member::offer_node_collective(const Declaration& call,
+                                          const std::vector<Region>& regions) {
+  const std::vector<Rank>& node = node_of(seat_.nodes, seat_.rank);
+  if (node.size() == 1 || call.operation >= Operation::kBarrier || call.failure) return {};
+  std::unique_ptr<NodeCollective>& own = seat_.node_collective;
+  if (!own) {
+    own = seat_.backend.node_collective(seat_.roster.entries[seat_.rank].device,
+                                        std::ranges::find(node, seat_.rank) - node.begin(),
+                                        node.size());
+  }
+  const auto is_reached = [&](const Region& region) {
+    return region.size_bytes == 0 || own->reaches(*region.buffer);
+  };
+  const bool able = own && (!call.reduces() || own->can_reduce(call.dtype, call.reduction)) &&
+                    std::ranges::all_of(regions, is_reached);
+  return able ? own->device_identity() : "";
 }
 
 std::vector<Rank> Member::others_in(const LaneKey& key) const {
@@ -150,6 +172,10 @@ void Member::pump_all() {
 
 // Takes the lane's first call as far as it can go, and says whether that was to its end.
 bool Member::step(const LaneKey& key, Lane& lane) {
+  if (std::shared_ptr<Fence>& fence = lane.requests.front().earlier_work) {
+    if (!fence->passed()) return false;
+    fence = nullptr;
+  }
   if (!lane.agreed) {
     // No later call of this lane can succeed either, so it need not stay in step.
     if (const Rank departed = departed_from(key, lane); departed != kNoRank) {
@@ -197,11 +223,33 @@ std::optional<Error> Member::decide(const LaneKey& key, Lane& lane) {
     return error;
   }
   if (request.call.learns) provide_outputs(request);
+  if (request.call.has_node_collective()) invite_node();
   if (!lane.exchange) lane.exchange.emplace(seat_, request.call, request.operands, header_for(key));
   lane.agreed = true;
   lane.waited = {};
   if (lane.exchange) lane.exchange->begin();
   return std::nullopt;
+}
+
+// Not before a call needs it, since joining costs time and device memory.
+void Member::invite_node() {
+  const std::vector<Rank>& node = node_of(seat_.nodes, seat_.rank);
+  if (node.front() != seat_.rank || std::exchange(node_joined_, true)) return;
+  const std::string invitation = seat_.node_collective->invite();
+  for (const Rank other : std::span(node).subspan(1)) {
+    seat_.link.send(
+        {.kind = Kind::kInvitation, .from = std::uint16_t(seat_.rank), .to = std::uint16_t(other)},
+        invitation);
+  }
+  seat_.node_collective->join(invitation);
+}
+
+void Member::take_invitation(Rank from, std::string_view invitation) {
+  if (!seat_.node_collective || from != node_of(seat_.nodes, seat_.rank).front() ||
+      std::exchange(node_joined_, true)) {
+    throw Error(ErrorKind::kProtocol, "an invitation is not its to send");
+  }
+  seat_.node_collective->join(invitation);
 }
 
 bool Member::run(Lane& lane) {
@@ -218,7 +266,7 @@ bool Member::run(Lane& lane) {
 }
 
 void Member::finish(Lane& lane, std::optional<Error> failure) {
-  Request request = std::move(lane.requests.front());
+  Queued request = std::move(lane.requests.front());
   lane.requests.pop_front();
   if (lane.requests.empty()) --busy_lanes_;
   const bool spoiled = failure && lane.agreed;
@@ -246,6 +294,7 @@ void Member::take(const Header& header, std::string_view payload) {
   if (header.kind == Kind::kFailure)
     return break_off(Error(ErrorKind::kPeer, payload.substr(0, kMaxFailureChars)));
   if (failure_ || presence_[seat_.rank] != Presence::kHere) return;
+  if (header.kind == Kind::kInvitation) return take_invitation(header.from, payload);
   LaneKey key{LaneKind::kGroup, kNoRank, 0};
   if (header.lane != LaneKind::kGroup) {
     key = {header.lane == LaneKind::kSending ? LaneKind::kReceiving : LaneKind::kSending,
@@ -314,10 +363,11 @@ void Member::resume() {
 }
 
 bool Member::needs_polling() const {
-  const auto lane = lanes_.find({LaneKind::kGroup, kNoRank, 0});
-  if (lane == lanes_.end()) return false;
-  const std::optional<Exchange>& exchange = lane->second.exchange;
-  return exchange && exchange->needs_polling();
+  return std::ranges::any_of(lanes_, [](const auto& entry) {
+    const Lane& lane = entry.second;
+    return lane.exchange ? lane.exchange->needs_polling()
+                         : !lane.requests.empty() && lane.requests.front().earlier_work;
+  });
 }
 
 Error Member::timed_out(const LaneKey& key, Lane& lane) const {
@@ -329,7 +379,7 @@ Error Member::timed_out(const LaneKey& key, Lane& lane) const {
     const Runner* const runner = lane.exchange ? lane.exchange->runner() : nullptr;
     return Error(ErrorKind::kPeer, operation, " has made no progress for ", time, ": ", self,
                  " waits for ",
-                 runner != nullptr ? seat_.roster.name(runner->awaited()) : "its node");
+                 runner != nullptr ? seat_.roster.name(runner->awaited()) : "its node's devices");
   }
   std::vector<std::string> late;
   for (const Rank other : others_in(key)) {
@@ -341,7 +391,7 @@ Error Member::timed_out(const LaneKey& key, Lane& lane) const {
 
 void Member::tick(std::chrono::milliseconds elapsed) {
   for (auto& [key, lane] : lanes_) {
-    if (lane.requests.empty()) continue;
+    if (lane.requests.empty() || lane.requests.front().earlier_work) continue;
     // A call may have begun just before a tick, so it is late only at the one after its time.
     if (std::exchange(lane.waited, lane.waited + elapsed) >= seat_.roster.timeout)
       return fail(timed_out(key, lane));

@@ -34,6 +34,7 @@ struct Request {
 class Member {
  public:
   Member(const Roster& roster, const Nodes& nodes, Rank rank, Backend& backend, Link& link);
+  ~Member();
 
   void start(Request request);
   // Finishes the calls so far, and then tells the others. `done` is called once they have had all
@@ -70,8 +71,13 @@ class Member {
     std::size_t held_bytes = 0;
   };
 
+  // It is not declared until the device has finished its earlier work, which may take any time.
+  struct Queued : Request {
+    std::shared_ptr<Fence> earlier_work;
+  };
+
   struct Lane {
-    std::deque<Request> requests;
+    std::deque<Queued> requests;
     // A peer can be one call ahead of this one, but no further.
     std::map<Rank, std::vector<Arrival>> arrivals;
     // Of the first request.
@@ -88,12 +94,15 @@ class Member {
   void take_declaration(const LaneKey& key, Rank from, std::string_view payload);
   void take_data(const LaneKey& key, const Header& header, std::string_view payload);
   void take_farewell(Rank from);
+  void take_invitation(Rank from, std::string_view invitation);
 
   void pump(LaneKey key);
   void pump_all();
   bool step(const LaneKey& key, Lane& lane);
   void declare(const LaneKey& key, Lane& lane);
   std::optional<Error> decide(const LaneKey& key, Lane& lane);
+  std::string offer_node_collective(const Declaration& call, const std::vector<Region>& regions);
+  void invite_node();
   bool run(Lane& lane);
   void finish(Lane& lane, std::optional<Error> failure);
 
@@ -111,6 +120,7 @@ class Member {
   std::vector<std::size_t> arrivals_from_;
   std::vector<Presence> presence_;
   std::size_t departures_ = 0;
+  bool node_joined_ = false;
   std::optional<Error> failure_;
   std::vector<std::function<void()>> leavers_;
   std::set<Rank> unheard_;  // Those that have not yet answered this peer's farewell.

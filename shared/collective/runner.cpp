@@ -193,8 +193,8 @@ const char* Runner::value_of(Strand& strand) {
   strand.value = address_in(input, strand);
   if (strand.value != nullptr) return strand.value;
   strand.scratch = std::make_unique_for_overwrite<char[]>(strand.size_bytes);
-  backend_.read(*input.buffer, input.offset_bytes + strand.offset_bytes,
-                {strand.scratch.get(), strand.size_bytes});
+  backend_.read_aside(*input.buffer, input.offset_bytes + strand.offset_bytes,
+                      {strand.scratch.get(), strand.size_bytes});
   return strand.value = strand.scratch.get();
 }
 
@@ -212,8 +212,8 @@ void Runner::store(Strand& strand) {
   const Region& output = operands_.outputs[*strand.piece.output];
   const char* const value = value_of(strand);
   if (char* const address = address_in(output, strand); address == nullptr) {
-    backend_.write(*output.buffer, output.offset_bytes + strand.offset_bytes,
-                   {value, strand.size_bytes});
+    backend_.write_aside(*output.buffer, output.offset_bytes + strand.offset_bytes,
+                         {value, strand.size_bytes});
   } else if (address != value) {
     std::memmove(address, value, strand.size_bytes);
   }

@@ -17,6 +17,7 @@ class Planner {
   }
 
   Schedule plan() {
+    if (call_.has_node_collective() && nodes_.size() == 1) return {};
     switch (call_.operation) {
       case Operation::kAllReduce:
       case Operation::kReduce:
@@ -72,8 +73,8 @@ class Planner {
   void plan_whole_tensor() {
     const bool up = call_.operation != Operation::kBroadcast;
     const bool down = call_.operation != Operation::kReduce;
-    const bool flat = nodes_.size() == 1 && !call_.has_node_collective;
-    const bool has_lower = !flat && !call_.has_node_collective;
+    const bool flat = nodes_.size() == 1 && !call_.has_node_collective();
+    const bool has_lower = !flat && !call_.has_node_collective();
     const Rank leader = leader_of(node_, call_.root);
     const bool at_top = flat || self_ == leader;
     if (!at_top && !has_lower) return;
@@ -122,19 +123,19 @@ class Planner {
   // One peer's share of an all-gather or a reduce-scatter. It crosses to each other node once, and
   // that node's peers take turns at relaying.
   void plan_share(Rank owner) {
-    const auto relay_of = [owner](const std::vector<Rank>& node) {
-      return std::ranges::binary_search(node, owner) ? owner : node[owner % node.size()];
-    };
     Family family;
-    if (const Rank relay = relay_of(node_); relay != self_) {
+    if (const Rank relay = relay_of(node_, owner); relay != self_) {
+      if (call_.has_node_collective()) return;
       family.parent = relay;
     } else {
       if (self_ != owner) family.parent = owner;
       for (std::size_t i = 0; self_ == owner && i < nodes_.size(); ++i) {
-        if (&nodes_[i] != &node_) family.children.push_back(relay_of(nodes_[i]));
+        if (&nodes_[i] != &node_) family.children.push_back(relay_of(nodes_[i], owner));
       }
-      std::ranges::remove_copy(node_, std::back_inserter(family.children), self_);
+      if (!call_.has_node_collective())
+        std::ranges::remove_copy(node_, std::back_inserter(family.children), self_);
     }
+
     const auto own = self_ == owner ? std::optional<std::size_t>(0) : std::nullopt;
     if (call_.operation == Operation::kAllGather) {
       flow_down(add(owner, own, owner, call_.outputs[owner]), family);
@@ -154,6 +155,7 @@ class Planner {
     // Each starts with its next neighbour, so that they don't all crowd the first peer.
     for (Rank offset = 1; offset <= peers_; ++offset) {
       const Rank other = (self_ + offset) % peers_;
+      if (call_.has_node_collective() && std::ranges::binary_search(node_, other)) continue;
       add_if_due(self_, other);
       if (other != self_) add_if_due(other, self_);
     }
@@ -181,6 +183,10 @@ class Planner {
 
 Rank leader_of(const std::vector<Rank>& node, Rank root) {
   return std::ranges::binary_search(node, root) ? root : node.front();
+}
+
+Rank relay_of(const std::vector<Rank>& node, Rank owner) {
+  return std::ranges::binary_search(node, owner) ? owner : node[owner % node.size()];
 }
 
 const std::vector<Rank>& node_of(const Nodes& nodes, Rank rank) {

@@ -48,6 +48,10 @@ Schedule make_schedule(const Declaration& call, const Nodes& nodes, Rank self);
 // The peer through which a node takes part in an all-reduce, a reduce or a broadcast.
 Rank leader_of(const std::vector<Rank>& node, Rank root);
 
+// The peer through which one peer's share of an all-gather or a reduce-scatter enters or leaves a
+// node.
+Rank relay_of(const std::vector<Rank>& node, Rank owner);
+
 const std::vector<Rank>& node_of(const Nodes& nodes, Rank rank);
 
 }  // namespace teletensor::collective

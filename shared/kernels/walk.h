@@ -40,13 +40,20 @@ struct Walk {
     }
   }
 
+  // A GPU divides several times faster in 32 bits. The offsets need 64 even then.
   TT_HOST_DEVICE Offsets<N> at(Index point) const {
+    return count <= Index{UINT32_MAX} ? at_as(std::uint32_t(point)) : at_as(point);
+  }
+
+  template <class Point>
+  TT_HOST_DEVICE Offsets<N> at_as(Point point) const {
     Offsets<N> found;
-    for (int axis = rank - 1; axis >= 0; --axis) {
-      const Index position = axis == 0 ? point : point % sizes[axis];
+    for (int axis = rank - 1; axis > 0; --axis) {
+      const Index position = point % Point(sizes[axis]);
+      point /= Point(sizes[axis]);
       for (int i = 0; i < N; ++i) found.values[i] += position * steps[axis][i];
-      if (axis > 0) point /= sizes[axis];
     }
+    for (int i = 0; i < N; ++i) found.values[i] += Index(point) * steps[0][i];
     return found;
   }
 

@@ -53,11 +53,11 @@ class CallWriter {
  public:
   // One method call for each of the `count` arguments must follow, then `seed` if it is `seeded`.
   CallWriter(std::string_view op, DeviceId device, DType default_float, bool seeded,
-             std::size_t count) {
+             std::size_t count, std::uint32_t settings = 0) {
     head_.put_bytes(op);
     head_.put_enum(device);
     head_.put_enum(default_float);
-    head_.put_uint(seeded ? 1 : 0);
+    head_.put_uint((2 * settings) + (seeded ? 1 : 0));
     head_.put_uint(count);
   }
 

@@ -174,7 +174,9 @@ Signature Signature::decode(std::string_view bytes) {
   signature.op = in.get_bytes();
   signature.device = DeviceId(in.get_below(std::numeric_limits<std::uint32_t>::max(), "device"));
   signature.default_float = decode_dtype(in);
-  signature.seeded = in.get_below(2, "seeded flag") != 0;
+  const std::uint64_t flags = in.get_below(std::uint64_t{1} << 32, "a signature's flags");
+  signature.seeded = flags % 2 == 1;
+  signature.settings = flags / 2;
   signature.arguments = decode_arguments(in, false);
   const std::uint64_t outputs = in.get_below(kMaxElements + 2, "output count");
   signature.declares_outputs = outputs > 0;
@@ -191,7 +193,7 @@ std::string Signature::encode() const {
   out.put_bytes(op);
   out.put_enum(device);
   out.put_enum(default_float);
-  out.put_uint(seeded ? 1 : 0);
+  out.put_uint((2 * settings) + (seeded ? 1 : 0));
   encode_arguments(out, arguments);
   if (!declares_outputs) return std::string(out.view()) + '\0';
   put_outputs(out, outputs);

@@ -88,6 +88,7 @@ struct Signature {
   DeviceId device{};
   DType default_float = DType::kF32;
   bool seeded = false;
+  std::uint32_t settings = 0;  // Of PyTorch; see shared/backends/libtorch/settings.h.
   std::vector<Argument> arguments;
   bool declares_outputs = false;
   Outputs outputs;

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #ifdef __CUDACC__
+#include <cuda_fp16.h>
 #define TT_HOST_DEVICE __host__ __device__
 #else
 #define TT_HOST_DEVICE
@@ -53,12 +54,21 @@ struct SmallFloat {
 };
 
 TT_HOST_DEVICE inline float decode_f16(std::uint32_t code) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(code));
+#else
   if ((code & 0x7c00) != 0x7c00) return SmallFloat<5, 10>::decode(code);
   return same_bits<float>((code & 0x8000) << 16 | 0x7f800000 | (code & 0x3ff) << 13);
+#endif
 }
 
 TT_HOST_DEVICE inline std::uint16_t encode_f16(float value) {
-  return std::isnan(value) ? 0x7e00 : SmallFloat<5, 10>::encode(value, 0x7c00);
+  if (std::isnan(value)) return 0x7e00;
+#ifdef __CUDA_ARCH__
+  return __half_as_ushort(__float2half_rn(value));
+#else
+  return SmallFloat<5, 10>::encode(value, 0x7c00);
+#endif
 }
 
 TT_HOST_DEVICE inline float decode_bf16(std::uint32_t code) { return same_bits<float>(code << 16); }

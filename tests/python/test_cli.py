@@ -114,7 +114,7 @@ def test_links_carry_an_address_that_others_can_dial():
         (["serve", "--listen", "127.0.0.1:99999"], "port"),
         (["serve", "--advertise", "0.0.0.0"], "nobody can dial"),
         (["serve", "--devices", "tpu:1"], "cpu:N"),
-        (["serve", "--listen", "127.0.0.1:0", "--devices", "cuda:63"], "CUDA"),
+        (["serve", "--listen", "127.0.0.1:0", "--devices", "cuda:63"], "NVIDIA driver"),
         (["invite", "../\x1b[2J"], "letters"),
         (["invite", "ana", "--memory", "8"], "no unit"),
         (["revoke", "nobody"], "no user nobody"),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 
@@ -118,18 +117,3 @@ def test_a_tensor_past_4_gib_goes_up_and_down(server):
 
 def test_the_op_reference_is_current():
     assert run_program(BUILD / "tools/op-reference") == (ROOT / "docs/ops.md").read_text().strip()
-
-
-@pytest.mark.timeout(900)
-def test_the_kernels_compile_for_cuda(tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("there is no nvcc")
-    flags = (
-        "-std=c++20 -arch=compute_75 --extended-lambda -Werror=all-warnings -I. -Ishared/include"
-    )
-    cache = ["ccache"] if shutil.which("ccache") else []
-    target = tmp_path / "kernels.o"
-    run_program(
-        *cache, "nvcc", *flags.split(), "-c", "tests/cuda/kernels.cu", "-o", target, seconds=800
-    )
-    assert b"each_point_of" in target.read_bytes()

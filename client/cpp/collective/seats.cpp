@@ -75,7 +75,8 @@ class LocalGroup {
   void act(Rank rank, const Action& action) {
     const std::scoped_lock lock(mutex_);
     action(members_.all().at(rank));
-    deliver();
+    move_on();
+    changed_.notify_all();
   }
 
   // The condition is tested under the group's lock. The group's time passes only during waits, and
@@ -83,27 +84,43 @@ class LocalGroup {
   template <class Condition>
   void wait_until(const Condition& condition) {
     std::unique_lock lock(mutex_);
-    while (!changed_.wait_for(lock, client::kPollInterval, condition)) {
+    while (!condition()) {
+      changed_.wait_for(lock, needs_polling() ? kDevicePollInterval : client::kPollInterval);
+      if (condition()) return;
       check_limits();
       const auto now = std::chrono::steady_clock::now();
-      const auto gap = std::chrono::round<std::chrono::milliseconds>(now - last_tick_);
-      if (gap.count() == 0) continue;
-      last_tick_ = now;
+      const auto gap = std::chrono::floor<std::chrono::milliseconds>(now - last_tick_);
+      last_tick_ += gap;
       for (auto& [rank, member] : members_.all()) {
-        member.tick(std::min(gap, 5 * client::kPollInterval));
-        if (member.needs_polling()) member.resume();
+        if (gap.count() > 0) member.tick(std::min(gap, 5 * client::kPollInterval));
       }
-      deliver();
+      move_on();
     }
+  }
+
+  // Notices what the devices have finished.
+  void poll() {
+    const std::scoped_lock lock(mutex_);
+    move_on();
   }
 
   std::string name(Rank rank) const { return members_.roster().name(rank); }
 
  private:
-  void deliver() {
+  static constexpr std::chrono::microseconds kDevicePollInterval{20};
+
+  bool needs_polling() {
+    return std::ranges::any_of(members_.all(),
+                               [](const auto& entry) { return entry.second.needs_polling(); });
+  }
+
+  // It wakes no one: waiters would keep waking each other, and each looks again soon by itself.
+  void move_on() {
+    for (auto& [rank, member] : members_.all()) {
+      if (member.needs_polling()) member.resume();
+    }
     while (members_.deliver_some()) {
     }
-    changed_.notify_all();
   }
 
   std::mutex mutex_;
@@ -123,7 +140,10 @@ class LocalCall final : public OngoingCall {
 
   explicit LocalCall(std::shared_ptr<LocalGroup> group) : group_(std::move(group)) {}
 
-  bool has_ended() override { return progress->ended; }
+  bool has_ended() override {
+    if (!progress->ended) group_->poll();
+    return progress->ended;
+  }
 
   client::Outcome wait() override {
     group_->wait_until([this] {

@@ -5,6 +5,7 @@
 #include "client/cpp/devices/remote.h"
 #include "shared/backends/capture/capture_backend.h"
 #include "shared/backends/host/host_backend.h"
+#include "shared/backends/nvidia_driver.h"
 
 namespace teletensor {
 
@@ -63,8 +64,10 @@ Device Device::plugin(std::string_view name, unsigned index) {
                 "' is not a backend's name, which has only letters, digits and _");
   }
   return local_device(typed == "cuda" ? DeviceKind::kCuda : DeviceKind::kPlugin,
-                      concat(typed, ":", index),
-                      [&] { return load_backend(typed, {{{typed, index}}}); });
+                      concat(typed, ":", index), [&] {
+                        // This also says what is wrong without loading NVIDIA's libraries.
+                        return load_backend(typed, {choose_devices({{typed, index}})});
+                      });
 }
 
 Device Device::capture() {

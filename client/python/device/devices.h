@@ -21,6 +21,7 @@ struct Device : std::enable_shared_from_this<Device> {
   const std::shared_ptr<client::Connection>& live_connection() const;
   c10::Device torch_device() const { return {kRemote, index}; }
   const DeviceName& name() const { return connection->devices()[std::size_t(id)]; }
+  bool is_gpu() const { return std::string_view(name().kind) != "cpu"; }
 
   std::shared_ptr<client::Connection> connection;
   DeviceId id{};

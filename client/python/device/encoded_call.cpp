@@ -3,6 +3,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "client/python/device/generator.h"
+#include "shared/backends/libtorch/settings.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -35,7 +36,7 @@ EncodedCall::EncodedCall(const Op& op, Arguments arguments, const Device& device
       device_(device),
       fresh_outs_(fresh_outs),
       writer_(op.name, device.id, libtorch::from_aten(c10::get_default_dtype_as_scalartype()),
-              op.seeded, arguments.size()) {
+              op.seeded, arguments.size(), libtorch::current_settings(device.is_gpu())) {
   for (std::size_t i = 0; i < arguments.size(); ++i) put(arguments[i], op.parameters[i]);
   if (!op.numbers_set_shapes) return;
   ByteWriter numbers;

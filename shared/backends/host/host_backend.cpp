@@ -4,70 +4,29 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "shared/backends/frame_plan.h"
+
 namespace teletensor::host {
-namespace {
-
-kernels::Array array_of(const Layout& layout) {
-  // An empty tensor's strides are unchecked, and could overflow a kernel's arithmetic.
-  static constexpr std::array<Index, ops::kMaxCoreRank> kZeros{};
-  const bool empty = layout.extent_bytes() == 0;
-  return {nullptr, layout.dtype(), layout.sizes(),
-          empty ? Sizes(kZeros).first(layout.sizes().size()) : layout.strides()};
-}
-
-void bind_operand(Frame::Slot& slot, const Operand& operand) {
-  if (const auto* const view = std::get_if<View>(&operand)) {
-    if (view->buffer == nullptr) return;
-    slot.array.data = static_cast<HostBuffer*>(view->buffer)->data +
-                      (view->offset * info(slot.array.dtype).size_bytes);
-  } else if (const auto* const real = std::get_if<double>(&operand)) {
-    slot.is_real = true;
-    slot.real = *real;
-  } else {
-    slot.whole = std::get<std::int64_t>(operand);
-  }
-}
-
-}  // namespace
 
 class HostBackend::HostKernel final : public Kernel {
  public:
   HostKernel(HostBackend& backend, const Signature& signature)
-      : backend_(backend), call_(ops::check(signature)), shapes_(signature.arguments) {
-    for (const Argument& argument : signature.arguments) {
-      if (argument.kind != ArgumentKind::kList) add_slot(argument);
-      for (const Argument& element : argument.elements) add_slot(element);
-    }
-    std::ranges::transform(call_.outputs, shapes_.outputs.begin(), array_of);
-    const Layout& written = call_.outputs.empty() ? shapes_.tensor(0) : call_.outputs.front();
-    if (written.extent_bytes() > 0) routine_ = backend.routine_for(call_, shapes_);
+      : backend_(backend), plan_(signature) {
+    if (plan_.has_work()) routine_ = backend.routine_for(plan_.call(), plan_.shapes());
   }
 
   void run(Call& call) override {
-    Frame frame = shapes_;
-    frame.seed = call.seed;
-    for (std::size_t i = 0; i < operand_slots_.size(); ++i) {
-      bind_operand(frame.slots[operand_slots_[i]], call.operands[i]);
-    }
-    for (std::size_t i = 0; i < call_.outputs.size(); ++i) {
-      const std::uint64_t size_bytes = call_.outputs[i].extent_bytes();
-      auto& buffer =
-          call.outputs.emplace_back(size_bytes > 0 ? backend_.allocate({}, size_bytes) : nullptr);
-      if (buffer) frame.outputs[i].data = backend_.host_address(*buffer);
-    }
+    const Frame frame = plan_.bind(
+        call, [this](std::uint64_t size_bytes) { return backend_.allocate({}, size_bytes); },
+        [](Buffer& buffer, std::uint64_t offset_bytes, std::uint64_t /*size_bytes*/) {
+          return static_cast<HostBuffer&>(buffer).data + offset_bytes;
+        });
     if (routine_) routine_(frame);
   }
 
  private:
-  void add_slot(const Argument& argument) {
-    if (takes_operand(argument)) operand_slots_.push_back(shapes_.slots.size());
-    shapes_.slots.push_back({argument.tensor ? array_of(*argument.tensor) : kernels::Array()});
-  }
-
   HostBackend& backend_;
-  ops::CheckedCall call_;
-  Frame shapes_;
-  std::vector<std::size_t> operand_slots_;
+  FramePlan plan_;
   Routine routine_;  // Empty if there is nothing to write.
 };
 

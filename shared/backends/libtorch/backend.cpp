@@ -1,145 +1,71 @@
-// The LibTorch backend: ATen's ops on the CPU or on CUDA. It uses only ATen's device-neutral
-// interfaces, so the same code serves both.
+// The LibTorch backend on the CPU, and the plugin's export.
 
 #include "shared/backends/backend.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <atomic>
 #include <cstring>
 
-#include "shared/backends/libtorch/core_kernel.h"
+#include "shared/backends/libtorch/gpu_backend.h"
+#include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/seed.h"
+
 #include "shared/backends/libtorch/types.h"
-#include "shared/ops/core/op.h"
 
 namespace teletensor::libtorch {
 namespace {
 
-constexpr bool kBuiltWithCuda = TELETENSOR_CUDA;
-
-std::vector<DeviceName> choose_devices(std::vector<DeviceName> wanted) {
-  const auto count_gpus = [] {
-    return kBuiltWithCuda ? static_cast<std::uint32_t>(at::detail::getCUDAHooks().deviceCount())
-                          : 0;
-  };
-  if (wanted.empty()) {
-    for (std::uint32_t i = 0; i < count_gpus(); ++i) wanted.push_back({"cuda", i});
-    if (wanted.empty()) wanted.push_back({"cpu", 0});
-  }
-  for (const DeviceName& device : wanted) {
-    if (device.kind == "cpu") continue;
-    if (!kBuiltWithCuda) {
-      throw Error(ErrorKind::kUnsupported,
-                  "this teletensor was built without CUDA; build it "
-                  "against a CUDA build of PyTorch, or use --devices cpu:1");
-    }
-    if (device.index >= count_gpus()) {
-      throw Error(ErrorKind::kUnsupported, "there is no cuda:", device.index, ": PyTorch finds ",
-                  count_gpus(), " GPUs; check nvidia-smi and CUDA_VISIBLE_DEVICES");
-    }
-  }
-  return wanted;
-}
-
-const c10::Storage& storage_of(Buffer& buffer) { return static_cast<TorchBuffer&>(buffer).storage; }
-
-at::Tensor device_bytes(const c10::Storage& storage, std::uint64_t offset, std::size_t count) {
-  return view_of(storage, Layout(DType::kU8, {static_cast<std::int64_t>(count)}, {1}),
-                 static_cast<std::int64_t>(offset));
-}
-
-at::Tensor host_bytes(const char* data, std::size_t count) {
-  return at::from_blob(const_cast<char*>(data), {static_cast<std::int64_t>(count)}, at::kByte);
-}
-
 class TorchBackend final : public Backend {
  public:
-  explicit TorchBackend(const BackendOptions& options)
-      : names_(choose_devices(options.devices)), used_(names_.size()) {
-    if (options.threads > 0) at::set_num_threads(static_cast<int>(options.threads));
-  }
+  explicit TorchBackend(std::vector<DeviceName> devices) : names_(std::move(devices)) {}
 
   std::vector<DeviceName> devices() const override { return names_; }
 
-  std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
-    return translating_errors([&] {
-      const auto options = at::device(use(device)).dtype(at::kByte);
-      return std::make_unique<TorchBuffer>(
-          at::empty({static_cast<std::int64_t>(size_bytes)}, options).storage());
-    });
+  std::unique_ptr<Buffer> allocate(DeviceId /*device*/, std::uint64_t size_bytes) override {
+    return translating_errors([&] { return allocate_buffer(at::kCPU, size_bytes); });
   }
 
   void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override {
-    const c10::Storage& storage = storage_of(buffer);
-    if (storage.device().is_cpu()) {
-      std::memcpy(static_cast<char*>(storage.mutable_data()) + offset_bytes, from.data(),
-                  from.size());
-      return;
-    }
-    translating_errors([&] {
-      device_bytes(storage, offset_bytes, from.size()).copy_(host_bytes(from.data(), from.size()));
-    });
+    std::memcpy(host_address(buffer) + offset_bytes, from.data(), from.size());
   }
 
   void read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override {
-    const c10::Storage& storage = storage_of(buffer);
-    if (storage.device().is_cpu()) {
-      std::memcpy(into.data(), static_cast<const char*>(storage.data()) + offset_bytes,
-                  into.size());
-      return;
-    }
-    translating_errors([&] {
-      host_bytes(into.data(), into.size()).copy_(device_bytes(storage, offset_bytes, into.size()));
-    });
+    std::memcpy(into.data(), host_address(buffer) + offset_bytes, into.size());
   }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {
-    const c10::Device device = use(signature.device);
-    return signature.op.starts_with(ops::kPrefix) ? prepare_core_kernel(signature, device)
-                                                  : prepare_kernel(signature, device);
+    return prepare_kernel(signature, at::kCPU);
   }
 
-  void synchronize() override {
-    translating_errors([&] {
-      for (std::size_t i = 0; i < names_.size(); ++i) {
-        // Waiting on a GPU that the session has not used would create a context there.
-        if (!used_[i] || names_[i].kind == "cpu") continue;
-        c10::impl::VirtualGuardImpl(at::kCUDA).synchronizeDevice(use(DeviceId(i)).index());
-      }
-    });
-  }
+  void synchronize() override {}
 
   char* host_address(Buffer& buffer) override {
-    const c10::Storage& storage = storage_of(buffer);
-    return storage.device().is_cpu() ? static_cast<char*>(storage.mutable_data()) : nullptr;
+    return static_cast<char*>(static_cast<TorchBuffer&>(buffer).storage.mutable_data());
   }
 
   std::unique_ptr<Buffer> borrow(void* data, std::uint64_t size_bytes,
                                  const std::shared_ptr<void>& owner) override {
-    if (names_.front().kind != "cpu") return nullptr;
     const auto keep = [owner](void*) {};
     return std::make_unique<TorchBuffer>(
         at::from_blob(data, {static_cast<std::int64_t>(size_bytes)}, keep, at::kByte).storage());
   }
 
  private:
-  c10::Device use(DeviceId id) {
-    at::internal::lazy_init_num_threads();
-    const DeviceName& name = names_.at(std::size_t(id));
-    used_[std::size_t(id)] = true;
-    if (name.kind == "cpu") return at::kCPU;
-    return {at::kCUDA, static_cast<c10::DeviceIndex>(name.index)};
-  }
-
   std::vector<DeviceName> names_;
-  std::vector<std::atomic<bool>> used_;
 };
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  if (options.threads > 0) at::set_num_threads(static_cast<int>(options.threads));
+  if (options.devices.empty()) return std::make_unique<TorchBackend>(parse_devices("cpu"));
+  if (options.devices.front().kind == "cpu") return std::make_unique<TorchBackend>(options.devices);
+  std::unique_ptr<Backend> backend = make_gpu_backend(options.devices);
+  // The core ops are exact on every backend, and ATen's default for convolution is not.
+  at::globalContext().setAllowTF32CuDNN(false);
+  return backend;
+}
 
 }  // namespace
 
@@ -170,5 +96,5 @@ std::uint64_t last_seed(c10::Device device) {
 extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
     const teletensor::BackendOptions& options) {
   using namespace teletensor::libtorch;
-  return translating_errors([&] { return new TorchBackend(options); });
+  return translating_errors([&] { return make_backend(options).release(); });
 }

@@ -1,6 +1,7 @@
 #include "shared/backends/libtorch/kernel.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -10,8 +11,11 @@
 #include <cstring>
 
 #include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/libtorch/core_kernel.h"
 #include "shared/backends/libtorch/seed.h"
+#include "shared/backends/libtorch/settings.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/ops/core/op.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -90,6 +94,14 @@ struct DropWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+void adopt_settings(std::uint32_t settings) {
+  static std::optional<std::uint32_t> in_force;
+  if (std::exchange(in_force, settings) == settings) return;
+  apply_settings(settings);
+  // Every tensor that the backend makes is written at once.
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
 class TorchKernel final : public Kernel {
  public:
   TorchKernel(const Signature& signature, c10::Device device)
@@ -120,6 +132,7 @@ class TorchKernel final : public Kernel {
       if (c10::get_default_dtype_as_scalartype() != to_aten(signature_.default_float)) {
         c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_aten(signature_.default_float)));
       }
+      adopt_settings(signature_.settings);
       if (signature_.seeded) seed_device(device_, call.seed);
       Frame frame{call};
       torch::jit::Stack stack = box_arguments(frame);
@@ -314,7 +327,15 @@ class TorchKernel final : public Kernel {
 
 }  // namespace
 
+std::unique_ptr<Buffer> allocate_buffer(c10::Device device, std::uint64_t size_bytes) {
+  const auto options = at::device(device).dtype(at::kByte);
+  return std::make_unique<TorchBuffer>(
+      at::empty({static_cast<std::int64_t>(size_bytes)}, options).storage());
+}
+
 std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device) {
+  at::internal::lazy_init_num_threads();
+  if (signature.op.starts_with(ops::kPrefix)) return prepare_core_kernel(signature, device);
   return translating_errors([&] { return std::make_unique<TorchKernel>(signature, device); });
 }
 

@@ -16,6 +16,10 @@ struct TorchBuffer final : Buffer {
   c10::Storage storage;
 };
 
+// It throws ATen's own errors.
+std::unique_ptr<Buffer> allocate_buffer(c10::Device device, std::uint64_t size_bytes);
+
+// For an op of either namespace.
 std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device);
 
 }  // namespace teletensor::libtorch

@@ -5,19 +5,14 @@ python = import('python').find_installation(
   required: get_option('libtorch'),
 )
 have_torch = python.found()
-have_cuda = false
 if not have_torch
-  get_option('cuda').require(false, error_message: 'CUDA needs the LibTorch backend')
   subdir_done()
 endif
 
 found = run_command(python, files('find_torch.py'), check: true).stdout().splitlines()
 torch_version = found[0]
 torch_libdir = found[2]
-have_cuda = get_option('cuda').require(
-  fs.exists(torch_libdir / 'libtorch_cuda.so'),
-  error_message: 'torch @0@ is not a CUDA build'.format(torch_version),
-).allowed()
+torch_has_cuda = have_cuda and fs.exists(torch_libdir / 'libtorch_cuda.so')
 
 allowed_ops = []
 foreach line : fs.read('allowed_ops.txt').splitlines()
@@ -49,13 +44,15 @@ if host_machine.system() == 'linux'
     'backend.cpp',
     'core_kernel.cpp',
     'core_ops.cpp',
+    'gpu_backend.cpp',
     'kernel.cpp',
-    cpp_args: '-DTELETENSOR_CUDA=' + have_cuda.to_string(),
+    cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
-    link_args: have_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed'] : [],
-    dependencies: [torch, host_backend],
+    link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],
+    dependencies: [torch, host_backend, torch_has_cuda ? cuda_headers : []],
+    build_rpath: '$ORIGIN/../cuda',
     install: true,
     install_dir: plugin_dir,
-    install_rpath: torch_libdir,
+    install_rpath: '$ORIGIN:' + torch_libdir,
   )
 endif

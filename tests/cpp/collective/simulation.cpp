@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "shared/base/error.h"
 
@@ -30,49 +31,68 @@ void put(const Values& values, const Region& region) {
 
 }  // namespace
 
-// Stands in for a library such as NCCL, for sums of int32.
+// Stands in for a library such as NCCL, for sums of int32. A step sends its values to some ends at
+// once, and then awaits those of some.
 struct SimulatedBackend::Meeting {
-  std::vector<std::pair<Region, Region>> arrived;
-  std::size_t count = 0;
-  std::size_t rounds = 0;
+  std::map<std::pair<std::size_t, std::size_t>, std::deque<Values>> by_sender_and_receiver;
 };
 
 class SimulatedBackend::End final : public NodeCollective {
  public:
-  End(SimulatedBackend& backend, std::shared_ptr<Meeting> meeting, std::size_t index)
-      : backend_(backend), meeting_(std::move(meeting)), index_(index) {}
+  End(SimulatedBackend& backend, DeviceId device, std::size_t index, std::size_t count)
+      : backend_(backend), device_(device), index_(index), count_(count) {}
 
-  void reduce(Region from, Region to, DType, Reduction, std::size_t root) override {
-    if (!arrive(from, to)) return;
-    Values sum(from.size_bytes / 4);
-    for (const auto& [part, unused] : meeting_->arrived)
-      std::ranges::transform(sum, values_in(part), sum.begin(), std::plus());
-    put(sum, meeting_->arrived[root].second);
+  std::string device_identity() const override { return concat(std::uint32_t(device_)); }
+  bool reaches(Buffer&) const override { return true; }
+  bool can_reduce(DType dtype, Reduction) const override { return dtype == DType::kI32; }
+  std::string invite() override { return concat(backend_.meetings_.size()); }
+  void join(std::string_view invitation) override {
+    std::shared_ptr<Meeting>& meeting = backend_.meetings_[std::string(invitation)];
+    if (!meeting) meeting = std::make_shared<Meeting>();
+    meeting_ = meeting;
   }
 
-  void broadcast(Region data, std::size_t root) override {
-    if (!arrive(data, data)) return;
-    const Values values = values_in(meeting_->arrived[root].first);
-    for (const auto& [unused, to] : meeting_->arrived) put(values, to);
-  }
-
-  bool finished() override { return meeting_->rounds >= calls_; }
-
- private:
-  bool arrive(Region from, Region to) {
-    ++calls_;
+  void start(const NodeRound& round) override {
+    unsent_ = unreceived_ = round.steps;
     ++backend_.node_calls;
-    meeting_->arrived[index_] = {from, to};
-    if (++meeting_->count < meeting_->arrived.size()) return false;
-    meeting_->count = 0;
-    ++meeting_->rounds;
+  }
+
+  bool finished() override {
+    using enum NodeStep::Kind;
+    if (!meeting_) return false;
+    for (const auto& [kind, from, to, peer] : std::exchange(unsent_, {})) {
+      ++backend_.node_calls;
+      for (std::size_t other = 0; other < count_ && from.size_bytes > 0; ++other) {
+        if (kind == kAllReduce || kind == kBroadcast || other == peer)
+          meeting_->by_sender_and_receiver[{index_, other}].push_back(values_in(from));
+      }
+    }
+    for (; !unreceived_.empty(); unreceived_.erase(unreceived_.begin())) {
+      const auto& [kind, from, to, peer] = unreceived_.front();
+      std::vector<std::deque<Values>*> queues;
+      for (std::size_t other = 0; other < count_ && to.size_bytes > 0; ++other) {
+        if (kind <= kReduce || other == peer)
+          queues.push_back(&meeting_->by_sender_and_receiver[{other, index_}]);
+      }
+      if (std::ranges::any_of(queues, [](const auto* queue) { return queue->empty(); }))
+        return false;
+      Values sum(to.size_bytes / 4);
+      for (std::deque<Values>* const queue : queues) {
+        std::ranges::transform(sum, queue->front(), sum.begin(), std::plus());
+        queue->pop_front();
+      }
+      put(sum, to);
+    }
     return true;
   }
 
+ private:
   SimulatedBackend& backend_;
-  std::shared_ptr<Meeting> meeting_;
+  DeviceId device_;
   std::size_t index_;
-  std::size_t calls_ = 0;
+  std::size_t count_;
+  std::shared_ptr<Meeting> meeting_;
+  std::vector<NodeStep> unsent_, unreceived_;
 };
 
 std::unique_ptr<Buffer> SimulatedBackend::allocate(DeviceId, std::uint64_t size_bytes) {
@@ -93,14 +113,10 @@ char* SimulatedBackend::host_address(Buffer& buffer) {
   return opaque ? nullptr : bytes_of({&buffer});
 }
 
-std::unique_ptr<NodeCollective> SimulatedBackend::node_collective(DeviceId, std::string_view key,
+std::unique_ptr<NodeCollective> SimulatedBackend::node_collective(DeviceId device,
                                                                   std::size_t index,
                                                                   std::size_t count) {
-  if (!has_node_collectives) return nullptr;
-  std::shared_ptr<Meeting>& meeting = meetings_[std::string(key)];
-  if (!meeting)
-    meeting = std::make_shared<Meeting>(Meeting{std::vector<std::pair<Region, Region>>(count)});
-  return std::make_unique<End>(*this, meeting, index);
+  return has_node_collectives ? std::make_unique<End>(*this, device, index, count) : nullptr;
 }
 
 std::vector<Values> Simulation::Call::outputs() const {
@@ -118,7 +134,9 @@ Simulation::Simulation(const SimulationOptions& options)
   backend_.has_node_collectives = options.node_collectives;
   roster_.timeout = kTimeout;
   for (const Rank node : options.node_of)
-    roster_.entries.push_back({.id = PeerId(100 + roster_.size()), .node = std::to_string(node)});
+    roster_.entries.push_back({.id = PeerId(100 + roster_.size()),
+                               .node = std::to_string(node),
+                               .device = DeviceId(roster_.size())});
   nodes_ = nodes_of(roster_);
   for (Rank rank = 0; rank < size(); ++rank)
     members_.emplace_back(roster_, nodes_, rank, backend_, static_cast<Link&>(*this));

@@ -25,8 +25,8 @@ class SimulatedBackend final : public Backend {
   std::unique_ptr<Kernel> prepare(const Signature&) override { return nullptr; }
   void synchronize() override {}
   char* host_address(Buffer& buffer) override;
-  std::unique_ptr<NodeCollective> node_collective(DeviceId device, std::string_view key,
-                                                  std::size_t index, std::size_t count) override;
+  std::unique_ptr<NodeCollective> node_collective(DeviceId device, std::size_t index,
+                                                  std::size_t count) override;
 
   bool opaque = false;
   bool has_node_collectives = false;

@@ -249,8 +249,10 @@ TEST_F(Simulated, ABackendsOwnCollectivesTakeOverWithinEachNode) {
 }
 
 TEST_F(Simulated, PartsOfUnequalLengthsReachTheirPeers) {
-  for (Rank peers = 1; peers <= 64; ++peers) {
-    const SimulationOptions options = any_nodes(peers);
+  for (Rank round = 0; round < 64 + 24; ++round) {
+    const Rank peers = 1 + (round < 64 ? round : round % 12);
+    SimulationOptions options = any_nodes(peers);
+    options.node_collectives = round >= 64;
     Simulation group(options);
     Shape lengths(peers);
     for (std::int64_t& length : lengths)
@@ -301,7 +303,10 @@ TEST_F(Simulated, PartsOfUnequalLengthsReachTheirPeers) {
       group.run();
       for (Rank self = 0; self < peers; ++self)
         ASSERT_NO_FATAL_FAILURE(expect_outputs(*calls[self], expected[self]));
-      if (operation >= kGather) {
+      if (options.node_collectives) {
+        EXPECT_EQ(std::reduce(group.sent_bytes.begin(), group.sent_bytes.end()),
+                  group.crossing_bytes);
+      } else if (operation >= kGather) {
         EXPECT_EQ(group.sent_bytes, direct_bytes);
       } else {
         EXPECT_EQ(std::reduce(group.sent_bytes.begin(), group.sent_bytes.end()),

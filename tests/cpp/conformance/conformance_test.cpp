@@ -255,6 +255,7 @@ class Conformance : public ::testing::TestWithParam<std::tuple<std::size_t, std:
 TEST_P(Conformance, AgreesWithAten) {
   const Case& of = all_cases()[std::get<0>(GetParam())];
   const std::string name = std::get<1>(GetParam());
+  TT_SKIP_WITHOUT_GPU(name);
   if (name == "Capture") {
     each_trial(
         of,

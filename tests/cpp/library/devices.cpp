@@ -3,6 +3,8 @@
 #include <fstream>
 #include <map>
 
+#include "shared/backends/nvidia_driver.h"
+
 namespace teletensor::testing {
 namespace {
 
@@ -21,11 +23,28 @@ const LocalServer& shared_server() {
   return kServer;
 }
 
+unsigned gpu_count() {
+  const NvidiaDriver* const driver = TELETENSOR_CUDA ? find_nvidia_driver() : nullptr;
+  return driver != nullptr ? driver->gpus.size() : 0;
+}
+
+bool gpus_are_simulated() { return gpu_count() > 0 && require_gpu(0).name == "Simulated GPU"; }
+
+const LocalServer& gpu_server() {
+  static const LocalServer kServer({.devices = "auto"});
+  return kServer;
+}
+
+bool lacks_gpu(std::string_view name) {
+  return name.find("Cuda") != std::string_view::npos && gpu_count() == 0;
+}
+
 Device device_named(const std::string& name) {
-  if (name == "Host") return Device::host();
+  if (name == "Host" || lacks_gpu(name)) return Device::host();
+  if (name == "Cuda") return Device::cuda();
   if (name == "Cpu") return Device::cpu();
   if (name == "LibTorch") return Device::libtorch(gpus().empty() ? "cpu" : gpus());
-  const std::string& link = shared_server().link();
+  const std::string& link = (name == "RemoteCuda" ? gpu_server() : shared_server()).link();
   static std::map<std::string, Device> sessions;
   return sessions.try_emplace(name, Device::remote(link, {.libtorch = name == "RemoteLibTorch"}))
       .first->second;
@@ -33,7 +52,7 @@ Device device_named(const std::string& name) {
 
 const std::vector<std::string>& device_names() {
   static const std::vector<std::string> kNames = {
-      "Host",     "Remote",
+      "Host",     "Remote",         "Cuda", "RemoteCuda",
 #if TELETENSOR_CPU
       "Cpu",
 #endif

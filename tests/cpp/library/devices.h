@@ -13,13 +13,29 @@ bool on_gpus();
 // It has two devices, unless the GPU check names others.
 const LocalServer& shared_server();
 
-// "Host", "Cpu", "LibTorch", "Remote" or "RemoteLibTorch".
+// None if this build has no CUDA.
+unsigned gpu_count();
+bool gpus_are_simulated();
+// It has every GPU.
+const LocalServer& gpu_server();
+
+// Whether a device or a layout of that name needs a GPU that is not there.
+bool lacks_gpu(std::string_view name);
+
+#define TT_SKIP_WITHOUT_GPU(name) \
+  if (lacks_gpu(name)) GTEST_SKIP() << "there is no GPU"
+
+// "Host", "Cpu", "Cuda", "LibTorch", "Remote", "RemoteCuda" or "RemoteLibTorch". Host stands in for
+// a GPU that is not there, until the test is skipped.
 Device device_named(const std::string& name);
 const std::vector<std::string>& device_names();
 
 class OnEachDevice : public ::testing::TestWithParam<std::string> {
  protected:
-  void SetUp() override { manual_seed(0); }
+  void SetUp() override {
+    TT_SKIP_WITHOUT_GPU(GetParam());
+    manual_seed(0);
+  }
   // No test may leave a failure for the next one.
   void TearDown() override { device.synchronize(); }
 

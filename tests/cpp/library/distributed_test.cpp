@@ -11,7 +11,13 @@ using nn::ParameterId;
 
 class Distributed : public ::testing::TestWithParam<std::string> {
  protected:
+  void SetUp() override {
+    TT_SKIP_WITHOUT_GPU(GetParam());
+    if (devices[0] == devices[1] || devices[0] == devices[2]) GTEST_SKIP() << "it needs three GPUs";
+  }
+
   void TearDown() override {
+    if (IsSkipped()) return;
     for (const Device& device : devices) close_communication_server(device);
     for (const Device& device : devices) device.synchronize();
   }
@@ -256,7 +262,7 @@ TEST(DistributedRefusals, EachHasItsOwnMessage) {
                [&] { start_communication_server({devices[0], devices[0]}); });
   expect_error(kValue, "Sum or Mean",
                [&] { start_communication_server(devices, {.gradients = Reduction::kMax}); });
-  if (device_names().size() > 3)
+  if (std::ranges::count(device_names(), "LibTorch") > 0)
     expect_error(kValue, "one backend",
                  [&] { start_communication_server({devices[0], device_named("LibTorch")}); });
   expect_error(kUnsupported, "unavailable on host",

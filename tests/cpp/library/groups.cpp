@@ -21,8 +21,20 @@ const std::vector<std::string>& three_links() {
   return kLinks;
 }
 
+Device gpu_in(const std::string& layout, unsigned i) {
+  const unsigned index = i % gpu_count();
+  if (layout == "Cuda") return Device::cuda(index);
+  const RemoteOptions options{.index = index,
+                              .own_session = layout == "CudaSessions" || i != index};
+  if (layout == "CudaSessions" || i % 2 == 0) return Device::remote(gpu_server().link(), options);
+  static const LocalServer kSecond({.devices = "auto"});
+  return Device::remote(kSecond.link(), options);
+}
+
 Device device_in(const std::string& layout, unsigned i) {
+  if (lacks_gpu(layout)) return Device::host();
   if (layout == "Cpu") return Device::cpu(i);
+  if (layout.starts_with("Cuda")) return gpu_in(layout, i);
   if (layout == "LibTorch") return device_named("LibTorch");
   if (layout == "OneSession") return Device::remote(three_links()[2], {.index = i % 3});
   if (layout == "ManySessions")
@@ -44,7 +56,7 @@ Devices devices_in(const std::string& layout, std::size_t count) {
 
 const std::vector<std::string>& layouts() {
   static const std::vector<std::string> kLayouts = {
-      "OneSession", "ThreeServers",
+      "OneSession", "ThreeServers", "Cuda", "CudaSessions", "CudaServers",
 #if TELETENSOR_CPU
       "Cpu",
 #endif

@@ -12,7 +12,10 @@ using Devices = std::vector<Device>;
 //   Cpu, LibTorch   in this process
 //   OneSession      one server's
 //   ManySessions    one server's, each in a session of its own
-//   ThreeServers    with 1, 2 and 3 devices; $TELETENSOR_TEST_LINKS may name the servers
+//   Cuda            the GPUs, in this process
+//   CudaSessions    one server's GPUs, each in a session of its own
+//   CudaServers     the GPUs, taken from two servers in turn
+//   ThreeServers       with 1, 2 and 3 devices; $TELETENSOR_TEST_LINKS may name the servers
 Devices devices_in(const std::string& layout, std::size_t count);
 const std::vector<std::string>& layouts();
 
@@ -21,6 +24,7 @@ void on_threads(std::size_t count, const std::function<void(std::size_t)>& funct
 
 class InEachLayout : public ::testing::TestWithParam<std::string> {
  protected:
+  void SetUp() override { TT_SKIP_WITHOUT_GPU(GetParam()); }
   void TearDown() override { collective::reset(); }
 };
 

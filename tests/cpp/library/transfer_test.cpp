@@ -42,6 +42,8 @@ Floats values_after_running(const Tensor& tensor) {
 
 class Transfer : public ::testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
+  void SetUp() override { TT_SKIP_WITHOUT_GPU(std::get<0>(GetParam()) + std::get<1>(GetParam())); }
+
   bool one_backend() const {
     const auto session = [](const std::string& name) {
       return name == "Neighbour" ? "Remote" : name;

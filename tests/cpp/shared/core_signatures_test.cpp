@@ -131,10 +131,7 @@ bool run_if_admitted(Signature signature, Backend& backend, Arbitrary& arbitrary
   return true;
 }
 
-TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafely) {
-  std::vector<std::unique_ptr<Backend>> backends;
-  backends.push_back(std::make_unique<host::HostBackend>());
-  if (std::ranges::count(device_names(), "Cpu") > 0) backends.push_back(load_backend("cpu", {}));
+void run_arbitrary_calls(const std::vector<std::unique_ptr<Backend>>& backends) {
   const char* const chosen = std::getenv("TELETENSOR_TEST_SEED");
   Arbitrary arbitrary(std::hash<std::string>()(chosen != nullptr ? chosen : ""));
   for (const ops::OpInfo* const op : ops::all_ops()) {
@@ -144,6 +141,20 @@ TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafely) {
           run_if_admitted(arbitrary.signature(*op), *backends[tries % backends.size()], arbitrary));
     EXPECT_GT(ran, 0) << op->name << " never passed its rule";
   }
+}
+
+TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafely) {
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(std::make_unique<host::HostBackend>());
+  if (std::ranges::count(device_names(), "Cpu") > 0) backends.push_back(load_backend("cpu", {}));
+  run_arbitrary_calls(backends);
+}
+
+TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnCuda) {
+  TT_SKIP_WITHOUT_GPU("Cuda");
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(load_backend("cuda", {{{"cuda", 0}}}));
+  run_arbitrary_calls(backends);
 }
 
 TEST(CoreSignatures, DeclaredResultsMustBeTheOps) {

@@ -104,6 +104,7 @@ class TELETENSOR_API Device {
   // The tuned CPU backend, on OMP_NUM_THREADS threads or else all cores. Each index is a device of
   // its own on those same cores, which is for trying several replicas without a server.
   static Device cpu(unsigned index = 0);
+  // A GPU of this machine, with no PyTorch involved.
   static Device cuda(unsigned index = 0);
   // ATen, on "cpu" or "cuda:N".
   static Device libtorch(std::string_view where = "cpu");

@@ -1,0 +1,142 @@
+// The cuda backend, and the plugin's exports.
+
+#include <map>
+
+#include "shared/backends/cuda/routines.h"
+#include "shared/backends/frame_plan.h"
+#include "shared/backends/nvidia_driver.h"
+
+namespace teletensor::cuda {
+namespace {
+
+constexpr std::array kArchitectures = {TELETENSOR_CUDA_ARCHITECTURES};
+
+struct CudaBuffer final : Buffer {
+  CudaBuffer(NativeGpu& on, std::uint64_t size_bytes)
+      : gpu(on), memory(on.pool().allocate(size_bytes)) {}
+
+  NativeGpu& gpu;
+  Pool::Memory memory;
+};
+
+GpuAddress locate(Buffer& buffer) {
+  const auto& own = static_cast<CudaBuffer&>(buffer);
+  return {&own.gpu, own.memory.get()};
+}
+
+Routine find_routine(const ops::CheckedCall& call, const Signature& signature) {
+  const auto is_empty = [](const Argument& argument) {
+    return argument.tensor && argument.tensor->extent_bytes() == 0;
+  };
+  if (std::ranges::any_of(signature.arguments, is_empty)) return {};
+  for (const auto find :
+       {elementwise_routine, copying_routine, reduction_routine, row_routine, sorting_routine,
+        resampling_routine, matmul_routine, convolution_routine, attention_routine, fft_routine}) {
+    if (Routine routine = find(call)) return routine;
+  }
+  return {};
+}
+
+class CudaKernel final : public Kernel {
+ public:
+  CudaKernel(NativeGpu& gpu, const Signature& signature)
+      : gpu_(gpu), plan_(signature), routine_(find_routine(plan_.call(), signature)) {}
+
+  ~CudaKernel() override {
+    const OnGpu current(gpu_.index(), std::nothrow);
+    routine_ = nullptr;  // With its libraries' plans.
+  }
+
+  void run(Call& call) override {
+    require_own_target(call);
+    Run run(gpu_);
+    const Frame frame = plan_.bind(
+        call,
+        [this](std::uint64_t size_bytes) { return std::make_unique<CudaBuffer>(gpu_, size_bytes); },
+        [&](Buffer& buffer, std::uint64_t offset_bytes, std::uint64_t size_bytes) {
+          const auto& own = static_cast<CudaBuffer&>(buffer);
+          char* const data = own.memory.get() + offset_bytes;
+          return &own.gpu == &gpu_ ? data : run.fetch(own.gpu, data, size_bytes);
+        });
+    if (!plan_.has_work()) return;
+    if (!routine_ || !routine_(frame, run)) run_shared_kernel(plan_.call(), frame, run);
+    run.throw_fault(plan_.call().info().name);
+  }
+
+ private:
+  void require_own_target(const Call& call) const {
+    if (!is<ops::Assign>(plan_.call())) return;
+    Buffer* const target = std::get<View>(call.operands.front()).buffer;
+    if (target != nullptr && locate(*target).gpu != &gpu_)
+      throw Error(ErrorKind::kValue, "assign: its target is on another GPU; run it on that one");
+  }
+
+  NativeGpu& gpu_;
+  FramePlan plan_;
+  Routine routine_;
+};
+
+class CudaBackend final : public GpuBackend {
+ public:
+  explicit CudaBackend(std::vector<DeviceName> devices)
+      : GpuBackend(
+            std::move(devices), [](std::uint32_t index) -> Gpu* { return &NativeGpu::open(index); },
+            locate) {}
+
+  std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
+    auto& gpu = static_cast<NativeGpu&>(use(device));
+    const OnGpu current(gpu.index());
+    return std::make_unique<CudaBuffer>(gpu, size_bytes);
+  }
+
+  std::unique_ptr<Kernel> prepare(const Signature& signature) override {
+    return std::make_unique<CudaKernel>(static_cast<NativeGpu&>(use(signature.device)), signature);
+  }
+
+ private:
+  void cap_memory(Gpu& gpu, std::uint32_t index, std::uint64_t size_bytes) override {
+    const OnGpu current(index);
+    static_cast<NativeGpu&>(gpu).pool().cap(size_bytes);
+  }
+};
+
+void check_gpu(std::uint32_t index) {
+  const GpuInfo& gpu = require_gpu(index);
+  // Within a major version, a driver runs what a later toolkit has compiled.
+  const int supported = find_nvidia_driver()->cuda_version;
+  if (supported / 1000 < CUDART_VERSION / 1000) {
+    throw Error(ErrorKind::kUnsupported, "the NVIDIA driver is too old: it supports CUDA ",
+                format_cuda_version(supported), ", and this build needs ", CUDART_VERSION / 1000,
+                ".0; upgrade the driver, or build with an older toolkit");
+  }
+  if (!can_run(gpu.architecture, kArchitectures)) {
+    throw Error(ErrorKind::kUnsupported, "this build has no code for cuda:", index, " (",
+                printable(gpu.name), ", sm_", gpu.architecture, "); ",
+                gpu.architecture < 75
+                    ? "it needs sm_75 or later"
+                    : concat("build with -Dgpu_architectures=", gpu.architecture));
+  }
+}
+
+}  // namespace
+}  // namespace teletensor::cuda
+
+extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
+    const teletensor::BackendOptions& options) {
+  for (const auto& device : options.devices) teletensor::cuda::check_gpu(device.index);
+  return new teletensor::cuda::CudaBackend(options.devices);
+}
+
+extern "C" [[gnu::visibility("default")]] void teletensor_check_gpu(std::uint32_t index) {
+  teletensor::cuda::check_gpu(index);
+}
+
+extern "C" [[gnu::visibility("default")]] teletensor::Gpu* teletensor_open_gpu(
+    std::uint32_t index) {
+  using namespace teletensor::cuda;
+  static std::mutex mutex;
+  static auto& by_index = *new std::map<int, CudaGpu>;  // A tensor may outlive any static object.
+  const std::scoped_lock lock(mutex);
+  const OnGpu current(index);
+  return &by_index.try_emplace(index, index, nullptr).first->second;
+}

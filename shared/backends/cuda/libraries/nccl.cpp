@@ -1,0 +1,337 @@
+#include "shared/backends/cuda/libraries/nccl.h"
+
+#include <nccl.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "shared/backends/cuda/kernels/steps.h"
+#include "shared/backends/nvidia_driver.h"
+#include "teletensor/collective_config.h"
+
+namespace teletensor::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+using collective::Reduction;
+using Clock = std::chrono::steady_clock;
+using Kind = NodeStep::Kind;
+
+constexpr auto kSpinTime = 1ms;
+constexpr auto kPollInterval = 100us;
+// For the other ends to finish too, before this one aborts.
+constexpr auto kFinalizeTime = 3s;
+// For an end's thread to be done with NCCL.
+constexpr auto kStopTime = 5s;
+
+void check(ncclResult_t status, std::string_view doing) {
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  fail("NCCL", doing,
+       concat(ncclGetErrorString(status), " ", printable(ncclGetLastError(nullptr)),
+              "; with NCCL_DEBUG=WARN set, it logs more"),
+       false);
+}
+
+std::optional<ncclDataType_t> type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kU8:
+      return ncclUint8;
+    case DType::kU32:
+      return ncclUint32;
+    case DType::kU64:
+      return ncclUint64;
+    case DType::kI8:
+      return ncclInt8;
+    case DType::kI32:
+      return ncclInt32;
+    case DType::kI64:
+      return ncclInt64;
+    case DType::kF16:
+      return ncclFloat16;
+    case DType::kBF16:
+      return ncclBfloat16;
+    case DType::kF32:
+      return ncclFloat32;
+    case DType::kF64:
+      return ncclFloat64;
+    default:
+      return std::nullopt;
+  }
+}
+
+// Not ncclAvg for a mean, which would round each peer's share.
+ncclRedOp_t operator_of(Reduction reduction) {
+  return reduction == Reduction::kProduct ? ncclProd
+         : reduction == Reduction::kMin   ? ncclMin
+         : reduction == Reduction::kMax   ? ncclMax
+                                          : ncclSum;
+}
+
+// A round, with addresses in place of its buffers.
+struct Round {
+  struct Step {
+    Kind kind;
+    const char* from;
+    char* to;
+    std::size_t size_bytes;
+    int peer;
+  };
+
+  std::vector<Step> steps;
+  DType dtype;
+  Reduction reduction;
+  std::uint32_t divisor;
+};
+
+// For one thread, with the GPU current. Each wait ends early, by throwing, once `stop` is set.
+class Communicator {
+ public:
+  explicit Communicator(const std::atomic<bool>& stop) : stop_(stop) {}
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  // This also ends its kernels.
+  ~Communicator() {
+    if (comm_ != nullptr) ncclCommAbort(comm_);
+  }
+
+  void join(const ncclUniqueId& id, int index, int count) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.netName = "Socket";  // All of it is on one host, so it needs no network adapter.
+    check(ncclCommInitRankConfig(&comm_, count, id, index, &config), "join the node's GPUs");
+    poll([this] { return is_settled("join the node's GPUs"); });
+  }
+
+  void run(const Round& round) {
+    check(ncclGroupStart(), "start a collective");
+    ncclResult_t status = ncclSuccess;
+    for (const Round::Step& step : round.steps) {
+      if (status == ncclSuccess || status == ncclInProgress) status = enqueue(step, round);
+    }
+    const ncclResult_t ended = ncclGroupEnd();  // Even after a failure, or the group stays open.
+    check(status, "start a collective");
+    check(ended, "start a collective");
+    // Until then, its kernels may not be in the stream.
+    poll([this] { return is_settled("start a collective"); });
+    drain();
+    if (round.divisor == 1) return;
+    // Not earlier: loading a kernel may wait for NCCL's, and hold up a peer in this process.
+    for (const Round::Step& step : round.steps) {
+      if (step.kind > Kind::kReduce || step.to == nullptr) continue;
+      divide(step.to, round.dtype, step.size_bytes / info(round.dtype).size_bytes, round.divisor,
+             stream_.get());
+    }
+    drain();
+  }
+
+  // If this doesn't succeed in time, the destructor aborts.
+  void leave() {
+    check(ncclCommFinalize(comm_), "leave");
+    for (const auto deadline = Clock::now() + kFinalizeTime; !is_settled("leave");) {
+      if (Clock::now() > deadline) return;
+      std::this_thread::sleep_for(1ms);
+    }
+    check(ncclCommDestroy(std::exchange(comm_, nullptr)), "leave");
+  }
+
+ private:
+  ncclResult_t enqueue(const Round::Step& step, const Round& round) const {
+    const auto& [kind, from, to, size_bytes, peer] = step;
+    cudaStream_t stream = stream_.get();
+    if (kind == Kind::kSend) return ncclSend(from, size_bytes, ncclUint8, peer, comm_, stream);
+    if (kind == Kind::kReceive) return ncclRecv(to, size_bytes, ncclUint8, peer, comm_, stream);
+    if (kind == Kind::kBroadcast)
+      return ncclBroadcast(from, to, size_bytes, ncclUint8, peer, comm_, stream);
+    const std::size_t count = size_bytes / info(round.dtype).size_bytes;
+    const ncclDataType_t type = type_of(round.dtype).value_or(ncclNumTypes);
+    const ncclRedOp_t how = operator_of(round.reduction);
+    return kind == Kind::kReduce ? ncclReduce(from, to, count, type, how, peer, comm_, stream)
+                                 : ncclAllReduce(from, to, count, type, how, comm_, stream);
+  }
+
+  bool is_settled(std::string_view doing) const {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(comm_, &state), doing);
+    check(state, doing);
+    return state == ncclSuccess;
+  }
+
+  // A kernel whose peer has failed never ends, so a plain wait won't do.
+  void drain() const {
+    const Event done(stream_.get());
+    poll([&] { return is_settled("run a collective") && done.passed(); });
+  }
+
+  template <class Condition>
+  void poll(const Condition& condition) const {
+    for (const auto start = Clock::now(); !condition();) {
+      if (stop_) throw Error(ErrorKind::kCancelled, "the collective was abandoned");
+      if (Clock::now() - start < kSpinTime) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(kPollInterval);
+      }
+    }
+  }
+
+  const std::atomic<bool>& stop_;
+  Stream stream_ = make_stream(/*urgent=*/true);
+  ncclComm_t comm_ = nullptr;
+};
+
+// What an end shares with its thread, which may outlive it.
+struct Desk {
+  void wait_for_exit() {
+    std::unique_lock lock(mutex);
+    changed.wait_for(lock, kStopTime, [this] { return !running; });
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::optional<Round> next;
+  bool busy = false;
+  bool running = false;
+  std::optional<Error> failure;
+  std::atomic<bool> stop = false;
+};
+
+// Keeps a program from unloading CUDA while a thread is still leaving its communicator.
+class Leavers {
+ public:
+  ~Leavers() {
+    for (const auto& desk : desks_) {
+      if (desk->stop) desk->wait_for_exit();
+    }
+  }
+
+  void add(const std::shared_ptr<Desk>& desk) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(desks_, [](const auto& old) { return old.use_count() == 1; });
+    desks_.push_back(desk);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Desk>> desks_;
+};
+
+void serve(Desk& desk, Communicator& communicator) {
+  for (std::unique_lock lock(desk.mutex);;) {
+    desk.changed.wait(lock, [&] { return desk.next || desk.stop; });
+    const std::optional<Round> round = std::exchange(desk.next, std::nullopt);
+    lock.unlock();
+    if (!round) return communicator.leave();
+    if (desk.stop) return;
+    if (!round->steps.empty()) communicator.run(*round);
+    lock.lock();
+    desk.busy = false;
+  }
+}
+
+class NcclEnd final : public NodeCollective {
+ public:
+  NcclEnd(CudaGpu& gpu, int index, int count, Locate locate)
+      : gpu_(gpu), index_(index), count_(count), locate_(locate) {}
+
+  // An orderly exit waits for the other ends, which this thread may destroy next. So it waits only
+  // for an abort, after which the round's memory is the caller's again.
+  ~NcclEnd() override {
+    std::unique_lock lock(desk_->mutex);
+    desk_->stop = true;
+    const bool busy = desk_->busy;
+    lock.unlock();
+    desk_->changed.notify_all();
+    if (busy) desk_->wait_for_exit();
+  }
+
+  std::string device_identity() const override { return require_gpu(gpu_.index()).uuid; }
+  bool reaches(Buffer& buffer) const override { return locate_(buffer).gpu == &gpu_; }
+
+  // Its minimum and maximum of floats pass over a NaN, where ours give it.
+  bool can_reduce(DType dtype, Reduction reduction) const override {
+    return type_of(dtype) &&
+           reduction <= (kFloats.contains(dtype) ? Reduction::kProduct : Reduction::kMax);
+  }
+
+  std::string invite() override {
+    const OnGpu current(gpu_.index());
+    ncclUniqueId id{};
+    check(ncclGetUniqueId(&id), "invite the node's GPUs");
+    return {id.internal, sizeof id.internal};
+  }
+
+  void join(std::string_view invitation) override {
+    ncclUniqueId id{};
+    if (invitation.size() != sizeof id.internal)
+      throw Error(ErrorKind::kProtocol, "an invitation is not NCCL's");
+    std::memcpy(id.internal, invitation.data(), sizeof id.internal);
+    const std::scoped_lock lock(desk_->mutex);
+    std::thread(work, desk_, gpu_.index(), id, index_, count_).detach();
+    desk_->running = true;
+  }
+
+  void start(const NodeRound& round) override {
+    Round own{{}, round.dtype, round.reduction, round.divisor};
+    for (const auto& [kind, from, to, peer] : round.steps) {
+      own.steps.push_back({kind, address_of(from), address_of(to),
+                           std::max(from.size_bytes, to.size_bytes), int(peer)});
+    }
+    {
+      const std::scoped_lock lock(desk_->mutex);
+      desk_->next = std::move(own);
+      desk_->busy = true;
+    }
+    desk_->changed.notify_all();
+  }
+
+  bool finished() override {
+    const std::scoped_lock lock(desk_->mutex);
+    if (const std::optional<Error>& failure = desk_->failure) throw Error(*failure);
+    return !desk_->busy;
+  }
+
+ private:
+  static void work(const std::shared_ptr<Desk>& desk, int gpu, const ncclUniqueId& id, int index,
+                   int count) {
+    std::optional<Error> failure;
+    try {
+      const OnGpu current(gpu);
+      Communicator communicator(desk->stop);
+      communicator.join(id, index, count);
+      // After NCCL's own static objects, so that it is destroyed before them.
+      static Leavers leavers;
+      leavers.add(desk);
+      serve(*desk, communicator);
+    } catch (const std::exception&) {
+      failure = current_error();
+    }
+    const std::scoped_lock lock(desk->mutex);
+    desk->failure = std::move(failure);
+    desk->running = false;
+    desk->changed.notify_all();
+  }
+
+  char* address_of(const Region& region) const {
+    if (region.size_bytes == 0) return nullptr;
+    if (!reaches(*region.buffer))
+      throw Error(ErrorKind::kValue, "a tensor is not on its peer's own GPU");
+    return locate_(*region.buffer).data + region.offset_bytes;
+  }
+
+  CudaGpu& gpu_;
+  int index_;
+  int count_;
+  Locate locate_;
+  std::shared_ptr<Desk> desk_ = std::make_shared<Desk>();
+};
+
+}  // namespace
+
+std::unique_ptr<NodeCollective> make_nccl_end(CudaGpu& gpu, std::size_t index, std::size_t count,
+                                              Locate locate) {
+  return std::make_unique<NcclEnd>(gpu, index, count, locate);
+}
+
+}  // namespace teletensor::cuda

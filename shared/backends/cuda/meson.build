@@ -1,0 +1,114 @@
+have_cuda = false
+if get_option('cuda').disabled() or host_machine.system() != 'linux'
+  subdir_done()
+endif
+found = run_command(get_option('python'), files('find_cuda.py'), check: false)
+have_cuda = get_option('cuda').require(found.returncode() == 0, error_message: found.stderr()).allowed()
+if not have_cuda
+  subdir_done()
+endif
+
+cuda_includes = []
+cuda_links = []
+cuda_folders = []
+foreach line : found.stdout().splitlines()
+  kind = line.split()[0]
+  path = line.replace(kind + ' /', '/')
+  if kind == 'nvcc'
+    nvcc = find_program(path)
+  elif kind == 'include'
+    # After the compiler's own, since this may be /usr/include.
+    cuda_includes += '-idirafter' + path
+  else
+    cuda_links += path
+    if kind == 'library' and fs.parent(path) not in cuda_folders
+      cuda_folders += fs.parent(path)
+    endif
+  endif
+endforeach
+
+architectures = get_option('gpu_architectures')
+cuda_headers = declare_dependency(
+  compile_args: cuda_includes + ('-DTELETENSOR_CUDA_ARCHITECTURES=' + ','.join(architectures)),
+  dependencies: core,
+)
+cuda_libraries = declare_dependency(
+  link_args: cuda_links + ['-lrt', '-Wl,-rpath,' + ':'.join(cuda_folders)],
+  dependencies: cuda_headers,
+)
+
+# The tests link this to a simulated GPU as well.
+cuda_host_code = static_library(
+  'cuda-host',
+  'backend.cpp',
+  'libraries/attention.cpp',
+  'libraries/blas.cpp',
+  'libraries/convolution.cpp',
+  'libraries/dnn_graph.cpp',
+  'libraries/fft.cpp',
+  'libraries/nccl.cpp',
+  'native_gpu.cpp',
+  'plan/layouts.cpp',
+  'run.cpp',
+  'runtime/gpu.cpp',
+  'runtime/handles.cpp',
+  'runtime/pool.cpp',
+  'runtime/staging.cpp',
+  'runtime/status.cpp',
+  dependencies: cuda_headers,
+)
+
+cuda_kernel_sources = files(
+  'kernels/shared_kernels.cpp',
+  'kernels/copying.cpp',
+  'kernels/elementwise.cpp',
+  'kernels/reductions.cpp',
+  'kernels/resampling.cpp',
+  'kernels/rows.cpp',
+  'kernels/sorting.cpp',
+)
+
+compiler = cpp.cmd_array()
+nvcc_flags = [
+  '-x', 'cu', '-std=c++20', '-O2', '-DNDEBUG', '--extended-lambda', '-ccbin', compiler[-1],
+  '-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall,-Wextra',
+  '-Xcompiler=-Wno-missing-field-initializers',
+  '-I' + meson.project_source_root(), '-I' + meson.project_source_root() / 'shared/include',
+]
+foreach include : cuda_includes
+  nvcc_flags += '-Xcompiler=' + include
+endforeach
+if get_option('werror')
+  nvcc_flags += ['-Werror=all-warnings', '-Xcompiler=-Werror']
+endif
+newest = 0
+foreach architecture : architectures
+  nvcc_flags += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
+  newest = architecture.to_int() > newest ? architecture.to_int() : newest
+endforeach
+# A driver compiles this for a later GPU.
+nvcc_flags += '-gencode=arch=compute_@0@,code=compute_@0@'.format(newest)
+
+cuda_kernels = []
+foreach source : cuda_kernel_sources + files('kernels/radix_sort.cu')
+  cuda_kernels += custom_target(
+    input: source,
+    output: '@BASENAME@.o',
+    depfile: '@BASENAME@.d',
+    command: [
+      compiler.length() > 1 ? compiler[0] : [],  # Such as ccache.
+      nvcc, nvcc_flags, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@',
+    ],
+  )
+endforeach
+
+plugins += shared_module(
+  'teletensor-cuda',
+  cuda_kernels,
+  link_whole: cuda_host_code,
+  link_args: '-Wl,--no-undefined,--exclude-libs=libcudart_static.a',
+  dependencies: cuda_libraries,
+  install: true,
+  install_dir: plugin_dir,
+  install_rpath: ':'.join(cuda_folders),
+)

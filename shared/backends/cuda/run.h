@@ -1,0 +1,43 @@
+// One op on its way into a GPU's stream, and what it may borrow until it is all there. The GPU is
+// current for as long as this lasts.
+#pragma once
+
+#include "shared/backends/cuda/native_gpu.h"
+#include "shared/backends/cuda/plan/layouts.h"
+
+namespace teletensor::cuda {
+
+class Run {
+ public:
+  explicit Run(NativeGpu& gpu) : gpu_(gpu), current_(gpu.index()) {}
+
+  NativeGpu& gpu() const { return gpu_; }
+  cudaStream_t stream() const { return gpu_.stream(); }
+
+  void* scratch(std::uint64_t size_bytes);
+  template <class T>
+  T* scratch_for(Index count) {
+    return static_cast<T*>(scratch(checked_multiply(count, sizeof(T))));
+  }
+  // A contiguous tensor in scratch.
+  Array scratch_array(DType dtype, Sizes sizes);
+
+  // A copy in scratch of another GPU's bytes, as its ops so far leave them.
+  char* fetch(const CudaGpu& owner, const char* data, std::uint64_t size_bytes);
+
+  // A flag on the GPU, for a kernel that meets a bad value.
+  kernels::Fault* fault(ErrorKind kind, std::string message);
+  // If the op has a flag, this waits for it, so that the failure is the op's own.
+  void throw_fault(std::string_view op);
+
+ private:
+  NativeGpu& gpu_;
+  OnGpu current_;
+  std::vector<Pool::Memory> scratch_;
+  std::vector<Shape> shapes_;
+  kernels::Fault* fault_ = nullptr;
+  ErrorKind fault_kind_ = ErrorKind::kRuntime;
+  std::string fault_message_;
+};
+
+}  // namespace teletensor::cuda

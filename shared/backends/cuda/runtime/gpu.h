@@ -1,0 +1,39 @@
+// Copies, waits and collectives on one GPU, around a stream that a backend runs its ops on.
+#pragma once
+
+#include "shared/backends/cuda/runtime/staging.h"
+#include "shared/backends/gpu_backend.h"
+
+namespace teletensor::cuda {
+
+class CudaGpu : public Gpu {
+ public:
+  // The GPU must be current. With no stream, ops run on its default one.
+  CudaGpu(int index, Stream own);
+
+  int index() const { return index_; }
+  cudaStream_t stream() const { return stream_; }
+
+  void write(char* to, std::string_view from) override;
+  void read(const char* from, std::span<char> into) override;
+  void write_aside(char* to, std::string_view from) override;
+  void read_aside(const char* from, std::span<char> into) override;
+  void synchronize() override;
+  std::unique_ptr<Fence> fence() override;
+  std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
+                                                  Locate locate) override;
+  void require_healthy() override;
+
+  // After the ops so far.
+  Event mark() const;
+
+ private:
+  int index_;
+  Stream own_;
+  cudaStream_t stream_;
+  Uploader uploader_;
+  Courier in_order_;
+  Courier aside_;  // It never has to wait for ops, as the other does.
+};
+
+}  // namespace teletensor::cuda

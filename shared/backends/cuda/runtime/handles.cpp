@@ -1,0 +1,57 @@
+#include "shared/backends/cuda/runtime/handles.h"
+
+#include "shared/backends/nvidia_driver.h"
+
+namespace teletensor::cuda {
+namespace {
+
+// These fail only while the driver is not initialised, when there is no context to keep.
+void* current_context() {
+  static const auto kGet =
+      reinterpret_cast<int (*)(void**)>(nvidia_driver_symbol("cuCtxGetCurrent"));
+  void* context = nullptr;
+  return kGet(&context) == 0 ? context : nullptr;
+}
+
+void set_context(void* context) {
+  static const auto kSet =
+      reinterpret_cast<int (*)(void*)>(nvidia_driver_symbol("cuCtxSetCurrent"));
+  kSet(context);
+}
+
+}  // namespace
+
+OnGpu::OnGpu(int index) : previous_(current_context()) {
+  check(cudaSetDevice(index), "open the GPU");
+}
+
+OnGpu::OnGpu(int index, std::nothrow_t /*tag*/) noexcept : previous_(current_context()) {
+  drop(cudaSetDevice(index));
+}
+
+OnGpu::~OnGpu() { set_context(previous_); }
+
+Stream make_stream(bool urgent) {
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "make a stream");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest),
+        "make a stream");
+  return Stream(stream);
+}
+
+Pinned allocate_pinned(std::size_t size_bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, size_bytes, cudaHostAllocDefault), "pin host memory");
+  return Pinned(static_cast<char*>(memory));
+}
+
+Event::Event(cudaStream_t stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  event_.reset(event);
+  check(cudaEventRecord(event, stream), "record an event");
+}
+
+}  // namespace teletensor::cuda

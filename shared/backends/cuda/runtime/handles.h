@@ -1,0 +1,64 @@
+// Owners of CUDA's objects. Each belongs to the GPU that is current when it is made.
+#pragma once
+
+#include <memory>
+
+#include "shared/backends/cuda/runtime/status.h"
+
+namespace teletensor::cuda {
+
+// Makes a GPU current on this thread, and then gives the thread back the context that it had.
+// Going back with cudaSetDevice would make a context on GPU 0 for a thread that had none.
+class OnGpu {
+ public:
+  explicit OnGpu(int index);
+  // For a destructor. If it fails, so will the calls that follow.
+  OnGpu(int index, std::nothrow_t /*tag*/) noexcept;
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu();
+
+ private:
+  void* previous_;
+};
+
+// A handle of any of NVIDIA's libraries. Their destroyers fail only for a bad handle or context.
+template <class Handle, auto Destroy>
+struct Destroyer {
+  using pointer = Handle;
+  void operator()(Handle handle) const {
+    if constexpr (std::is_same_v<decltype(Destroy(handle)), cudaError_t>) {
+      drop(Destroy(handle));
+    } else {
+      Destroy(handle);
+    }
+  }
+};
+
+template <class Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Handle, Destroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Pinned = Owned<char*, cudaFreeHost>;
+
+// It doesn't wait for the default stream. An urgent one's kernels go before others that are ready.
+Stream make_stream(bool urgent = false);
+Pinned allocate_pinned(std::size_t size_bytes);
+
+// The point that a stream of the current GPU has been given work up to.
+class Event {
+ public:
+  explicit Event(cudaStream_t stream);
+
+  bool passed() const { return is_ready(cudaEventQuery(event_.get())); }
+  void wait() const { check(cudaEventSynchronize(event_.get()), "run an op"); }
+  // Makes the later work of a stream, on any GPU, wait for it.
+  void hold(cudaStream_t other) const {
+    check(cudaStreamWaitEvent(other, event_.get(), cudaEventWaitDefault), "order two streams");
+  }
+
+ private:
+  Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+}  // namespace teletensor::cuda

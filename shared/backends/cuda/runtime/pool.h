@@ -1,0 +1,43 @@
+// A GPU's memory, handed out and taken back in the order of one stream, so that neither waits for
+// the GPU. Any thread may use it.
+#pragma once
+
+#include <atomic>
+#include <limits>
+
+#include "shared/backends/cuda/runtime/handles.h"
+
+namespace teletensor::cuda {
+
+class Pool {
+ public:
+  struct Return {
+    void operator()(char* data) const noexcept;
+
+    Pool* pool = nullptr;
+    std::uint64_t size_bytes = 0;
+  };
+  // Aligned to 256 bytes. The stream's work so far may go on using it after it is destroyed.
+  using Memory = std::unique_ptr<char, Return>;
+
+  // The GPU must be current, here and for `allocate` and `cap`.
+  Pool(int gpu, cudaStream_t stream);
+
+  // Null for no bytes.
+  Memory allocate(std::uint64_t size_bytes);
+  // Bounds what is in use, and what it keeps of freed memory.
+  void cap(std::uint64_t size_bytes);
+  // Lets another GPU copy straight to and from it, if the two are connected.
+  void open_to(int other_gpu);
+
+ private:
+  char* take(std::uint64_t size_bytes);
+
+  int gpu_;
+  cudaStream_t stream_;
+  Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+  std::atomic<std::uint64_t> used_bytes_ = 0;
+  std::atomic<std::uint64_t> cap_bytes_ = 0;
+};
+
+}  // namespace teletensor::cuda

@@ -1,0 +1,54 @@
+// Copies between pageable host memory and a GPU, through pinned buffers. Any thread may use them,
+// with the GPU current.
+#pragma once
+
+#include <mutex>
+#include <span>
+
+#include "shared/backends/cuda/plan/ring.h"
+#include "shared/backends/cuda/runtime/handles.h"
+
+namespace teletensor::cuda {
+
+// Writes in the order of a stream, and waits only when its ring is full.
+//
+// A large piece can't go straight to its place until the ops before it have run, since they may be
+// using that memory. So it crosses the bus at once, on a stream of its own, to a second ring on the
+// GPU. The ops' stream then has only a copy within the GPU to make.
+class Uploader {
+ public:
+  explicit Uploader(cudaStream_t ops);
+
+  void write(char* to, std::string_view from);
+
+ private:
+  std::size_t make_room(std::size_t size_bytes);
+  void send(char* to, std::size_t offset_bytes, std::size_t size_bytes);
+
+  cudaStream_t ops_;
+  Stream bus_ = make_stream();
+  Pinned pinned_;
+  Owned<char*, cudaFree> landing_;
+  std::mutex mutex_;
+  Ring ring_;
+  std::deque<Event> consumed_;  // One for each piece in the ring.
+};
+
+// Copies on a stream of its own, and returns when the copy is complete. One piece crosses the bus
+// while the host copies another.
+class Courier {
+ public:
+  Courier();
+
+  void read(const char* from, std::span<char> into, const Event* after = nullptr);
+  void write(char* to, std::string_view from);
+
+ private:
+  char* buffer_for(std::size_t offset_bytes) const;
+
+  Stream bus_ = make_stream();
+  Pinned pinned_;
+  std::mutex mutex_;
+};
+
+}  // namespace teletensor::cuda

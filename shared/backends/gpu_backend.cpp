@@ -1,0 +1,84 @@
+#include "shared/backends/gpu_backend.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+namespace teletensor {
+namespace {
+
+constexpr std::uint64_t kLeastScratchBytes = std::uint64_t{256} << 20;
+
+struct Fences final : Fence {
+  bool passed() override {
+    std::erase_if(by_gpu, [](const auto& entry) { return entry.second->passed(); });
+    return by_gpu.empty();
+  }
+
+  std::map<Gpu*, std::unique_ptr<Fence>> by_gpu;
+};
+
+}  // namespace
+
+GpuBackend::GpuBackend(std::vector<DeviceName> devices, OpenGpu* open, Locate locate)
+    : names_(std::move(devices)), open_(open), locate_(locate), opened_(names_.size()) {}
+
+Gpu& GpuBackend::use(DeviceId device) {
+  std::atomic<Gpu*>& opened = opened_.at(std::size_t(device));
+  if (Gpu* const gpu = opened) return *gpu;
+  const std::scoped_lock lock(opening_);
+  Gpu& gpu = *open_(index_of(device));
+  if (cap_bytes_ != 0) cap_memory(gpu, index_of(device), cap_bytes_);
+  opened = &gpu;
+  return gpu;
+}
+
+// An op needs room beside its tensors, and an allocator rounds up.
+void GpuBackend::limit_memory(std::uint64_t size_bytes) {
+  const bool limited = size_bytes != 0 && size_bytes < std::numeric_limits<std::int64_t>::max();
+  cap_bytes_ = limited ? size_bytes + std::max(size_bytes / 8, kLeastScratchBytes) : 0;
+}
+
+void GpuBackend::write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
+  const auto [gpu, data] = locate_(buffer);
+  gpu->write(data + offset_bytes, from);
+}
+
+void GpuBackend::read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
+  const auto [gpu, data] = locate_(buffer);
+  gpu->read(data + offset_bytes, into);
+}
+
+void GpuBackend::write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
+  const auto [gpu, data] = locate_(buffer);
+  gpu->write_aside(data + offset_bytes, from);
+}
+
+void GpuBackend::read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
+  const auto [gpu, data] = locate_(buffer);
+  gpu->read_aside(data + offset_bytes, into);
+}
+
+void GpuBackend::synchronize() {
+  for (Gpu* const gpu : opened_) {
+    if (gpu != nullptr) gpu->synchronize();
+  }
+}
+
+std::unique_ptr<Fence> GpuBackend::fence(std::span<const Region> regions) {
+  auto fences = std::make_unique<Fences>();
+  for (const Region& region : regions) {
+    if (region.size_bytes == 0) continue;
+    Gpu* const gpu = locate_(*region.buffer).gpu;
+    if (!fences->by_gpu.contains(gpu)) fences->by_gpu.emplace(gpu, gpu->fence());
+  }
+  if (fences->by_gpu.empty()) return nullptr;
+  return fences;
+}
+
+std::unique_ptr<NodeCollective> GpuBackend::node_collective(DeviceId device, std::size_t index,
+                                                            std::size_t count) {
+  return use(device).node_collective(index, count, locate_);
+}
+
+}  // namespace teletensor

@@ -1,0 +1,113 @@
+#include "shared/backends/libtorch/gpu_backend.h"
+
+#include <ATen/Context.h>
+#include <c10/core/StreamGuard.h>
+#if TELETENSOR_TORCH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#endif
+
+#include "shared/backends/gpu_backend.h"
+#include "shared/backends/libtorch/kernel.h"
+#include "shared/backends/libtorch/types.h"
+#include "shared/backends/nvidia_driver.h"
+
+namespace teletensor::libtorch {
+namespace {
+
+c10::Device cuda_device(std::uint32_t index) { return {at::kCUDA, c10::DeviceIndex(index)}; }
+
+Gpu* open_gpu(std::uint32_t index) {
+  static auto* const kOpen =
+      reinterpret_cast<OpenGpu*>(plugin_symbol("cuda", "teletensor_open_gpu"));
+  return kOpen(index);
+}
+
+GpuAddress locate(Buffer& buffer) {
+  const c10::Storage& storage = static_cast<TorchBuffer&>(buffer).storage;
+  return {open_gpu(storage.device().index()), static_cast<char*>(storage.mutable_data())};
+}
+
+// ATen reports a ruined context as it does any other error, so the GPU is asked.
+template <class Action>
+auto on_gpu(Gpu& gpu, c10::Device device, const Action& action) {
+  try {
+    return translating_errors([&] {
+      // A program that uses LibTorch itself may have given this thread another stream.
+      const c10::StreamGuard stream(c10::Stream(c10::Stream::DEFAULT, device));
+      return action();
+    });
+  } catch (const std::exception&) {
+    gpu.require_healthy();
+    throw;
+  }
+}
+
+class GpuKernel final : public Kernel {
+ public:
+  GpuKernel(Gpu& gpu, c10::Device device, const Signature& signature)
+      : gpu_(gpu), device_(device), kernel_(prepare_kernel(signature, device)) {}
+
+  void run(Call& call) override {
+    on_gpu(gpu_, device_, [&] { kernel_->run(call); });
+  }
+
+ private:
+  Gpu& gpu_;
+  c10::Device device_;
+  std::unique_ptr<Kernel> kernel_;
+};
+
+class TorchGpuBackend final : public GpuBackend {
+ public:
+  explicit TorchGpuBackend(std::vector<DeviceName> devices)
+      : GpuBackend(std::move(devices), start_and_open, locate) {}
+
+  std::unique_ptr<Buffer> allocate(DeviceId id, std::uint64_t size_bytes) override {
+    const c10::Device device = cuda_device(index_of(id));
+    return on_gpu(use(id), device, [&] { return allocate_buffer(device, size_bytes); });
+  }
+
+  std::unique_ptr<Kernel> prepare(const Signature& signature) override {
+    return std::make_unique<GpuKernel>(use(signature.device),
+                                       cuda_device(index_of(signature.device)), signature);
+  }
+
+ private:
+  static Gpu* start_and_open(std::uint32_t index) {
+    translating_errors([] { at::globalContext().lazyInitDevice(at::kCUDA); });
+    return open_gpu(index);
+  }
+
+  void cap_memory([[maybe_unused]] Gpu& gpu, [[maybe_unused]] std::uint32_t index,
+                  [[maybe_unused]] std::uint64_t size_bytes) override {
+#if TELETENSOR_TORCH_CUDA
+    const double share =
+        std::min(1.0, double(size_bytes) / double(require_gpu(index).memory_bytes));
+    on_gpu(gpu, cuda_device(index), [&] {
+      c10::cuda::CUDACachingAllocator::setMemoryFraction(share, c10::DeviceIndex(index));
+    });
+#endif
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_gpu_backend(std::vector<DeviceName> devices) {
+  for (const DeviceName& device : devices) {
+    require_gpu(device.index);
+    reinterpret_cast<CheckGpu*>(plugin_symbol("cuda", "teletensor_check_gpu"))(device.index);
+  }
+  if (TELETENSOR_TORCH_CUDA == 0) {
+    throw Error(ErrorKind::kUnsupported,
+                "this teletensor was built against a PyTorch without CUDA; build it against a "
+                "CUDA build of PyTorch");
+  }
+  if (at::detail::getCUDAHooks().deviceCount() == 0) {
+    throw Error(ErrorKind::kUnsupported, "PyTorch finds no GPU, though the driver does; install a ",
+                "build of it for CUDA ", format_cuda_version(find_nvidia_driver()->cuda_version),
+                " or earlier");
+  }
+  return std::make_unique<TorchGpuBackend>(std::move(devices));
+}
+
+}  // namespace teletensor::libtorch

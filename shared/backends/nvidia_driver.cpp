@@ -1,0 +1,117 @@
+#include "shared/backends/nvidia_driver.h"
+
+#include <dlfcn.h>
+
+#include <array>
+
+#include "shared/base/error.h"
+
+namespace teletensor {
+namespace {
+
+// From cuda.h.
+constexpr int kStubLibrary = 34;
+constexpr int kNoDevice = 100;
+constexpr int kDriverMismatch = 803;
+constexpr int kMajorAttribute = 75;
+constexpr int kMinorAttribute = 76;
+
+void* library() {
+  static void* const kLibrary = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  return kLibrary;
+}
+
+template <class... Arguments>
+int call(const char* name, Arguments... arguments) {
+  return reinterpret_cast<int (*)(Arguments...)>(nvidia_driver_symbol(name))(arguments...);
+}
+
+void check(int status) {
+  if (status == 0) return;
+  const char* why = nullptr;
+  if (call("cuGetErrorString", status, &why) != 0 || why == nullptr) why = "an unknown error";
+  throw Error(ErrorKind::kUnsupported, "the NVIDIA driver doesn't work: ", why, " (", status, "); ",
+              status == kDriverMismatch ? "reboot, if it has just been upgraded"
+                                        : "see whether nvidia-smi works");
+}
+
+GpuInfo describe_gpu(int index) {
+  int device = 0;
+  check(call("cuDeviceGet", &device, index));
+  std::array<char, 256> name{};
+  check(call("cuDeviceGetName", name.data(), int(name.size() - 1), device));
+  GpuInfo gpu{name.data(), std::string(16, '\0')};
+  check(call("cuDeviceGetUuid", gpu.uuid.data(), device));
+  std::size_t memory_bytes = 0;
+  check(call("cuDeviceTotalMem_v2", &memory_bytes, device));
+  gpu.memory_bytes = memory_bytes;
+  for (const int attribute : {kMajorAttribute, kMinorAttribute}) {
+    int digits = 0;
+    check(call("cuDeviceGetAttribute", &digits, attribute, device));
+    gpu.architecture = (10 * gpu.architecture) + digits;
+  }
+  return gpu;
+}
+
+const NvidiaDriver* ask_driver() {
+  if (library() == nullptr) return nullptr;
+  const int status = call("cuInit", 0U);
+  if (status == kStubLibrary) return nullptr;
+  if (status != kNoDevice) check(status);
+  NvidiaDriver driver;
+  check(call("cuDriverGetVersion", &driver.cuda_version));
+  int count = 0;
+  if (status != kNoDevice) check(call("cuDeviceGetCount", &count));
+  while (std::ssize(driver.gpus) < count) driver.gpus.push_back(describe_gpu(driver.gpus.size()));
+  return new NvidiaDriver(std::move(driver));  // A tensor may outlive any static object.
+}
+
+}  // namespace
+
+void* nvidia_driver_symbol(const char* name) {
+  if (void* const found = dlsym(library(), name)) return found;
+  throw Error(ErrorKind::kUnsupported, "the NVIDIA driver is too old: it lacks ", name,
+              "; upgrade it");
+}
+
+const NvidiaDriver* find_nvidia_driver() {
+  static const NvidiaDriver* const kDriver = ask_driver();
+  return kDriver;
+}
+
+const GpuInfo& require_gpu(std::uint32_t index) {
+  const NvidiaDriver* const driver = find_nvidia_driver();
+  if (driver == nullptr) {
+    throw Error(ErrorKind::kUnsupported,
+                "CUDA needs the NVIDIA driver, and there is no working libcuda.so.1 here; install "
+                "the driver, or start a container with --gpus");
+  }
+  const std::size_t count = driver->gpus.size();
+  if (index < count) return driver->gpus[index];
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  throw Error(ErrorKind::kUnsupported, "there is no cuda:", index, ": the NVIDIA driver finds ",
+              count == 0   ? "no GPU"
+              : count == 1 ? "only cuda:0"
+                           : concat("only cuda:0 to cuda:", count - 1),
+              visible != nullptr
+                  ? concat("; check CUDA_VISIBLE_DEVICES, which is '", printable(visible), "'")
+                  : "; check nvidia-smi");
+}
+
+std::vector<DeviceName> choose_devices(std::vector<DeviceName> wanted) {
+  for (const DeviceName& device : wanted) {
+    if (device.kind == "cuda") require_gpu(device.index);
+  }
+  if (!wanted.empty()) return wanted;
+  const NvidiaDriver* const driver = find_nvidia_driver();
+  if (driver == nullptr || driver->gpus.empty()) return {{"cpu", 0}};
+  wanted.resize(driver->gpus.size(), {"cuda"});
+  for (std::uint32_t i = 0; i < wanted.size(); ++i) wanted[i].index = i;
+  return wanted;
+}
+
+std::string format_cuda_version(int version) {
+  return concat(version / 1000, ".", version % 1000 / 10);
+}
+
+}  // namespace teletensor

@@ -1,0 +1,289 @@
+// What is particular to the cuda backend, on real or simulated GPUs. The conformance suite checks
+// the Host device against ATen, and here it is the reference for shapes that suite doesn't reach.
+
+#include "shared/backends/backend.h"
+#include "tests/cpp/library/groups.h"
+#include "tests/cuda/simulator/faults.h"
+
+namespace teletensor::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace collective;
+using Tensors = std::vector<Tensor>;
+using enum DType;
+
+class CudaOps : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    TT_SKIP_WITHOUT_GPU("Cuda");
+    manual_seed(0);
+  }
+
+  // Few distinct values, so that there are ties and every sum is exact.
+  Tensor small(const Shape& shape, DType dtype) const {
+    return randint(-3, 4, shape, host).astype(dtype);
+  }
+
+  // The tolerance is relative to the largest result.
+  void expect_same(const Tensors& inputs, const std::function<Tensor(const Tensors&)>& compute,
+                   double tolerance = 0) const {
+    Tensors moved;
+    for (const Tensor& input : inputs) moved.push_back(input.to_device(Device::cuda()));
+    const Tensor wanted = compute(inputs);
+    const Tensor found = compute(moved);
+    ASSERT_EQ(found.shape(), wanted.shape());
+    ASSERT_EQ(found.dtype(), wanted.dtype());
+    const std::vector<double> a = found.to_vector<double>();
+    const std::vector<double> b = wanted.to_vector<double>();
+    const double bound = tolerance == 0 ? 0 : tolerance * max(abs(wanted)).item<double>();
+    for (std::size_t i = 0; i < a.size(); ++i) {
+      if (a[i] == b[i] || std::abs(a[i] - b[i]) <= bound || (std::isnan(a[i]) && std::isnan(b[i])))
+        continue;
+      FAIL() << "element " << i << " is " << a[i] << ", not " << b[i];
+    }
+  }
+
+  Device host = Device::host();
+};
+
+// Lanes for single threads, warps and blocks, whole and in parts, along and across memory.
+constexpr std::array<std::array<std::int64_t, 2>, 5> kLanes = {
+    {{1, 40000}, {3, 5000}, {70, 100}, {40, 1100}, {9000, 17}}};
+
+TEST_F(CudaOps, FoldsScansAndSortsAgreeForEveryKindOfLane) {
+  for (const DType dtype : {kF32, kF64, kBF16, kI8, kI64, kU64}) {
+    for (const auto [rows, columns] : kLanes) {
+      Tensor x = small({rows, columns}, dtype);
+      if (dtype == kF32) x = where(rand(x.shape(), host) < 1e-4, NAN, x * -1);  // With -0.
+      for (const std::int64_t axis : {0, 1}) {
+        SCOPED_TRACE(concat(dtype, " [", rows, ", ", columns, "] along ", axis));
+        expect_same({x}, [=](const Tensors& in) { return sum(in[0], {axis}); });
+        expect_same({x}, [=](const Tensors& in) { return argmin(in[0], axis); });
+        expect_same({x}, [=](const Tensors& in) { return cumsum(in[0], axis); });
+        expect_same({x}, [=](const Tensors& in) { return cummax(in[0], axis).indices; });
+        expect_same({x}, [=](const Tensors& in) { return argsort(in[0], axis, axis == 0); });
+      }
+      expect_same({x}, [](const Tensors& in) { return topk(in[0], 5).indices; });
+      expect_same({x}, [](const Tensors& in) { return max(in[0].transpose()); });
+    }
+  }
+}
+
+TEST_F(CudaOps, SoftmaxAndNormsAgreeForEveryKindOfLane) {
+  for (const auto [rows, columns] : kLanes) {
+    const Tensor x = randn({rows, columns}, host) + 100;
+    expect_same({x}, [](const Tensors& in) { return softmax(in[0], 0); }, 1e-5);
+    expect_same({x}, [](const Tensors& in) { return log_softmax(in[0], 1); }, 1e-5);
+    expect_same({x}, [](const Tensors& in) { return layer_norm(in[0], in[0][0]); }, 1e-5);
+  }
+}
+
+TEST_F(CudaOps, RepeatedIndicesScatterInTheirOrder) {
+  for (const DType dtype : {kF32, kI16, kBool}) {
+    for (const Combine how : {Combine::kReplace, Combine::kAdd}) {
+      expect_same({small({50, 7}, dtype), randint(0, 50, {900}, host), small({900, 7}, dtype)},
+                  [=](const Tensors& in) { return select_assign(in[0], 0, in[1], in[2], how); });
+    }
+  }
+}
+
+TEST_F(CudaOps, ABadIndexAmongManyIsAnErrorAndTheGpuGoesOn) {
+  const Device gpu = Device::cuda();
+  const Tensor x = ones({99}, gpu);
+  const Tensor indices = arange(100, gpu);
+  expect_error(ErrorKind::kIndex, "gather: an axis of size 99 has no index 99",
+               [&] { gather(x, 0, indices); });
+  expect_error(ErrorKind::kIndex, "scatter: an axis of size 99 has no index 99",
+               [&] { scatter(x, 0, indices, ones({100}, gpu)); });
+  EXPECT_EQ(sum(x).item<float>(), 99);
+}
+
+TEST_F(CudaOps, PacksHandleEveryOffsetRemainderAndBroadcast) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    const Tensor x = small({4, 48}, dtype);
+    for (const std::int64_t first : {0, 1, 4, 8}) {
+      for (const std::int64_t length : {16, 21}) {
+        const auto part = [=](const Tensor& whole) {
+          return whole[{Slice(), Slice(first, first + length)}];
+        };
+        expect_same({x}, [=](const Tensors& in) { return part(in[0]) * part(in[0])[1]; });
+        expect_same({x},
+                    [=](const Tensors& in) { return part(in[0]) < in[0][{Slice(), Slice(0, 1)}]; });
+        expect_same({x}, [=](const Tensors& in) { return 2 - part(in[0])[2]; });
+        expect_same({x}, [=](const Tensors& in) { return abs(part(in[0])[0]).astype(kF16); });
+        expect_same({x}, [=](const Tensors& in) { return concatenate({part(in[0]), in[0]}, 1); });
+      }
+    }
+  }
+}
+
+TEST_F(CudaOps, AProductTakesMoreMatricesThanAGridHolds) {
+  expect_same({small({70000, 2, 2}, kF32), small({2, 2}, kF32)},
+              [](const Tensors& in) { return matmul(in[1], in[0].transpose(-1, -2)); });
+}
+
+TEST_F(CudaOps, AttentionAgreesWhenFusedAndInBlocks) {
+  const auto attend = [](const Tensors& in) {
+    const auto heads_first = [](const Tensor& x) { return x.transpose(1, 2); };
+    return attention(heads_first(in[0]), heads_first(in[1]), heads_first(in[0]), {.causal = true});
+  };
+  expect_same({randn({2, 1030, 2, 8}, host, kF16), randn({2, 1030, 2, 8}, host, kF16)}, attend,
+              4e-3);
+  // The last block is of 15 queries.
+  expect_same(
+      {randn({4104, 1}, host), rand({4104}, host) < 0.5},
+      [](const Tensors& in) {
+        return attention(in[0], in[0], in[0], {.mask = in[1], .causal = true});
+      },
+      1e-4);
+}
+
+TEST_F(CudaOps, RandomNumbersAreThoseOfTheCpu) {
+  for (const DType dtype : {kF16, kBF16, kF32, kF64}) {
+    const auto drawing = [](const auto& draw) {
+      return [draw](const Tensors& in) {
+        manual_seed(7);
+        return draw(in[0].device());
+      };
+    };
+    const Tensors place = {zeros({}, host)};
+    expect_same(place, drawing([=](const Device& on) { return rand({1001}, on, dtype); }));
+    expect_same(place, drawing([=](const Device& on) { return randint(-9, 99, {1001}, on); }));
+    // A GPU's logarithm and cosine may differ in their last bits.
+    expect_same(place, drawing([=](const Device& on) { return randn({1001}, on, dtype); }),
+                info(dtype).size_bytes == 2 ? 8e-3 : 1e-6);
+  }
+}
+
+TEST_F(CudaOps, ReachElementsPast2To31) {
+  if (gpus_are_simulated()) GTEST_SKIP() << "a simulated GPU is too small";
+  constexpr std::int64_t kRows = (1 << 16) + 1;
+  const Tensor x = (arange(kRows, Device::cuda()) == kRows - 1).astype(kU8).reshape({kRows, 1});
+  const Tensor all = x.expand({kRows, 1 << 15}).clone();
+  EXPECT_EQ(argmax(all).item<std::int64_t>(), std::int64_t{1} << 31);
+  EXPECT_EQ(max(flip(all, {0}).transpose().clone()[{Slice(), 0}]).item<int>(), 1);
+  EXPECT_EQ(max((all + all)[-1]).item<int>(), 2);
+}
+
+class CudaMemory : public CudaOps {};
+
+TEST_F(CudaMemory, UploadsOfEverySizeStayInOrderWithTheOpsAroundThem) {
+  Tensors sums;
+  std::vector<std::int64_t> wanted;
+  for (std::int64_t round = 0; round < 24; ++round) {
+    const std::int64_t length = (round % 3 == 0 ? 3 : round % 3 == 1 ? 20011 : 600011) + round;
+    const Tensor x = Tensor::from(std::vector<std::int64_t>(length, round), Device::cuda());
+    sums.push_back(sum(x));
+    wanted.push_back(length * round);
+  }
+  EXPECT_EQ(stack(sums).to_vector<std::int64_t>(), wanted);
+  expect_same({randint(0, 256, {(20 << 20) + 1}, host, kU8)},
+              [](const Tensors& in) { return in[0]; });
+}
+
+TEST_F(CudaMemory, ACopyBetweenGpusSeesEarlierOpsAndNoLaterOnes) {
+  for (unsigned other = 1; other < gpu_count(); ++other) {
+    const Tensor x = arange(1000, Device::cuda());
+    const Tensor moved = x[Slice(1, {}, 2)].to_device(Device::cuda(other));
+    x.copy_from(0);
+    EXPECT_EQ(sum(x).item<std::int64_t>(), 0);
+    EXPECT_EQ(sum(moved).item<std::int64_t>(), 500 * 500);
+  }
+  if (gpu_count() < 2) GTEST_SKIP() << "there is only one GPU";
+}
+
+TEST_F(CudaMemory, RunningOutIsAnErrorOfThatOpAlone) {
+  for (const std::string name : {"Cuda", "RemoteCuda"}) {
+    const Tensor x = ones({4}, device_named(name));
+    expect_error(ErrorKind::kOutOfMemory, "out of memory on cuda:0: asked for 4.0 TiB",
+                 [&] { values_of(x[0].expand({std::int64_t{1} << 40}).clone()[0]); });
+    EXPECT_EQ(sum(x).item<float>(), 4);
+  }
+}
+
+TEST_F(CudaMemory, ASessionsLimitCoversScratch) {
+  const LocalServer server({{"--memory=128MiB"}, "cuda:0"});
+  const Tensor x = zeros({100 << 20}, Device::remote(server.link()), kU8);
+  expect_error(ErrorKind::kOutOfMemory, "that your limit allows for tensors and scratch",
+               [&] { values_of(topk(x, 1).indices); });
+  EXPECT_EQ(x[-1].item<int>(), 0);
+}
+
+class CudaFaults : public CudaOps {
+ protected:
+  void SetUp() override {
+    if (!gpus_are_simulated()) GTEST_SKIP() << "only simulated GPUs fail on demand";
+  }
+
+  // How many of the simulator's files have a name that starts so.
+  static std::ptrdiff_t count_files(std::string_view start) {
+    return std::ranges::count_if(
+        std::filesystem::recursive_directory_iterator(std::filesystem::temp_directory_path()),
+        [&](const auto& file) { return file.path().filename().native().starts_with(start); });
+  }
+
+  static std::vector<Pending> sums(const std::vector<Peer>& peers, std::int64_t length) {
+    std::vector<Pending> pending;
+    pending.reserve(peers.size());
+    for (const Peer& peer : peers)
+      pending.push_back(all_reduce(peer, ones({length}, peer.device())));
+    return pending;
+  }
+};
+
+TEST_F(CudaFaults, FreedMemoryIsWaitedForWhenTheGpuIsFull) {
+  const std::unique_ptr<Backend> backend = load_backend("cuda", {{{"cuda", 5}}});
+  constexpr std::uint64_t kOverHalf = simulator::kMemoryBytes / 2;
+  backend->allocate({}, kOverHalf);
+  const std::unique_ptr<Buffer> held = backend->allocate({}, kOverHalf);
+  expect_error(ErrorKind::kOutOfMemory, "1.0 GiB in use here and 1008.0 MiB of 2.0 GiB free",
+               [&] { backend->allocate({}, kOverHalf); });
+}
+
+TEST_F(CudaFaults, AStickyErrorEndsItsSessionAndNoOther) {
+  const Device doomed = Device::remote(gpu_server().link(), {.own_session = true});
+  const Tensor others = ones({3}, device_named("RemoteCuda"));
+  const std::vector<std::uint8_t> bytes(simulator::kRuinousBytes.begin(),
+                                        simulator::kRuinousBytes.end());
+  const std::string message = expect_error(ErrorKind::kSessionEnded, "an illegal memory access",
+                                           [&] { values_of(Tensor::from(bytes, doomed)); });
+  EXPECT_TRUE(message.ends_with("connect again")) << message;
+  EXPECT_EQ(sum(others).item<float>(), 3);
+}
+
+TEST_F(CudaFaults, NcclJoinsDistinctGpusAndLeavesSharedOnesToTheSchedule) {
+  for (const std::string layout : {"Cuda", "CudaSessions"}) {
+    const Devices three = devices_in(layout, 3);
+    const Devices sharing = {three[0], three[1],
+                             layout == "Cuda" ? three[0] : device_named("RemoteCuda")};
+    for (const Devices& devices : {three, sharing}) {
+      const std::ptrdiff_t before = count_files("rank-");
+      const std::vector<Peer> peers = register_peers(devices);
+      for (const Pending& pending : sums(peers, 5))
+        EXPECT_EQ(values_of(pending.wait()), Floats(5, 3));
+      EXPECT_EQ(count_files("rank-") - before, devices == three ? 3 : 0) << layout;
+    }
+  }
+}
+
+TEST_F(CudaFaults, AnErrorOrADeadlineInNcclReachesEveryPeerAndAbortsIt) {
+  for (const std::string layout : {"Cuda", "CudaSessions"}) {
+    const Devices devices = devices_in(layout, 3);
+    for (const auto& [length, part] :
+         {std::pair(simulator::kFailingCount, "NCCL failed"),
+          std::pair(simulator::kEndlessCount, "no progress for 2 s")}) {
+      const std::ptrdiff_t before = count_files("gone-");
+      const std::vector<Peer> peers = register_peers(devices, {}, {.timeout = 2s});
+      for (const Pending& pending : sums(peers, length))
+        expect_error(ErrorKind::kPeer, part, [&] { pending.wait(); });
+      EXPECT_GE(count_files("gone-") - before, 3) << layout;
+    }
+    const std::vector<Peer> peers = register_peers(devices);
+    for (const Pending& pending : sums(peers, 5))
+      EXPECT_EQ(values_of(pending.wait()), Floats(5, 3));
+  }
+}
+
+}  // namespace
+}  // namespace teletensor::testing

@@ -1,0 +1,18 @@
+// How a test makes the simulated GPUs fail.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace teletensor::simulator {
+
+inline constexpr std::size_t kMemoryBytes = std::size_t{2} << 30;
+
+// An upload that starts with these bytes ruins the context, as a kernel's bad address would.
+inline constexpr std::string_view kRuinousBytes = "ruin the context";
+
+// NCCL reports an error in a reduction of the one length, and never ends one of the other.
+inline constexpr std::int64_t kFailingCount = 4242;
+inline constexpr std::int64_t kEndlessCount = 4243;
+
+}  // namespace teletensor::simulator

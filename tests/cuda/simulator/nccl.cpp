@@ -1,0 +1,218 @@
+// NCCL, as messages in the files of a folder, so that its ranks can be in several processes.
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "shared/base/text.h"
+#include "shared/collective/arithmetic.h"
+#include "shared/tensor/dtype.h"
+#include "tests/cuda/simulator/machine.h"
+
+using namespace teletensor;
+using namespace teletensor::simulator;
+using collective::Reduction;
+using std::filesystem::path;
+
+namespace {
+
+void post(const path& file, std::string_view bytes) {
+  const path partial = file.string() + ".part";
+  std::ofstream(partial, std::ios::binary) << bytes;
+  std::filesystem::rename(partial, file);
+}
+
+std::string contents(const path& file) {
+  return concat(std::ifstream(file, std::ios::binary).rdbuf());
+}
+
+// One rank's part in a call: it sends its bytes to some ranks, and combines what it gets.
+struct Call {
+  const void* from;
+  void* to;
+  std::size_t size_bytes;
+  DType dtype;
+  Reduction reduction;
+  std::vector<path> sent, awaited;
+};
+
+struct Group {
+  bool open = false;
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Call> calls;
+};
+
+thread_local Group group;
+
+void complete(const Call& call) {
+  for (const path& file : call.awaited) {
+    const std::string bytes = contents(file);
+    require(bytes.size() == call.size_bytes, "ranks make the same calls in the same order");
+    auto* const to = static_cast<char*>(call.to);
+    if (&file == call.awaited.data()) {
+      std::ranges::copy(bytes, to);
+    } else {
+      collective::combine(call.dtype, call.reduction, to, to, bytes.data(),
+                          bytes.size() / info(call.dtype).size_bytes);
+    }
+    std::filesystem::remove(file);
+  }
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-*): the names are NVIDIA's
+struct ncclComm {
+  path folder;
+  int rank, count, gpu;
+  std::map<std::pair<int, int>, int> messages;
+  bool joined = false;
+  bool stuck = false;
+  ncclResult_t failure = ncclSuccess;
+  // A group's kernels reach the stream only after its end has been asked about.
+  std::function<void()> launch;
+  std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>();
+};
+
+namespace {
+
+// -1 stands for every rank, and -2 for none.
+ncclResult_t add(const void* from, int target, void* to, int source, std::size_t count,
+                 ncclDataType_t type, ncclRedOp_t how, ncclComm_t comm, cudaStream_t stream) {
+  using enum DType;
+  constexpr std::array kDTypeOf = {kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBF16};
+  constexpr std::array kReductionOf = {Reduction::kSum, Reduction::kProduct, Reduction::kMax,
+                                       Reduction::kMin};
+  require(group.open && comm->joined && !comm->launch,
+          "a call is in a group, on a ready communicator");
+  require(comm->gpu == current_gpu(), "a communicator's GPU is current");
+  Call call{from, to, count * info(kDTypeOf.at(type)).size_bytes, kDTypeOf.at(type),
+            kReductionOf.at(how)};
+  const auto next = [comm](int sender, int receiver, bool incoming) {
+    const int number = comm->messages[{incoming ? sender : receiver, incoming}]++;
+    return comm->folder / concat(sender, "-", receiver, "-", number);
+  };
+  for (int other = 0; other < comm->count; ++other) {
+    if (target == other || target == -1) call.sent.push_back(next(comm->rank, other, false));
+    if (source == other || source == -1) call.awaited.push_back(next(other, comm->rank, true));
+  }
+  if (!call.sent.empty()) require_on_gpu(from, call.size_bytes);
+  if (!call.awaited.empty()) require_on_gpu(to, call.size_bytes);
+  if (count == kFailingCount && comm->rank == 1) comm->failure = ncclSystemError;
+  comm->stuck |= count == kFailingCount || count == kEndlessCount;
+  group.comm = comm;
+  group.stream = stream;
+  group.calls.push_back(std::move(call));
+  return ncclSuccess;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* ncclGetErrorString(ncclResult_t) { return "a simulated failure"; }
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  const std::string pattern = std::filesystem::temp_directory_path() / "nccl-XXXXXX";
+  *id = {};
+  pattern.copy(id->internal, sizeof id->internal - 1);
+  return mkdtemp(id->internal) != nullptr ? ncclSuccess : ncclSystemError;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int count, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  require(config->blocking == 0, "a communicator can be aborted while it starts");
+  *comm = new ncclComm{id.internal, rank, count, current_gpu()};
+  post((*comm)->folder / concat("rank-", rank), concat(current_gpu()));
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  *state = ncclInProgress;
+  for (int other = 0; !comm->joined && other < comm->count; ++other) {
+    const path file = comm->folder / concat("rank-", other);
+    if (!exists(file)) return ncclSuccess;
+    require(other == comm->rank || contents(file) != concat(comm->gpu),
+            "ranks are on distinct GPUs");
+  }
+  comm->joined = true;
+  if (comm->launch) {
+    std::exchange(comm->launch, nullptr)();
+  } else {
+    *state = comm->failure;
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclInProgress; }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  *comm->aborted = true;
+  post(comm->folder / concat("gone-", comm->rank), "");
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  group = {true};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Group ended = std::exchange(group, {});
+  if (ended.calls.empty()) return ncclSuccess;
+  const auto kernel = [calls = ended.calls, aborted = ended.comm->aborted,
+                       stuck = ended.comm->stuck, started = false]() mutable {
+    if (*aborted || stuck) return aborted->load();
+    for (const Call& call : started ? std::span<const Call>() : calls) {
+      for (const path& file : call.sent)
+        post(file, {static_cast<const char*>(call.from), call.size_bytes});
+    }
+    started = true;
+    for (const Call& call : calls) {
+      if (!std::ranges::all_of(call.awaited, [](const path& file) { return exists(file); }))
+        return false;
+    }
+    std::ranges::for_each(calls, complete);
+    return true;
+  };
+  ended.comm->launch = [kernel, stream = ended.stream] { enqueue_task(stream, kernel); };
+  return ncclInProgress;
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t how, ncclComm_t comm, cudaStream_t stream) {
+  return add(from, -1, to, -1, count, type, how, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t how, int root, ncclComm_t comm, cudaStream_t stream) {
+  return add(from, root, to, root == comm->rank ? -1 : -2, count, type, how, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  return add(from, root == comm->rank ? -1 : -2, to, root, count, type, ncclSum, comm, stream);
+}
+
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add(from, peer, nullptr, -2, count, type, ncclSum, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add(nullptr, -2, to, peer, count, type, ncclSum, comm, stream);
+}
+}
+// NOLINTEND(readability-*)

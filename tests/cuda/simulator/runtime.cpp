@@ -1,0 +1,332 @@
+// The CUDA runtime: streams, events and memory.
+
+#include <cuda.h>
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "tests/cuda/simulator/machine.h"
+
+namespace teletensor::simulator {
+namespace {
+
+constexpr int kPinned = -1;
+constexpr std::size_t kGuardBytes = 256;
+constexpr char kGuard = '\x5a';
+constexpr std::size_t kLongestQueue = 512;
+
+struct Queue {
+  // Runs its first `count` tasks, if it can.
+  bool advance(std::uint64_t count) {
+    for (; done < count; ++done, tasks.pop_front()) {
+      if (!tasks.front()()) return false;
+    }
+    return true;
+  }
+
+  std::uint64_t end() const { return done + tasks.size(); }
+
+  int gpu = 0;
+  std::deque<std::function<bool()>> tasks;
+  std::uint64_t done = 0;
+};
+
+struct Allocation {
+  int gpu;
+  std::size_t size_bytes;
+};
+
+struct Machine {
+  std::recursive_mutex mutex;
+  std::array<char, 64> contexts{};  // Only their addresses matter.
+  std::array<std::size_t, 64> used_bytes{};
+  std::map<int, std::shared_ptr<Queue>> default_streams;
+  std::map<const char*, Allocation> allocations;
+  cudaError_t sticky = cudaSuccess;
+};
+
+Machine& machine() {
+  static Machine& own = *new Machine;
+  return own;
+}
+
+auto lock() { return std::unique_lock(machine().mutex); }
+
+void require_in(int gpu, const void* data, std::size_t size_bytes) {
+  const auto held = lock();
+  const auto* const bytes = static_cast<const char*>(data);
+  auto found = machine().allocations.upper_bound(bytes);
+  require(found != machine().allocations.begin(), "an address must be allocated");
+  --found;
+  require(bytes + size_bytes <= found->first + found->second.size_bytes,
+          "bytes must be within an allocation that is not freed");
+  require(found->second.gpu == gpu, "memory must be on the right GPU, or pinned");
+}
+
+cudaError_t allocate(void** data, int gpu, std::size_t size_bytes) {
+  const auto held = lock();
+  if (machine().sticky != cudaSuccess) return machine().sticky;
+  if (gpu != kPinned) {
+    if (size_bytes > kMemoryBytes - machine().used_bytes.at(gpu)) return cudaErrorMemoryAllocation;
+    machine().used_bytes.at(gpu) += size_bytes;
+  }
+  void* block = nullptr;
+  require(posix_memalign(&block, kGuardBytes, size_bytes + (2 * kGuardBytes)) == 0, "memory");
+  char* const start = static_cast<char*>(block) + kGuardBytes;
+  std::memset(block, kGuard, kGuardBytes);
+  std::memset(start + size_bytes, kGuard, kGuardBytes);
+  machine().allocations[start] = {gpu, size_bytes};
+  *data = start;
+  return cudaSuccess;
+}
+
+// From now on no call may name the memory. What this returns frees it.
+std::function<void()> retire(void* data) {
+  const auto held = lock();
+  auto* const start = static_cast<char*>(data);
+  const auto node = machine().allocations.extract(start);
+  require(!node.empty(), "memory is freed once");
+  return [start, was = node.mapped()] {
+    for (const char* const guard : {start - kGuardBytes, start + was.size_bytes}) {
+      require(std::string_view(guard, kGuardBytes).find_first_not_of(kGuard) == std::string::npos,
+              "a kernel must write only within its tensors");
+    }
+    explicit_bzero(start, was.size_bytes);
+    std::free(start - kGuardBytes);
+    if (was.gpu != kPinned) machine().used_bytes.at(was.gpu) -= was.size_bytes;
+  };
+}
+
+}  // namespace
+}  // namespace teletensor::simulator
+
+using namespace teletensor::simulator;
+
+// NOLINTBEGIN(readability-*): the names are NVIDIA's
+struct CUstream_st {
+  std::shared_ptr<Queue> queue;
+};
+
+struct CUevent_st {
+  int gpu = current_gpu();
+  std::shared_ptr<Queue> queue;
+  std::uint64_t count = 0;
+  bool was_asked = false;
+};
+
+struct CUmemPoolHandle_st {
+  int gpu;
+};
+
+namespace teletensor::simulator {
+namespace {
+
+std::shared_ptr<Queue> queue_of(cudaStream_t stream) {
+  require(stream != nullptr, "the stream must be named");
+  if (stream != cudaStreamLegacy) {
+    require(stream->queue->gpu == current_gpu(), "a stream's GPU must be current");
+    return stream->queue;
+  }
+  std::shared_ptr<Queue>& own = machine().default_streams[current_gpu()];
+  if (!own) own = std::make_shared<Queue>(Queue{current_gpu()});
+  return own;
+}
+
+cudaError_t status_of(bool complete) {
+  return machine().sticky != cudaSuccess ? machine().sticky
+         : complete                      ? cudaSuccess
+                                         : cudaErrorNotReady;
+}
+
+}  // namespace
+
+void require(bool condition, std::string_view rule) {
+  if (condition) return;
+  std::cerr << "the simulated GPU's rule is broken: " << rule << '\n';
+  std::abort();
+}
+
+int current_gpu() {
+  CUcontext context = nullptr;
+  cuCtxGetCurrent(&context);
+  require(context != nullptr, "a GPU must be current");
+  return int(reinterpret_cast<char*>(context) - machine().contexts.data());
+}
+
+void require_on_gpu(const void* data, std::size_t size_bytes) {
+  require_in(current_gpu(), data, size_bytes);
+}
+
+cudaError_t enqueue_task(cudaStream_t stream, std::function<bool()> task) {
+  const auto held = lock();
+  if (machine().sticky != cudaSuccess) return machine().sticky;
+  const std::shared_ptr<Queue> queue = queue_of(stream);
+  queue->tasks.push_back(std::move(task));
+  if (queue->tasks.size() > kLongestQueue) queue->advance(queue->done + 1);
+  return cudaSuccess;
+}
+
+}  // namespace teletensor::simulator
+
+extern "C" {
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorIllegalAddress ? "an illegal memory access was encountered"
+                                           : "a simulated failure";
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  cuCtxSetCurrent(reinterpret_cast<CUcontext>(&machine().contexts.at(gpu)));
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int* can, int gpu, int peer) {
+  *can = gpu / 2 == peer / 2 ? 1 : 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  require(flags == cudaStreamNonBlocking, "a stream must not wait for the default one");
+  *stream = new CUstream_st{std::make_shared<Queue>(Queue{current_gpu()})};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const auto held = lock();
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const auto held = lock();
+  return status_of(queue_of(stream)->tasks.empty());
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const auto held = lock();
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto held = lock();
+  event->queue = queue_of(stream);
+  event->count = event->queue->end();
+  require(event->gpu == event->queue->gpu, "an event is recorded on its own GPU");
+  return machine().sticky;
+}
+
+// The first query finds the work not yet started.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto held = lock();
+  const bool runs = std::exchange(event->was_asked, true) || event->queue->done >= event->count;
+  return status_of(runs && event->queue->advance(event->count));
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  for (;; std::this_thread::yield()) {
+    if (const cudaError_t status = cudaEventQuery(event); status != cudaErrorNotReady)
+      return status;
+  }
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  return enqueue_task(
+      stream, [queue = event->queue, count = event->count] { return queue->advance(count); });
+}
+
+cudaError_t cudaHostAlloc(void** data, std::size_t size_bytes, unsigned /*flags*/) {
+  return allocate(data, kPinned, size_bytes);
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t size_bytes) {
+  return allocate(data, current_gpu(), size_bytes);
+}
+
+cudaError_t cudaFree(void* data) {
+  const auto held = lock();
+  retire(data)();
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
+
+cudaError_t cudaMemGetInfo(std::size_t* free_bytes, std::size_t* total_bytes) {
+  const auto held = lock();
+  *total_bytes = kMemoryBytes;
+  *free_bytes = kMemoryBytes - machine().used_bytes.at(current_gpu());
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
+  *pool = new CUmemPoolHandle_st{properties->location.id};
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
+  delete pool;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, std::size_t) { return cudaSuccess; }
+
+cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* access, std::size_t) {
+  require(pool->gpu / 2 == access->location.id / 2, "only connected GPUs may have access");
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t size_bytes, cudaMemPool_t pool,
+                                    cudaStream_t stream) {
+  if (const cudaError_t status = allocate(data, pool->gpu, size_bytes)) return status;
+  return enqueue(stream, [start = *data, size_bytes] { std::memset(start, 0xff, size_bytes); });
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) { return enqueue(stream, retire(data)); }
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaStream_t stream) {
+  require_on_gpu(data, size_bytes);
+  return enqueue(stream, [=] { std::memset(data, value, size_bytes); });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  require_in(kind == cudaMemcpyDeviceToHost ? kPinned : current_gpu(), to, size_bytes);
+  require_in(kind == cudaMemcpyHostToDevice ? kPinned : current_gpu(), from, size_bytes);
+  const std::string_view bytes(static_cast<const char*>(from), size_bytes);
+  require(std::size_t(std::abs(static_cast<char*>(to) - bytes.data())) >= size_bytes,
+          "the ends of a copy must not overlap");
+  return enqueue(stream, [=] {
+    std::memcpy(to, from, size_bytes);
+    if (bytes.starts_with(kRuinousBytes)) machine().sticky = cudaErrorIllegalAddress;
+  });
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_gpu, const void* from, int from_gpu,
+                                std::size_t size_bytes, cudaStream_t stream) {
+  require_in(to_gpu, to, size_bytes);
+  require_in(from_gpu, from, size_bytes);
+  return enqueue(stream, [=] { std::memcpy(to, from, size_bytes); });
+}
+}
+// NOLINTEND(readability-*)
