@@ -137,7 +137,8 @@ def chain(bench: Bench) -> Iterator[Row]:
 
 def train(bench: Bench) -> Iterator[Row]:
     pairs = bench.rounds("train")
-    yield compared("training step", "ms", times(pairs, "steps", 1e3 / trials.TRAIN_STEPS))
+    target = None if NATIVE == "cpu" else "<= 1.3"
+    yield compared("training step", "ms", times(pairs, "steps", 1e3 / trials.TRAIN_STEPS), target)
     yield Row("training step, round trips", "", most(pairs, "steps", "round_trips"), target="== 0")
     waits = most(pairs, "step and loss", "round_trips")
     yield Row("the same with loss.item()", "", waits, target="== 1")

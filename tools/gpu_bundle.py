@@ -1,6 +1,6 @@
 """Packs a folder that builds and tests teletensor on an offline GPU machine.
 
-That machine needs only a C++ compiler, Meson, Ninja, and a Python with PyTorch. The bundle brings
+That machine needs only a C++ compiler, nvcc, Meson, and a Python with PyTorch. The bundle brings
 the source, and this environment's builds of the other libraries. Its `run` does the rest.
 """
 

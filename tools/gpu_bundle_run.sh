@@ -6,9 +6,9 @@ usage() {
   cat <<'TEXT'
 usage: ./run [--cpu] [COMMAND]
 
-  (none)         build, test and benchmark on cuda:0, or with --cpu on the CPU
+  (none)         build, test, run compute-sanitizer and benchmark on cuda:0; --cpu needs no GPU
   build          only build
-  test [ARG…]    as ./dev test
+  test [ARG…]    as ./dev test; the suite compute-sanitizer needs a GPU
   bench [ARG…]   as ./dev bench
   run COMMAND…   run a command with the build on its paths, such as `teletensor serve`
 TEXT
@@ -19,20 +19,26 @@ deps=$bundle/deps
 build=$bundle/build
 python=$(command -v "${PYTHON:-python3}") || { echo "run: set PYTHON to a Python with PyTorch" >&2; exit 1; }
 export TELETENSOR_TEST_DEVICES=cuda:0
+cuda=enabled
 if [[ ${1:-} == --cpu ]]; then
   TELETENSOR_TEST_DEVICES=cpu:1
+  cuda=auto
   shift
 fi
-export PATH=$build/server:$deps/bin:$PATH PKG_CONFIG_PATH=$deps/lib/pkgconfig
+export PATH=$build/server:$deps/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+export PKG_CONFIG_PATH=$deps/lib/pkgconfig
 export PYTHONPATH=$build/client/python${PYTHONPATH:+:$PYTHONPATH}
 # The bundle's OpenSSL and libstdc++ may be newer than the machine's, which Python would load first.
 export LD_LIBRARY_PATH=$deps/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} LDFLAGS=-L$deps/lib
 
 compile() {
   "$python" -c 'import torch' || { echo "run: set PYTHON to a Python with PyTorch" >&2; exit 1; }
+  local architectures
+  architectures=$("$bundle/source/tools/gpu_architectures.sh")
   [[ -e $build/build.ninja ]] ||
     CPPFLAGS="-isystem $deps/include" meson setup "$build" "$bundle/source" \
-      -Dpython="$python" -Dlibtorch=enabled -Dcpu=disabled -Dtests=enabled
+      -Dpython="$python" -Dlibtorch=enabled -Dcpu=disabled -Dtests=enabled \
+      -Dcuda=$cuda -Dgpu_architectures="$architectures"
   ninja -C "$build" -j "$(nproc)"
 } >&2
 
@@ -59,7 +65,8 @@ case $command in
     compile
     status=0
     run_tests || status=$?
-    run_benchmarks || status=$?
+    [[ $cuda == auto ]] || run_tests compute-sanitizer || status=$?
+    run_benchmarks --check || status=$?
     exit "$status"
     ;;
   build) compile ;;

@@ -1,5 +1,6 @@
 // The real cuDNN plans the backend's graphs for GPUs that are only described to it.
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include "shared/backends/cuda/libraries/dnn_graph.h"
@@ -17,6 +18,9 @@ struct Model {
 class DnnPlans : public ::testing::TestWithParam<Model> {
  protected:
   void SetUp() override {
+    // It compiles no kernel without some libcuda.
+    if (!dlopen("libcuda.so.1", RTLD_LAZY) && !dlopen(TELETENSOR_DRIVER_STUB, RTLD_LAZY))
+      GTEST_SKIP() << "there is neither a driver nor the toolkit's stub of one";
     const Model& gpu = GetParam();
     const std::string json = concat(
         R"({"deviceName":")", gpu.name, R"(","deviceVer":)", 10 * gpu.architecture,
@@ -33,8 +37,13 @@ class DnnPlans : public ::testing::TestWithParam<Model> {
     ASSERT_TRUE(description_.finalize());
   }
 
-  bool plans(DnnGraph graph, DType dtype) const {
+  // With the stub, an engine that compiles its kernel gets as far as loading it.
+  bool plans(DnnGraph graph, DType dtype) const try {
     return graph.plan({.description = &description_}, dtype != DType::kF32, Index{128} << 20);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("LoadData returned error") == std::string_view::npos)
+      throw;
+    return true;
   }
 
  private:

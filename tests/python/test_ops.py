@@ -303,3 +303,29 @@ def test_save_and_load(device):
     loaded = torch.load(file)
     assert loaded.device == device
     assert_close(loaded.cpu(), grid(3, 4, device="cpu")[1:])
+
+
+def test_the_server_heeds_the_programs_wish_for_determinism(device):
+    def put(x):
+        return x.put_(torch.tensor([0, 0]).to(x.device), x[1:].clone()).cpu()
+
+    x = torch.arange(3.0)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for place in ("cpu", device):
+            with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+                put(x.to(place, copy=True))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert put(x.to(device))[0] in (1, 2)
+
+
+def test_the_server_runs_only_the_attention_kernels_that_the_program_allows(device):
+    # No fused kernel has float64 on a GPU, and the CPU has no cuDNN.
+    x = torch.rand(1, 2, 8, 8, dtype=torch.float64)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        for place in ("cpu", device):
+            with pytest.raises(RuntimeError, match=r"No (viable backend|available kernel)"):
+                attend(*[x.to(place)] * 3).cpu()
+    torch.testing.assert_close(attend(*[x.to(device)] * 3).cpu(), attend(x, x, x))

@@ -45,6 +45,7 @@ def main() -> None:
     shared = [first(roots, libraries, f"lib{name}.so.[0-9]*") for name in LIBRARIES]
     print("nvcc", nvcc)
     print("runtime", runtime)
+    print("stub", runtime.parent / "stubs/libcuda.so")
     for folder in dict.fromkeys(folders):
         print("include", folder)
     for library in shared:

@@ -16,6 +16,8 @@ foreach line : found.stdout().splitlines()
   path = line.replace(kind + ' /', '/')
   if kind == 'nvcc'
     nvcc = find_program(path)
+  elif kind == 'stub'
+    cuda_driver_stub = path
   elif kind == 'include'
     # After the compiler's own, since this may be /usr/include.
     cuda_includes += '-idirafter' + path

@@ -65,7 +65,10 @@ bool is_ready(cudaError_t status) {
   return true;
 }
 
-void require_context() { is_ready(cudaStreamQuery(cudaStreamLegacy)); }
+void require_context() {
+  const cudaError_t status = cudaStreamQuery(cudaStreamLegacy);
+  is_sticky(status) ? check(status, "run an op") : drop(status);
+}
 
 void fail(std::string_view library, std::string_view doing, std::string_view why,
           bool out_of_memory) {
