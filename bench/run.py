@@ -212,9 +212,24 @@ def cpu(bench: Bench) -> Iterator[Row]:
         yield Row(f"{label}: geometric mean of the ratios", "", mean, target="<= 1")
 
 
+def sharding(bench: Bench) -> Iterator[Row]:
+    """A sharded model's memory, and the cpu backend's packed products beside its float ones."""
+
+    def rows(*arguments: str) -> Iterator[Row]:
+        command = [str(bench.build / "bench/sharding-bench"), *arguments]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        for line in map(json.loads, output.splitlines()):
+            yield compared(line["name"], line["unit"], line["pairs"], line["target"] or None)
+
+    with teletensor.local_server(DEVICES, threads=1) as server:
+        yield from rows(server.link)
+    if (bench.build / "shared/backends/cpu/libteletensor-cpu.so").exists():
+        yield from rows()
+
+
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
-    for benchmark in (chain, train, generate, item, transfer, collectives, cpu)
+    for benchmark in (chain, train, generate, item, transfer, collectives, cpu, sharding)
 }
 LINE = "{:<50} {:>12} {:>12} {:>19}  {}"
 

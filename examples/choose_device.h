@@ -16,8 +16,9 @@ inline teletensor::Device choose_device(std::string_view name) {
   if (name == "libtorch") return Device::libtorch();
   if (name == "remote") return Device::remote();
   if (name.find("://") != std::string_view::npos) return Device::remote(name);
-  throw teletensor::Error(teletensor::ErrorKind::kValue,
-                          "there is no such device; use cpu, cuda, host, libtorch, remote or a link");
+  throw teletensor::Error(
+      teletensor::ErrorKind::kValue,
+      "there is no such device; use cpu, cuda, host, libtorch, remote or a link");
 }
 
 }  // namespace example

@@ -419,7 +419,8 @@ struct GroupRequest {
       # the peer learns its outputs from the others and lists none, 2 if its backend's own
       # collective can do the call, and 4 if it can't do its part, in which case a `Failure` follows.
       # With 2, which the worker sets, comes the identity of its device. A node uses that collective
-      # if all its peers have one, and no two the same. Among n peers:
+      # if all its peers have one, and no two the same. A send and a receive match by their tag, and
+      # in other calls the peers must agree on it. Among n peers:
       #
       #   operation         inputs            outputs
       #    0 all-reduce     1                 1

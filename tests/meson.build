@@ -12,6 +12,7 @@ on_devices = declare_dependency(
     'test-devices',
     'cpp/library/devices.cpp',
     'cpp/library/groups.cpp',
+    'cpp/library/variants.cpp',
     cpp_args: [
       '-DTELETENSOR_CPU=' + have_cpu.to_string(),
       '-DTELETENSOR_CUDA=' + have_cuda.to_string(),
@@ -28,15 +29,19 @@ programs = {
     'library-tests',
     'cpp/library/autodiff_test.cpp',
     'cpp/library/capture_test.cpp',
+    'cpp/library/checkpoint_test.cpp',
     'cpp/library/collective_config_test.cpp',
     'cpp/library/collective_failures_test.cpp',
     'cpp/library/collective_test.cpp',
     'cpp/library/distributed_test.cpp',
+    'cpp/library/experts_test.cpp',
     'cpp/library/files_test.cpp',
     'cpp/library/nn_test.cpp',
+    'cpp/library/packed_test.cpp',
     'cpp/library/quantization_test.cpp',
     'cpp/library/refusals_test.cpp',
     'cpp/library/remote_test.cpp',
+    'cpp/library/sharding_test.cpp',
     'cpp/library/tensor_test.cpp',
     'cpp/library/threads_test.cpp',
     'cpp/library/transfer_test.cpp',
@@ -65,6 +70,7 @@ endif
 
 # For the Python tests, which have the independent references for files and models.
 executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
+executable('experts-probe', 'cpp/programs/experts_probe.cpp', dependencies: teletensor, override_options: quick)
 
 if have_torch
   programs += {
@@ -92,6 +98,7 @@ if have_torch
       'cpp/conformance/indexing_cases.cpp',
       'cpp/conformance/interplay_test.cpp',
       'cpp/conformance/neural_cases.cpp',
+      'cpp/conformance/packed_cases.cpp',
       'cpp/conformance/reduction_cases.cpp',
       'cpp/conformance/settings_test.cpp',
       'cpp/conformance/window_cases.cpp',

@@ -34,6 +34,8 @@ struct DeviceState {
 
 using DevicePointer = std::shared_ptr<DeviceState>;
 
+struct Source;
+
 struct Storage {
   Storage(DevicePointer on, std::unique_ptr<Buffer> memory, std::uint64_t size);
   ~Storage();
@@ -43,6 +45,9 @@ struct Storage {
   const std::uint64_t size_bytes;
   // Counts changes in place, so that autodiff can tell when a value that it saved is gone.
   std::atomic<std::uint64_t> version = 0;
+  // If a backward pass should fetch these bytes again, rather than hold them. It is set before any
+  // other thread has the storage.
+  std::shared_ptr<Source> source;
 };
 
 // A quantized tensor is a view of `count` codes, rather than of its storage's bytes.
@@ -68,6 +73,9 @@ struct TensorState {
 
 struct Inside {
   static const TensorState* find(const Tensor& tensor) { return tensor.state_.get(); }
+  static const std::shared_ptr<const TensorState>& share(const Tensor& tensor) {
+    return tensor.state_;
+  }
   static Tensor make(TensorState state) {
     Tensor tensor;
     tensor.state_ = std::make_shared<TensorState>(std::move(state));

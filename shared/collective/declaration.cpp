@@ -157,6 +157,10 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
   const auto shape = [](const Declaration& d) { return Sized{d.shape}; };
   agreed.dtype = compare.require_same(ErrorKind::kType, "dtype", dtype, typed).dtype;
   agreed.shape = compare.require_same(ErrorKind::kValue, "shape", shape, typed).shape;
+  if (!agreed.is_pairwise()) {
+    compare.require_same("tensor that they mean",
+                         [](const Declaration& d) { return concat("#", d.tag); });
+  }
   agreed.root = source;
   const std::string& own_node = roster.entries[own.rank].node;
   std::set<std::string_view> node_devices;

@@ -48,6 +48,7 @@ struct Declaration {
   Strategy global;
   // For a send or a receive, the other peer. A broadcast needs none.
   Rank root = kNoRank;
+  // A send and a receive match by it. In other calls the peers must agree on it.
   std::uint32_t tag = 0;
   // Inputs and outputs are counted in items of this dtype and shape.
   DType dtype = DType::kU8;

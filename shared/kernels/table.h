@@ -5,6 +5,7 @@
 #include "shared/kernels/fft.h"
 #include "shared/kernels/indexing.h"
 #include "shared/kernels/neural.h"
+#include "shared/kernels/packed.h"
 #include "shared/kernels/quantization.h"
 #include "shared/kernels/random.h"
 #include "shared/kernels/resampling.h"

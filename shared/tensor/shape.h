@@ -5,6 +5,7 @@
 #include <span>
 
 #include "shared/tensor/layout.h"
+#include "shared/tensor/small_float.h"
 
 namespace teletensor {
 
@@ -12,6 +13,11 @@ using Sizes = std::span<const std::int64_t>;
 
 std::int64_t checked_add(std::int64_t a, std::int64_t b);
 std::int64_t checked_multiply(std::int64_t a, std::int64_t b);
+
+// Of a count that is not negative.
+TT_HOST_DEVICE constexpr std::int64_t divide_up(std::int64_t count, std::int64_t by) {
+  return (count / by) + (count % by != 0 ? 1 : 0);
+}
 
 // Refuses negative sizes, and a shape that would overflow if its zeros were ones.
 std::int64_t count_elements(Sizes sizes);

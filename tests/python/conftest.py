@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -28,3 +29,10 @@ def server():
     """A server of the test's own, to do with as it likes."""
     with teletensor.local_server(DEVICES) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """Two, for a module's ranks to share."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(teletensor.local_server(DEVICES, threads=1)) for _ in range(2)]

@@ -5,11 +5,9 @@ It runs every check in turn, and writes what failed to a file of its own in the 
 
 import datetime
 import itertools
-import json
 import os
 import sys
 import time
-import traceback
 from pathlib import Path
 
 import psutil
@@ -22,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import teletensor
 from harness import cost_of, status
+from ranks_harness import run_checks
 
 RANKS = 3
 CHECKS = {}
@@ -312,17 +311,7 @@ def replicas_stay_equal_with_hooks_unused_parameters_and_buffers(own):
 
 def main():
     own = Rank(sys.argv[2:])
-    failures = {}
-    for name, function in CHECKS.items():
-        try:
-            function(own)
-            torch.remote.synchronize()
-            failures[name] = None
-        except BaseException:
-            failures[name] = traceback.format_exc()
-            raise
-        finally:
-            Path(sys.argv[1], f"{own.rank}.json").write_text(json.dumps(failures))
+    run_checks(CHECKS, own, Path(sys.argv[1]))
     # This has not run when rank 0 ends, and it never destroys its group.
     if own.rank == 0:
         dist.send(torch.full((3_000_000,), 2.0, device=own.device), dst=1)

@@ -1,59 +1,25 @@
 """The process group under torchrun, and both examples of data-parallel training."""
 
-import contextlib
 import importlib.util
-import json
-import os
-import subprocess
-import sys
-import types
 
 import pytest
 import torch
 
 import rank_checks
 import teletensor
-from conftest import DEVICES
 from harness import BUILD, ROOT, finish, run_program, run_script, start_script
-
-
-def torchrun(ranks, *words):
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        f"--nproc-per-node={ranks}",
-        *words,
-    ]
-
-
-@pytest.fixture(scope="module")
-def servers():
-    with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(teletensor.local_server(DEVICES, threads=1)) for _ in range(2)]
+from ranks_harness import assert_passed, launch_checks, torchrun
 
 
 @pytest.fixture(scope="module")
 def checked(servers, tmp_path_factory):
     """Three ranks on two servers, so that two of them form one node."""
-    reports = tmp_path_factory.mktemp("reports")
-    result = subprocess.run(
-        torchrun(rank_checks.RANKS, rank_checks.__file__, reports, *(s.link for s in servers)),
-        env={**os.environ, "SERVER_STATES": os.pathsep.join(str(s.state) for s in servers)},
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    by_rank = [json.loads(path.read_text()) for path in reports.iterdir()]
-    assert len(by_rank) == rank_checks.RANKS, result.stderr
-    return types.SimpleNamespace(by_rank=by_rank, result=result)
+    return launch_checks(rank_checks, tmp_path_factory.mktemp("reports"), servers)
 
 
 @pytest.mark.parametrize("name", rank_checks.CHECKS)
 def test_every_rank_finds_that(checked, name):
-    failures = [report.get(name, "it did not get here") for report in checked.by_rank]
-    assert not any(failures), "\n".join(filter(None, failures))
+    assert_passed(checked, name)
 
 
 def test_a_rank_that_just_exits_still_delivers_what_it_sent(checked):

@@ -78,11 +78,35 @@ Tensor record(std::string_view op, Cost cost, unsigned uses, const Tensors& inpu
   return Inside::make(std::move(result));
 }
 
+Tensor follow(std::string_view op, const Tensor& input, const Tensor& output,
+              std::function<Tensor(const Tensor&)> backward) {
+  TensorState state = state_of(record(
+      op, Cost::kCostly, ops::kNothing, {input}, [&](const Tensors&) { return output; },
+      [backward = std::move(backward)](const Saved& s) { return Tensors{backward(s.grad)}; }));
+  state.recipe = nullptr;
+  return Inside::make(std::move(state));
+}
+
+std::shared_ptr<Source::Fetch> Source::next_fetch() {
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Fetch> fetch = wanted.lock();
+  if (!fetch) {
+    wanted = fetch = std::make_shared<Fetch>();
+    fetch->run = run;
+  }
+  return fetch;
+}
+
 Memo::Memo(const Tensor& tensor) {
   if (!tensor.defined()) return;
   const TensorState& state = state_of(tensor);
   version_ = version_of(state);
-  if (state.recipe && state.recipe->version == version_) {
+  if (state.storage && state.storage->source && version_ == 0) {
+    fetch_ = state.storage->source->next_fetch();
+    TensorState view = untracked(tensor);
+    view.storage = nullptr;
+    kept_ = Inside::make(std::move(view));
+  } else if (state.recipe && state.recipe->version == version_) {
     recipe_ = state.recipe;
   } else {
     kept_ = tensor.detach();
@@ -92,6 +116,13 @@ Memo::Memo(const Tensor& tensor) {
 int Memo::cost() const { return recipe_ ? recipe_->cost : 0; }
 
 Tensor Memo::recall(std::string_view op) const {
+  if (fetch_) {
+    const std::scoped_lock lock(fetch_->mutex);
+    if (!fetch_->storage) fetch_->storage = state_of(fetch_->run()).storage;
+    TensorState view = state_of(kept_);
+    view.storage = fetch_->storage;
+    return Inside::make(std::move(view));
+  }
   if (recipe_) {
     Tensors inputs;
     for (const Memo& input : recipe_->inputs) inputs.push_back(input.recall(op));

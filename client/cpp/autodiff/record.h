@@ -46,8 +46,31 @@ enum class Cost : std::uint8_t { kCheap, kCostly };
 Tensor record(std::string_view op, Cost cost, unsigned uses, const Tensors& inputs, Forward forward,
               Backward backward);
 
+// Makes `output` a result of `input`, for an op that has run and must never run again, such as a
+// collective. `backward` takes the output's gradient to the input's.
+Tensor follow(std::string_view op, const Tensor& input, const Tensor& output,
+              std::function<Tensor(const Tensor&)> backward);
+
 // Whether `record` would follow a result of this tensor now.
 bool is_recorded(const Tensor& tensor);
+
+// How to get a storage's bytes again. The views of it that one graph has saved share one fetch,
+// which lasts until the last of them has been used.
+struct Source {
+  struct Fetch {
+    std::function<Tensor()> run;
+    std::mutex mutex;
+    std::shared_ptr<Storage> storage;
+  };
+
+  explicit Source(std::function<Tensor()> how) : run(std::move(how)) {}
+
+  std::shared_ptr<Fetch> next_fetch();
+
+  const std::function<Tensor()> run;
+  std::mutex mutex;
+  std::weak_ptr<Fetch> wanted;
+};
 
 // A value that a backward pass will need: the tensor itself, or how to make it again.
 class Memo {
@@ -63,6 +86,7 @@ class Memo {
   Tensor kept_;
   std::uint64_t version_ = 0;
   std::shared_ptr<const Recipe> recipe_;
+  std::shared_ptr<Source::Fetch> fetch_;  // With it, `kept_` lacks its storage.
 };
 
 struct Recipe {

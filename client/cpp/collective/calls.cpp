@@ -117,8 +117,9 @@ class Builder {
 
   // A peer whose own arguments are wrong still makes the call, so that it fails for all.
   template <class Fill>
-  Pending start(const Fill& fill, bool in_stream = false) {
+  Pending start(const Fill& fill, Manner manner = {}) {
     check_limits();
+    if (!declaration().is_pairwise()) declaration().tag = manner.subject;
     try {
       fill();
     } catch (const Error& error) {
@@ -127,7 +128,7 @@ class Builder {
       call_ = {
           {.operation = asked.operation, .root = asked.root, .tag = asked.tag, .failure = error}};
     }
-    call_.in_stream = in_stream;
+    call_.in_stream = manner.in_stream && !declaration().failure;
     auto pending = std::make_shared<PendingState>();
     pending->peer = peer_.state();
     pending->result = result;
@@ -178,8 +179,46 @@ std::shared_ptr<OngoingCall> detail::all_reduce_into(const Peer& peer, const Ten
     call.give(from);
     call.take_into(to, {1});
   };
-  (void)call.start(fill, /*in_stream=*/true);
+  (void)call.start(fill, {.in_stream = true});
   return call.ongoing;
+}
+
+Pending detail::all_gather(const Peer& peer, const Tensor& tensor, Manner manner) {
+  Builder call(peer, Operation::kAllGather);
+  const auto fill = [&] {
+    const Tensor sent = call.give(tensor);
+    Shape shape = at_least_1d(sent).shape();
+    shape[0] = checked_multiply(shape[0], call.peers());
+    call.take(sent, shape, Shape(call.peers(), 1));
+  };
+  return call.start(fill, manner);
+}
+
+Pending detail::reduce_scatter(const Peer& peer, const Tensor& tensor, Manner manner,
+                               Reduction reduction) {
+  Builder call(peer, Operation::kReduceScatter);
+  const auto fill = [&] {
+    call.declaration().reduction = reduction;
+    const Tensor sent = call.give_rows(tensor, {});
+    const std::int64_t rows = sent.size(0) / call.peers();
+    call.take(sent, with_axis(sent.shape(), 0, rows), {rows});
+  };
+  return call.start(fill, manner);
+}
+
+Pending detail::all_to_all(const Peer& peer, const Tensor& tensor, const Shape& leaving,
+                           const Shape& arriving, Manner manner) {
+  Builder call(peer, Operation::kAllToAll);
+  const auto fill = [&] {
+    const Tensor sent = call.give_rows(tensor, leaving);
+    call.take(sent, with_axis(sent.shape(), 0, std::reduce(arriving.begin(), arriving.end())),
+              arriving);
+  };
+  return call.start(fill, manner);
+}
+
+Pending detail::fail_for_all(const Peer& peer, std::string_view why) {
+  return Builder(peer, Operation::kBarrier).start([&] { throw Error(ErrorKind::kRuntime, why); });
 }
 
 namespace collective {
@@ -229,23 +268,11 @@ Pending broadcast(const Peer& peer, const Device& device) {
 }
 
 Pending all_gather(const Peer& peer, const Tensor& tensor) {
-  Builder call(peer, Operation::kAllGather);
-  return call.start([&] {
-    const Tensor sent = call.give(tensor);
-    Shape shape = at_least_1d(sent).shape();
-    shape[0] = checked_multiply(shape[0], call.peers());
-    call.take(sent, shape, Shape(call.peers(), 1));
-  });
+  return detail::all_gather(peer, tensor, {});
 }
 
 Pending reduce_scatter(const Peer& peer, const Tensor& tensor, Reduction reduction) {
-  Builder call(peer, Operation::kReduceScatter);
-  return call.start([&] {
-    call.declaration().reduction = reduction;
-    const Tensor sent = call.give_rows(tensor, {});
-    const std::int64_t rows = sent.size(0) / call.peers();
-    call.take(sent, with_axis(sent.shape(), 0, rows), {rows});
-  });
+  return detail::reduce_scatter(peer, tensor, {}, reduction);
 }
 
 Pending all_to_all(const Peer& peer, const Tensor& tensor, const Shape& rows) {

@@ -165,6 +165,8 @@ void PeerState::go_to_rendezvous(const Entry& entry) {
 void PeerState::seat(const Roster& roster, std::shared_ptr<Seat> seat) {
   Membership joined{std::move(seat)};
   for (const Entry& entry : roster.entries) joined.ids.push_back(entry.id);
+  const Entry& own = *std::ranges::find(roster.entries, id, &Entry::id);
+  joined.shares_session = std::ranges::count(roster.entries, own.pin, &Entry::pin) > 1;
   const std::scoped_lock lock(mutex_);
   if (!failure_) membership_ = std::make_shared<Membership>(std::move(joined));
   changed_.notify_all();
@@ -215,6 +217,18 @@ void detail::require_collectives(std::string_view op, const Device& device) {
   if (is_available(device)) return;
   throw Error(ErrorKind::kUnsupported, op, ": collectives are unavailable on ", device,
               "; use Cpu, Cuda, LibTorch or Remote devices");
+}
+
+std::vector<Peer> detail::register_new_group(std::string_view purpose,
+                                             const std::vector<Device>& devices,
+                                             CollectiveConfig config,
+                                             std::chrono::milliseconds timeout) {
+  config.num_nodes.reset();
+  config.global_address.reset();
+  config.node_address.reset();
+  config.data_service_port.reset();
+  return register_peers(devices, config,
+                        {concat(purpose, " ", to_hex(client::new_group_key())), timeout});
 }
 
 namespace collective {

@@ -13,6 +13,7 @@ namespace teletensor::detail {
 struct Membership {
   std::shared_ptr<Seat> seat;
   std::vector<collective::PeerId> ids;  // By rank.
+  bool shares_session = false;          // With another peer of the group.
 };
 
 class PeerState {
@@ -54,6 +55,29 @@ class PeerState {
 // Starts an all-reduce of one contiguous tensor into another, as part of a server's stream.
 std::shared_ptr<OngoingCall> all_reduce_into(const collective::Peer& peer, const Tensor& from,
                                              const Tensor& to, collective::Reduction reduction);
+
+// How the library makes a call of its own.
+struct Manner {
+  bool in_stream = false;     // As in SeatCall.
+  std::uint32_t subject = 0;  // The peers must agree on it.
+};
+
+collective::Pending all_gather(const collective::Peer& peer, const Tensor& tensor, Manner manner);
+collective::Pending reduce_scatter(const collective::Peer& peer, const Tensor& tensor,
+                                   Manner manner,
+                                   collective::Reduction reduction = collective::Reduction::kSum);
+// For a peer that knows how many rows will come from each.
+collective::Pending all_to_all(const collective::Peer& peer, const Tensor& tensor,
+                               const Shape& leaving, const Shape& arriving, Manner manner);
+// In place of the peer's next call, which then fails for all with that cause.
+collective::Pending fail_for_all(const collective::Peer& peer, std::string_view why);
+
+// Registers a group of just those devices, under a new name that starts with `purpose`. It takes
+// only the strategies from the config.
+std::vector<collective::Peer> register_new_group(std::string_view purpose,
+                                                 const std::vector<Device>& devices,
+                                                 collective::CollectiveConfig config,
+                                                 std::chrono::milliseconds timeout);
 
 // Throws unless the device has collectives.
 void require_collectives(std::string_view op, const Device& device);

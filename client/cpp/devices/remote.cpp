@@ -92,6 +92,7 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
 
   client::Connection& connection() { return connection_; }
   bool is_libtorch() const { return libtorch_; }
+  bool has_one_device() const { return !shared_ || states_.size() == 1; }
 
   bool serves(const net::Link& link, const RemoteOptions& options) {
     return shared_ && !options.own_session && libtorch_ == options.libtorch &&
@@ -206,6 +207,10 @@ std::shared_ptr<client::Connection> detail::connection_of(const DeviceState& dev
 
 bool detail::uses_libtorch(const DeviceState& device) {
   return static_cast<RemoteBackend&>(*device.backend).is_libtorch();
+}
+
+bool detail::is_only_device(const DeviceState& device) {
+  return static_cast<RemoteBackend&>(*device.backend).has_one_device();
 }
 
 client::Place detail::place_of(const Region& region) {

@@ -9,6 +9,8 @@ namespace teletensor::detail {
 // Of a Remote device.
 std::shared_ptr<client::Connection> connection_of(const DeviceState& device);
 bool uses_libtorch(const DeviceState& device);
+// Whether no other Device can ever be on its session.
+bool is_only_device(const DeviceState& device);
 
 // Of a Remote device's memory.
 client::Place place_of(const Region& region);

@@ -69,15 +69,13 @@ class Reversal final : public Prerequisite {
 
 Tensor followed(const Tensor& input, const Tensor& output,
                 const std::shared_ptr<Reversal>& reversal) {
-  const auto forward = [output](const Tensors&) { return output; };
-  const Tensor taker = record("all_reduce", Cost::kCostly, ops::kNothing, {input}, forward,
-                              [reversal](const Saved&) { return Tensors{reversal->take()}; });
+  const Tensor taker =
+      follow("all_reduce", input, output, [reversal](const Tensor&) { return reversal->take(); });
   state_of(taker).node->prerequisite = reversal;
-  return record("all_reduce", Cost::kCostly, ops::kNothing, {taker}, forward,
-                [reversal](const Saved& s) {
-                  reversal->give(s.grad);
-                  return Tensors{s.grad};
-                });
+  return follow("all_reduce", taker, output, [reversal](const Tensor& gradient) {
+    reversal->give(gradient);
+    return gradient;
+  });
 }
 
 }  // namespace

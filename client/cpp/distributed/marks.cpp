@@ -83,8 +83,10 @@ Tensor mark(const Tensor& tensor, nn::ParameterId param_id) {
 }
 
 void mark(const nn::Module& module, const std::string& prefix) {
-  for (const auto& [name, parameter] : module.named_parameters()) {
-    if (parameter.value().is_quantized() || !kFloats.contains(parameter.value().dtype())) continue;
+  for (const auto& [name, parameter, rows] : module.named_parameters(nn::Selection::kFloats)) {
+    if (parameter.value().is_quantized()) continue;
+    require(!parameter.slicing(), "mark", "'", printable(name),
+            "' is a shard, whose gradient is summed over its ranks already");
     // One that is frozen now may be trained later.
     const bool frozen = !parameter.value().requires_grad();
     require_collectives("mark", parameter.value().device());

@@ -12,13 +12,7 @@ std::vector<collective::Peer> link(const std::vector<Device>& devices,
     require(std::ranges::count(devices, device) == 1, "distributed", device,
             " is listed twice; each replica needs a device of its own");
   }
-  collective::CollectiveConfig strategies = config.collective;
-  strategies.num_nodes.reset();
-  strategies.global_address.reset();
-  strategies.node_address.reset();
-  strategies.data_service_port.reset();
-  return collective::register_peers(
-      devices, strategies, {"replicas " + to_hex(client::new_group_key()), config.timeout});
+  return register_new_group("replicas", devices, config.collective, config.timeout);
 }
 
 }  // namespace

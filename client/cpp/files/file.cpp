@@ -22,7 +22,7 @@ InputFile::InputFile(std::filesystem::path path, std::string_view format)
   if (!S_ISREG(status.st_mode))
     throw unreadable(S_ISDIR(status.st_mode) ? "it is a folder; name the file in it"
                                              : "it is not a regular file");
-  remaining_bytes_ = status.st_size;
+  remaining_bytes_ = size_bytes_ = status.st_size;
 }
 
 Error InputFile::unreadable(const std::string& why) const {
@@ -51,6 +51,12 @@ std::string InputFile::read(std::uint64_t count, std::string_view what) {
   std::string bytes(count, '\0');
   read(bytes, what);
   return bytes;
+}
+
+void InputFile::skip(std::uint64_t count, std::string_view what) {
+  if (count > remaining_bytes_) throw truncated(count, what);
+  if (lseek(file_.get(), off_t(count), SEEK_CUR) < 0) throw unreadable(describe_errno(errno));
+  remaining_bytes_ -= count;
 }
 
 Replacement::Replacement(const std::filesystem::path& path) {

@@ -15,9 +15,11 @@ class InputFile {
   InputFile(std::filesystem::path path, std::string_view format);
 
   std::uint64_t remaining_bytes() const { return remaining_bytes_; }
+  std::uint64_t position() const { return size_bytes_ - remaining_bytes_; }
   // `what` names those bytes, in case the file ends first.
   void read(std::span<char> into, std::string_view what);
   std::string read(std::uint64_t count, std::string_view what);
+  void skip(std::uint64_t count, std::string_view what);
 
   template <class... Parts>
   Error malformed(const Parts&... why) const {
@@ -32,6 +34,7 @@ class InputFile {
   std::filesystem::path path_;
   std::string_view format_;
   Descriptor file_;
+  std::uint64_t size_bytes_ = 0;
   std::uint64_t remaining_bytes_ = 0;
 };
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "client/cpp/files/file.h"
+#include "client/cpp/files/safetensors_index.h"
 #include "client/cpp/ops/checks.h"
 #include "client/cpp/transfer.h"
 #include "shared/ops/bytes.h"
@@ -25,11 +25,7 @@ constexpr const char* kMetadataKey = "__metadata__";
 constexpr auto kDTypeNames = std::to_array<std::string_view>(
     {"BOOL", "U8", "U16", "U32", "U64", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"});
 
-struct Entry {
-  std::string name;
-  Layout layout;
-  std::int64_t begin;
-};
+using Entry = SafetensorsIndex::Entry;
 
 std::string in_quotes(const std::string& name) {
   return "'" + printable(name.substr(0, 200)) + "'";
@@ -145,18 +141,23 @@ std::string header_for(const std::vector<std::pair<std::string, Tensor>>& tensor
 
 }  // namespace
 
+SafetensorsIndex::SafetensorsIndex(InputFile& file) {
+  const json header = read_header(file);
+  metadata = metadata_in(header, file);
+  entries = checked_entries(header, file);
+}
+
 TensorsByName load_safetensors(const std::filesystem::path& path, const Device& device,
                                Metadata* metadata) {
   InputFile file(path, "safetensors");
-  const json header = read_header(file);
-  Metadata found = metadata_in(header, file);
+  SafetensorsIndex index(file);
   TensorsByName tensors;
-  for (const Entry& entry : checked_entries(header, file)) {
+  for (const Entry& entry : index.entries) {
     const Tensor& tensor = tensors[entry.name] =
         allocate(device, entry.layout.dtype(), entry.layout.sizes());
     write_pieces(tensor, [&](std::span<char> piece) { file.read(piece, "a tensor"); });
   }
-  if (metadata != nullptr) *metadata = std::move(found);
+  if (metadata != nullptr) *metadata = std::move(index.metadata);
   return tensors;
 }
 

@@ -9,16 +9,10 @@ using namespace detail;
 
 namespace {
 
-Parameter uniform(const Shape& shape, double bound, const Device& device) {
-  return Parameter((rand(shape, device) * (2 * bound)) - bound);
-}
-
-double bound_for(std::int64_t inputs) { return inputs > 0 ? 1 / std::sqrt(double(inputs)) : 0; }
-
 // From [batch, positions, parts * width] to [parts, batch, heads, positions, depth].
 Tensor by_head(const MultiHeadAttention& layer, const Tensor& x, std::int64_t first_part,
                std::int64_t parts) {
-  const std::int64_t width = layer.in_weight.value().size(1);
+  const std::int64_t width = layer.in_weight.shape()[1];
   require(x.rank() == 3 && x.size(2) == width, "MultiHeadAttention", Described{x},
           " is not [batch, positions, ", width, "]");
   const Slice rows(first_part * width, (first_part + parts) * width);
@@ -33,8 +27,8 @@ Tensor joined_heads(const Tensor& x) { return x.transpose(1, 2).flatten(2); }
 }  // namespace
 
 Linear::Linear(std::int64_t inputs, std::int64_t outputs, const Device& device, bool with_bias)
-    : weight(uniform({outputs, inputs}, bound_for(inputs), device)),
-      bias(with_bias ? uniform({outputs}, bound_for(inputs), device) : Parameter()) {}
+    : weight(initial_weights({outputs, inputs}, inputs, device)),
+      bias(with_bias ? Parameter(initial_weights({outputs}, inputs, device)) : Parameter()) {}
 
 Conv::Conv(std::int64_t inputs, std::int64_t outputs, const Shape& kernel, const Device& device,
            ConvOptions settings, bool with_bias)
@@ -44,9 +38,9 @@ Conv::Conv(std::int64_t inputs, std::int64_t outputs, const Shape& kernel, const
           " groups");
   Shape shape = {outputs, inputs / options.groups};
   shape.insert(shape.end(), kernel.begin(), kernel.end());
-  const double bound = bound_for(count_elements(Sizes(shape).subspan(1)));
-  weight = uniform(shape, bound, device);
-  if (with_bias) bias = uniform({outputs}, bound, device);
+  const std::int64_t each = count_elements(Sizes(shape).subspan(1));
+  weight = Parameter(initial_weights(shape, each, device));
+  if (with_bias) bias = Parameter(initial_weights({outputs}, each, device));
 }
 
 Embedding::Embedding(std::int64_t entries, std::int64_t width, const Device& device)
@@ -87,7 +81,8 @@ MultiHeadAttention::MultiHeadAttention(std::int64_t width, std::int64_t head_cou
     : heads(head_count), out(width, width, device) {
   require(heads > 0 && width > 0 && width % heads == 0, "MultiHeadAttention", "the width ", width,
           " doesn't split into ", heads, " heads");
-  in_weight = uniform({3 * width, width}, std::sqrt(6 / double(4 * width)), device);
+  // Xavier's bound, which is sqrt(6 / (4 * width)).
+  in_weight = Parameter(initial_weights({3 * width, width}, width, device) * std::sqrt(1.5));
   in_bias = Parameter(zeros({3 * width}, device));
   out.bias.set(zeros({width}, device));
 }

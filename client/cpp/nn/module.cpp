@@ -1,60 +1,90 @@
 #include <set>
 
+#include "client/cpp/nn/internals.h"
 #include "client/cpp/ops/checks.h"
-#include "teletensor/distributed.h"
-#include "teletensor/nn.h"
 
-namespace teletensor::nn {
+namespace teletensor {
 
 using namespace detail;
 
+void detail::confirm(const Tensors& values) {
+  std::vector<Device> waited;
+  for (const Tensor& value : values) {
+    if (std::ranges::find(waited, value.device()) == waited.end())
+      waited.emplace_back(value.device()).synchronize();
+  }
+}
+
+void ModuleAccess::validate(const nn::Module& module) {
+  nn::Visitor visitor;
+  visitor.on_child_ = &nn::Module::validate;
+  visitor("", module);
+}
+
+void ModuleAccess::rebind(const nn::Module& module, nn::Module& copy,
+                          const std::vector<nn::Parameter>& parameters) {
+  std::map<nn::ParameterId, const nn::Parameter*> by_id;
+  for (const nn::Parameter& parameter : parameters) by_id[parameter.id()] = &parameter;
+  std::set<const nn::Parameter*> originals;
+  nn::Visitor visitor;
+  visitor.on_parameter_ = [&](const nn::Parameter& handle) { originals.insert(&handle); };
+  module.visit(visitor);
+  visitor.on_parameter_ = [&](const nn::Parameter& handle) {
+    require(!originals.contains(&handle) && by_id.contains(handle.id()), "sharding",
+            "a copy of the module doesn't have its own handles to the same parameters; hold "
+            "parameters and children by value, not by pointer");
+    // It is a member of the copy, which is not const.
+    const_cast<nn::Parameter&>(handle) = *by_id[handle.id()];
+  };
+  copy.visit(visitor);
+}
+
+namespace nn {
 namespace {
 
-bool can_be_marked(const Tensor& value) {
-  return value.defined() && value.requires_grad() && collective::is_available(value.device());
+bool is_among(const Parameter& parameter, Selection which) {
+  if (which == Selection::kAll) return true;
+  if (which == Selection::kFloats)
+    return parameter.role() != Role::kPacked && kFloats.contains(parameter.value().dtype());
+  return parameter.role() == (which == Selection::kPacked ? Role::kPacked : Role::kAdapter);
+}
+
+// The old values must last until the new ones are sure.
+void replace_all(const std::vector<Parameter>& parameters, const Tensors& values) {
+  confirm(values);
+  for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].set(values[i]);
+}
+
+void refuse_shard(std::string_view op, const NamedParameter& named) {
+  require(!named.parameter.slicing(), op, "'", printable(named.name),
+          "' is a shard; use a checkpoint, or the module that gather_inference returns");
 }
 
 }  // namespace
 
-Parameter::Parameter() : state_(std::make_shared<State>()) {}
-
-Parameter::Parameter(const Tensor& value) : Parameter() {
-  static std::atomic<std::uint64_t> last_id = 0;
-  state_->id = ParameterId(++last_id);
-  set(value);
-}
-
-void Parameter::set(const Tensor& value) const {
-  require(id() != ParameterId(), "Parameter::set",
-          "this parameter is absent; assign it a Parameter(value)");
-  const bool learns = state_->trainable && kFloats.contains(value.dtype()) &&
-                      !value.is_quantized() && value.device().kind() != DeviceKind::kCapture;
-  const Tensor old = std::exchange(state_->value, learns ? value.require_grad() : value.detach());
-  if (can_be_marked(old)) {
-    const auto marked = distributed::params(old);
-    state_->mark = marked ? std::optional(marked->param_id) : std::nullopt;
+Visitor& Visitor::operator()(const std::string& name, const Parameter& parameter,
+                             std::optional<Rows> rows) {
+  if (!parameter.value().defined()) return *this;
+  if (on_parameter_) {
+    on_parameter_(parameter);
+  } else {
+    found_.push_back({prefix_ + name, parameter, rows ? rows : rows_});
   }
-  if (const auto mark = state_->mark; mark && can_be_marked(state_->value))
-    distributed::mark(state_->value, *mark);
-}
-
-void Parameter::set_trainable(bool trainable) const {
-  if (std::exchange(state_->trainable, trainable) != trainable && value().defined()) set(value());
-}
-
-Visitor& Visitor::operator()(const std::string& name, const Parameter& parameter) {
-  if (parameter.value().defined()) found_.push_back({prefix_ + name, parameter});
   return *this;
 }
 
-Visitor& Visitor::operator()(const std::string& name, const Module& child) {
+Visitor& Visitor::operator()(const std::string& name, const Module& child,
+                             std::optional<Rows> rows) {
+  if (on_child_) on_child_(child);
   const std::string outer = std::exchange(prefix_, prefix_ + name + ".");
+  const std::optional<Rows> outer_rows = std::exchange(rows_, rows ? rows : rows_);
   child.visit(*this);
   prefix_ = outer;
+  rows_ = outer_rows;
   return *this;
 }
 
-std::vector<NamedParameter> Module::named_parameters() const {
+std::vector<NamedParameter> Module::named_parameters(Selection which) const {
   Visitor visitor;
   visit(visitor);
   std::set<ParameterId> ids;
@@ -63,37 +93,26 @@ std::vector<NamedParameter> Module::named_parameters() const {
   for (const NamedParameter& named : visitor.found_) {
     require(names.insert(named.name).second, "Module::visit", "two parameters are named '",
             printable(named.name), "'");
-    if (ids.insert(named.parameter.id()).second) distinct.push_back(named);
+    if (ids.insert(named.parameter.id()).second && is_among(named.parameter, which))
+      distinct.push_back(named);
   }
   return distinct;
 }
 
-std::vector<Parameter> Module::parameters() const {
+std::vector<Parameter> Module::parameters(Selection which) const {
   std::vector<Parameter> all;
-  for (const NamedParameter& named : named_parameters()) all.push_back(named.parameter);
+  for (const NamedParameter& named : named_parameters(which)) all.push_back(named.parameter);
   return all;
 }
 
 TensorsByName Module::state() const {
   TensorsByName values;
-  for (const auto& [name, parameter] : named_parameters())
-    values[name] = parameter.value().detach();
+  for (const NamedParameter& named : named_parameters()) {
+    refuse_shard("Module::state", named);
+    values[named.name] = named.parameter.value().detach();
+  }
   return values;
 }
-
-namespace {
-
-// A server reports a failed upload only to a wait, and the old values must last until then.
-void replace_all(const std::vector<Parameter>& parameters, const Tensors& values) {
-  std::vector<Device> waited;
-  for (const Tensor& value : values) {
-    if (std::ranges::find(waited, value.device()) == waited.end())
-      waited.emplace_back(value.device()).synchronize();
-  }
-  for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].set(values[i]);
-}
-
-}  // namespace
 
 void Module::to_device(const Device& device) const {
   const std::vector<Parameter> all = parameters();
@@ -112,7 +131,8 @@ void Module::load_state(const TensorsByName& state, bool allow_extra) const {
   // A tied parameter may be stored under any of its names.
   std::map<ParameterId, Tensor> sources;
   std::set<std::string> known;
-  for (const auto& [name, parameter] : visitor.found_) {
+  for (const NamedParameter& named : visitor.found_) refuse_shard("load_state", named);
+  for (const auto& [name, parameter, rows] : visitor.found_) {
     known.insert(name);
     const auto found = state.find(name);
     if (found == state.end()) continue;
@@ -121,7 +141,7 @@ void Module::load_state(const TensorsByName& state, bool allow_extra) const {
             Described{parameter.value()});
     sources.try_emplace(parameter.id(), found->second);
   }
-  for (const auto& [name, parameter] : visitor.found_) {
+  for (const auto& [name, parameter, rows] : visitor.found_) {
     require(sources.contains(parameter.id()), "load_state", "there is no value for '",
             printable(name), "'");
   }
@@ -146,4 +166,5 @@ void Module::set_trainable(bool trainable) const {
   for (const Parameter& parameter : parameters()) parameter.set_trainable(trainable);
 }
 
-}  // namespace teletensor::nn
+}  // namespace nn
+}  // namespace teletensor

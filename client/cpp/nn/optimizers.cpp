@@ -1,8 +1,8 @@
 #include "teletensor/optimizers.h"
 
 #include <cmath>
-#include <set>
 
+#include "client/cpp/nn/internals.h"
 #include "client/cpp/ops/checks.h"
 
 namespace teletensor::nn {
@@ -11,13 +11,36 @@ using namespace detail;
 
 Optimizer::Optimizer(const std::vector<Parameter>& parameters, std::size_t moments)
     : moments_(moments) {
-  std::set<ParameterId> seen;
   for (const Parameter& parameter : parameters) {
-    if (parameter.value().defined() && seen.insert(parameter.id()).second)
-      slots_.push_back({parameter});
+    if (parameter.value().defined() && places_.try_emplace(parameter.id(), slots_.size()).second)
+      slots_.push_back({{}, parameter});
   }
   require(!slots_.empty(), "Optimizer",
           "it got no parameters; does the module's `visit` list them?");
+}
+
+std::size_t Optimizer::place_of(const Parameter& parameter) const {
+  require(has(parameter), "Optimizer", "that parameter is not one of its own");
+  return places_.at(parameter.id());
+}
+
+Optimizer::State Optimizer::state(const Parameter& parameter) const {
+  const Slot& slot = slots_[place_of(parameter)];
+  return {slot.moments, slot.steps};
+}
+
+void Optimizer::set_state(const Parameter& parameter, State state) {
+  Slot& slot = slots_[place_of(parameter)];
+  const Tensor& value = slot.parameter.value();
+  const auto fits = [&](const Tensor& moment) {
+    return moment.shape() == value.shape() && moment.dtype() == moment_dtype(value.dtype());
+  };
+  require(state.steps >= 0 && state.moments.size() == (state.steps > 0 ? moments_ : 0) &&
+              std::ranges::all_of(state.moments, fits),
+          "Optimizer::set_state", "after its first step, ", Described{value}, " needs ", moments_,
+          " moments of its shape in ", moment_dtype(value.dtype()));
+  slot.moments = std::move(state.moments);
+  slot.steps = state.steps;
 }
 
 void Optimizer::step(const autodiff::Gradients& gradients) {
@@ -34,8 +57,7 @@ void Optimizer::step(const autodiff::Gradients& gradients) {
     if (own.size() == moments_ && (own.empty() || own.front().device() == value.device())) continue;
     for (Tensor& moment : own) moment = moment.to_device(value.device());
     while (own.size() < moments_)
-      own.push_back(zeros(value.shape(), value.device(),
-                          value.dtype() == DType::kF64 ? DType::kF64 : DType::kF32));
+      own.push_back(zeros(value.shape(), value.device(), moment_dtype(value.dtype())));
     if (std::ranges::find(unconfirmed, value.device()) == unconfirmed.end())
       unconfirmed.push_back(value.device());
   }

@@ -65,6 +65,13 @@ void require_floats(std::string_view op, const Tensor& x);
 // As int64.
 Tensor as_indices(std::string_view op, const Tensor& indices);
 
+// The tensor's bytes in row-major order, as a flat tensor of a dtype that is no wider, which
+// autodiff doesn't follow. It is a view if it can be.
+Tensor reinterpreted(const Tensor& x, DType dtype);
+
+// Uniform within 1 / sqrt(inputs), as PyTorch starts its layers.
+Tensor initial_weights(const Shape& shape, std::int64_t inputs, const Device& device);
+
 // The same codes and scales, laid out anew in row-major order, with those axes reversed.
 Tensor repacked(const Tensor& quantized, const Shape& reversed = {});
 // A quantized tensor like `model`, on other copies of its parts.

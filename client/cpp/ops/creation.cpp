@@ -89,6 +89,11 @@ Tensor rand(const Shape& shape, const Device& device, DType dtype, Generator& ge
   return run("rand", {shape, dtype}, {&device, generator.next()});
 }
 
+Tensor detail::initial_weights(const Shape& shape, std::int64_t inputs, const Device& device) {
+  const double bound = inputs > 0 ? 1 / std::sqrt(double(inputs)) : 0;
+  return (rand(shape, device) * (2 * bound)) - bound;
+}
+
 Tensor randn(const Shape& shape, const Device& device, DType dtype, Generator& generator) {
   return run("randn", {shape, dtype}, {&device, generator.next()});
 }

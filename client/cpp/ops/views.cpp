@@ -188,6 +188,19 @@ Tensor Tensor::slice(std::int64_t axis, Slice range) const {
   return at(items);
 }
 
+Tensor detail::reinterpreted(const Tensor& x, DType dtype) {
+  const std::int64_t from = info(x.dtype()).size_bytes;
+  const std::int64_t to = info(dtype).size_bytes;
+  require(to <= from && !x.is_quantized(), "reinterpret", Described{x}, " can't be taken as ",
+          dtype);
+  return edited(x.detach().contiguous(), [&](TensorState& state) {
+    state.shape = {x.numel() * (from / to)};
+    state.strides = {1};
+    state.offset *= from / to;
+    state.dtype = dtype;
+  });
+}
+
 Tensor Tensor::reshape(Shape shape) const {
   shape = resolved(*this, std::move(shape));
   if (shape == this->shape()) return *this;

@@ -36,11 +36,9 @@ class RemoteGenerator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    State state{.version = 0};
-    if (bytes.numel() == sizeof state) std::memcpy(&state, bytes.data(), sizeof state);
-    TORCH_CHECK(state.version == State().version,
+    TORCH_CHECK(bytes.numel() == sizeof state_,
                 "this is not the state of a remote generator; get one from get_state()");
-    state_ = state;
+    std::memcpy(&state_, bytes.data(), sizeof state_);
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
@@ -50,9 +48,10 @@ class RemoteGenerator final : public c10::GeneratorImpl {
   }
 
  private:
-  // Users keep this in their checkpoints, so it has a version.
+  // Laid out as CUDA's seed and offset, which DTensor edits so that each shard draws its own
+  // numbers.
+  // Users keep it in their checkpoints, so another version of it would need another size.
   struct State {
-    std::uint64_t version = 1;
     std::uint64_t seed = c10::default_rng_seed_val;
     std::uint64_t draws = 0;
   };

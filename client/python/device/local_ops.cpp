@@ -93,6 +93,9 @@ Tensor& set_nothing(Tensor& self) {
   return set_storage(self, allocate_storage(*remote_storage(self.storage()).device, 0));
 }
 
+// A session has one stream, and frees in its order.
+void record_stream(Tensor& /*self*/, c10::Stream /*stream*/) {}
+
 // Lets Module.to() change a parameter's data in place, so tied weights stay tied and an optimizer
 // made earlier still holds the right tensors.
 bool can_swap_data(const Tensor& self, const Tensor& from) {
@@ -135,6 +138,7 @@ void register_local_ops(torch::Library& aten) {
   aten.impl("set_.source_Storage_storage_offset", TORCH_FN(set_view));
   aten.impl("set_.source_Tensor", TORCH_FN(set_tensor));
   aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
+  aten.impl("record_stream", TORCH_FN(record_stream));
   aten.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   aten.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   aten.impl("view", TORCH_FN(at::native::view));

@@ -52,8 +52,35 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return getStream(stream.device());
   }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return getStream(device);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    return getStream(device);
+  }
+
+  // An event is the index of the device that it was recorded on.
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    if (*event == nullptr) *event = new c10::DeviceIndex(stream.device_index());
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<c10::DeviceIndex*>(event);
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) synchronizeDevice(*static_cast<c10::DeviceIndex*>(event));
+  }
+
+  // Asking would take a round trip too, so these wait.
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    synchronizeStream(stream);
+    return true;
+  }
+
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 
   void synchronizeStream(const c10::Stream& stream) const override {

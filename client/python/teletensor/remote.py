@@ -1,5 +1,7 @@
 """`torch.remote`: for remote devices what `torch.cuda` is for CUDA's."""
 
+import contextlib
+
 import torch
 
 from teletensor import _C
@@ -56,6 +58,33 @@ class device:  # noqa: N801  # named as in torch.cuda
 
     def __exit__(self, *exception: object) -> None:
         set_device(self._previous)
+
+
+def Stream(device: DeviceLike = None, priority: int = 0) -> torch.Stream:  # noqa: N802
+    """A session runs everything in one order, so all of a device's streams are the same one."""
+    return torch.Stream(torch.device("remote", index_of(device)), priority=priority)
+
+
+def Event(enable_timing: bool = False, blocking: bool = False) -> torch.Event:  # noqa: N802
+    """Making a stream wait for it costs nothing. `synchronize` and `query` wait for the server."""
+    if enable_timing:
+        raise NotImplementedError(
+            "remote events have no timing; call torch.remote.synchronize() and read the clock"
+        )
+    return torch.Event("remote", blocking=blocking)
+
+
+def current_stream(device: DeviceLike = None) -> torch.Stream:
+    return Stream(device)
+
+
+def default_stream(device: DeviceLike = None) -> torch.Stream:
+    return Stream(device)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    """A context manager that makes the stream's device the current one."""
+    return contextlib.nullcontext() if stream is None else device(stream.device)
 
 
 def get_device_name(device: DeviceLike = None) -> str:

@@ -40,7 +40,7 @@ class Attention {
         kernels::walk(ops::batch_of(y_->sizes), y_->strides, queries_->strides, keys_->strides,
                       values_->strides, mask_.data != nullptr ? mask_.strides : y_->strides);
     const Index count = queries_->size_back(2);
-    const Index blocks = parts_of(count, kQueries);
+    const Index blocks = divide_up(count, kQueries);
     const Index scored = checked_multiply(std::min(kQueries, count), keys_->size_back(1));
     divide(batch.count * blocks, scored * 16, [&](Index begin, Index end) {
       const auto scores = allocate_array<float>(scored);

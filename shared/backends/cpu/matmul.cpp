@@ -18,8 +18,8 @@ void multiply_here(const Matrix& a, const Matrix& b, const Matrix& y) {
 
 // Threads take tiles of the result.
 void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& y, Index height, Index width) {
-  const Index across = parts_of(y.columns, width);
-  divide(parts_of(y.rows, height) * across,
+  const Index across = divide_up(y.columns, width);
+  divide(divide_up(y.rows, height) * across,
          std::min(height, y.rows) * std::min(width, y.columns) * a.columns / 4,
          [&](Index begin, Index end) {
            for (Index tile = begin; tile < end; ++tile) {
@@ -35,7 +35,7 @@ void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& y, Index hei
 
 // Threads take slabs of b's rows, so each reads one stretch of memory, and their sums are added.
 void multiply_slabs(const Matrix& a, const Matrix& b, const Matrix& y, Index depth) {
-  const Index slabs = parts_of(b.rows, depth);
+  const Index slabs = divide_up(b.rows, depth);
   const Index size = y.rows * y.columns;
   const auto sums = allocate_array<float>(slabs * size);
   divide(slabs, depth * size / 4, [&](Index begin, Index end) {
@@ -77,7 +77,7 @@ void multiply_batches(const Frame& frame) {
   if (batch.count % threads == 0 || batch.count > 4 * threads) {
     divide(batch.count,
            result.size_back(2) * result.size_back(1) *
-               std::min<Index>(parts_of(a->size_back(1), 8), 1024),
+               std::min<Index>(divide_up(a->size_back(1), 8), 1024),
            run);
   } else {
     run(0, batch.count);

@@ -17,6 +17,8 @@ plugins += shared_module(
   'lanes.cpp',
   'large_matmul.cpp',
   'matmul.cpp',
+  'packed.cpp',
+  'packed_simd.cpp',
   'reductions.cpp',
   'simd.cpp',
   'threads.cpp',

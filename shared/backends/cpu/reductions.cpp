@@ -36,7 +36,7 @@ class Reduction {
         lane_(in_memory_order(split)),
         across_(results_.step()[1] == 1 && lane_.step()[0] != 1),
         piece_(across_ ? 256 : 16 * kBlock),
-        pieces_(parts_of(lane_.count, piece_)),
+        pieces_(divide_up(lane_.count, piece_)),
         fold_(Simd::get().fold(fold)),
         combine_(Simd::get().binary(combine)) {}
 

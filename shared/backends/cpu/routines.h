@@ -12,6 +12,7 @@ Routine reduction_routine(const ops::CheckedCall& call, const Frame& shapes);
 Routine lane_routine(const ops::CheckedCall& call, const Frame& shapes);
 Routine large_matmul_routine(const ops::CheckedCall& call, const Frame& shapes);
 Routine matmul_routine(const ops::CheckedCall& call, const Frame& shapes);
+Routine packed_routine(const ops::CheckedCall& call, const Frame& shapes);
 Routine attention_routine(const ops::CheckedCall& call, const Frame& shapes);
 Routine convolution_routine(const ops::CheckedCall& call, const Frame& shapes);
 

@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "shared/backends/cpu/targets.h"
 #include "shared/ops/core/unary.h"
 
-// Highway compiles this file once for each instruction set. Those left out add nothing that it
-// uses.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_ALL_SVE)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shared/backends/cpu/simd.cpp"
 #include <hwy/foreach_target.h>

@@ -17,7 +17,7 @@ void divide(Index count, Index cost, host::RangeTask task) {
 #pragma omp parallel
   {
     const Index workers = Index(std::min(worthwhile, double(omp_get_num_threads())));
-    const Index share = parts_of(count, workers);
+    const Index share = divide_up(count, workers);
     const Index begin = share * omp_get_thread_num();
     try {
       if (begin < count) task(begin, begin + std::min(share, count - begin));

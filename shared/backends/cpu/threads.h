@@ -14,6 +14,4 @@ using kernels::Array;
 // depends on how its work is divided.
 void divide(Index count, Index cost, host::RangeTask task);
 
-constexpr Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
-
 }  // namespace teletensor::cpu

@@ -29,9 +29,9 @@ Routine find_routine(const ops::CheckedCall& call, const Signature& signature) {
     return argument.tensor && argument.tensor->extent_bytes() == 0;
   };
   if (std::ranges::any_of(signature.arguments, is_empty)) return {};
-  for (const auto find :
-       {elementwise_routine, copying_routine, reduction_routine, row_routine, sorting_routine,
-        resampling_routine, matmul_routine, convolution_routine, attention_routine, fft_routine}) {
+  for (const auto find : {elementwise_routine, copying_routine, reduction_routine, row_routine,
+                          sorting_routine, resampling_routine, matmul_routine, packed_routine,
+                          convolution_routine, attention_routine, fft_routine}) {
     if (Routine routine = find(call)) return routine;
   }
   return {};

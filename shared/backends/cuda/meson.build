@@ -64,6 +64,7 @@ cuda_kernel_sources = files(
   'kernels/shared_kernels.cpp',
   'kernels/copying.cpp',
   'kernels/elementwise.cpp',
+  'kernels/packed.cpp',
   'kernels/reductions.cpp',
   'kernels/resampling.cpp',
   'kernels/rows.cpp',

@@ -21,6 +21,7 @@ Routine row_routine(const ops::CheckedCall& call);
 Routine sorting_routine(const ops::CheckedCall& call);
 Routine resampling_routine(const ops::CheckedCall& call);
 Routine matmul_routine(const ops::CheckedCall& call);
+Routine packed_routine(const ops::CheckedCall& call);
 Routine convolution_routine(const ops::CheckedCall& call);
 Routine attention_routine(const ops::CheckedCall& call);
 Routine fft_routine(const ops::CheckedCall& call);

@@ -6,6 +6,8 @@
 
 #include <map>
 
+#include "shared/backends/libtorch/packed.h"
+
 namespace teletensor::libtorch {
 namespace {
 
@@ -244,6 +246,10 @@ const std::map<std::string_view, Results (*)(In)>& written_out() {
          return {y.image(at::_adaptive_avg_pool3d_backward(
              y.tensor, at::empty(y.shape(in.integers(2)), in.options)))};
        }},
+      {"nf4_unpack", nf4_unpack},
+      {"nf4_linear", nf4_linear},
+      {"awq_unpack", awq_unpack},
+      {"awq_linear", awq_linear},
       {"interpolate", interpolate},
       {"interpolate_gradient", interpolate_gradient},
   };

@@ -46,6 +46,7 @@ if host_machine.system() == 'linux'
     'core_ops.cpp',
     'gpu_backend.cpp',
     'kernel.cpp',
+    'packed.cpp',
     cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
     link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],

@@ -5,14 +5,15 @@
 #include "shared/ops/core/creation.h"
 #include "shared/ops/core/indexing.h"
 #include "shared/ops/core/neural.h"
+#include "shared/ops/core/packed.h"
 #include "shared/ops/core/reductions.h"
 #include "shared/ops/core/unary.h"
 #include "shared/ops/core/windows.h"
 
 namespace teletensor::ops {
 
-inline constexpr auto kAllOps =
-    kCreationOps + kUnaryOps + kBinaryOps + kReductionOps + kIndexingOps + kNeuralOps + kWindowOps;
+inline constexpr auto kAllOps = kCreationOps + kUnaryOps + kBinaryOps + kReductionOps +
+                                kIndexingOps + kNeuralOps + kWindowOps + kPackedOps;
 
 // In the order of kAllOps.
 std::span<const OpInfo* const> all_ops();

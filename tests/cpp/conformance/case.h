@@ -125,6 +125,7 @@ void add_creation_cases(std::vector<Case>& cases);
 void add_reduction_cases(std::vector<Case>& cases);
 void add_indexing_cases(std::vector<Case>& cases);
 void add_neural_cases(std::vector<Case>& cases);
+void add_packed_cases(std::vector<Case>& cases);
 void add_window_cases(std::vector<Case>& cases);
 
 // Between the two libraries, by way of plain bytes.

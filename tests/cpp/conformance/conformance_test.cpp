@@ -20,8 +20,9 @@ using Tensors = std::vector<Tensor>;
 const std::vector<Case>& all_cases() {
   static const std::vector<Case> kCases = [] {
     std::vector<Case> cases;
-    for (const auto add : {add_creation_cases, add_elementwise_cases, add_reduction_cases,
-                           add_indexing_cases, add_neural_cases, add_window_cases})
+    for (const auto add :
+         {add_creation_cases, add_elementwise_cases, add_reduction_cases, add_indexing_cases,
+          add_neural_cases, add_packed_cases, add_window_cases})
       add(cases);
     return cases;
   }();

@@ -25,6 +25,7 @@ class Arbitrary {
     std::istringstream parameters{std::string(op.parameters)};
     for (std::string type, name; parameters >> type >> name;)
       drawn.arguments.push_back(argument(type, name));
+    if (op.name.starts_with("awq")) make_likely_awq(drawn.arguments);
     return drawn;
   }
 
@@ -46,7 +47,10 @@ class Arbitrary {
   }
 
   Argument tensor(DType dtype, Access access = Access::kRead) {
-    const Shape shape = sizes();
+    return shaped(dtype, sizes(), access);
+  }
+
+  Argument shaped(DType dtype, const Shape& shape, Access access = Access::kRead) {
     Shape strides = contiguous_strides(shape);
     const bool empty = count_elements(shape) == 0;
     for (std::size_t axis = 0; axis < shape.size(); ++axis) {
@@ -55,6 +59,21 @@ class Arbitrary {
     }
     return {
         .kind = ArgumentKind::kTensor, .flags = {access}, .tensor = Layout(dtype, shape, strides)};
+  }
+
+  // Its three tensors would never fit together by chance.
+  void make_likely_awq(std::vector<Argument>& arguments) {
+    const std::int64_t groups = below(4);
+    const std::int64_t inputs = (groups * below(4)) + (below(8) == 0 ? 1 : 0);
+    const std::int64_t words = below(20);
+    const std::array likely = {shaped(dtype_, {below(3), inputs}),
+                               shaped(DType::kI32, {inputs, words}),
+                               shaped(DType::kI32, {groups, words}),
+                               shaped(below(2) == 0 ? dtype_ : DType::kF16, {groups, 8 * words})};
+    const std::size_t skipped = arguments.back().tensor ? 0 : 1;
+    for (std::size_t i = skipped; i < likely.size(); ++i) {
+      if (below(12) != 0) arguments[i - skipped] = likely[i];
+    }
   }
 
   Argument argument(const std::string& type, const std::string& name) {
@@ -68,6 +87,8 @@ class Arbitrary {
       return {.kind = kDType, .dtype = below(2) == 0 ? dtype_ : DType(below(kDTypes.size()))};
     if (type == "data[]") return {.kind = kList, .elements = {tensor(dtype_), tensor(dtype_)}};
     if (type == "target") return tensor(dtype_, Access::kOverwrite);
+    if ((name == "codes," || name == "absmax,") && below(4) != 0)
+      return shaped(name == "codes," ? DType::kU8 : DType::kF32, {below(40)});
     if (type.starts_with("tensor"))
       return tensor(std::array{DType::kI64, DType::kBool, DType::kF32, DType::kU8}[below(4)]);
     if (type != "int[]") return tensor(dtype_);

@@ -12,12 +12,32 @@
 #pragma once
 
 #include "teletensor/neural.h"
+#include "teletensor/packed.h"
 #include "teletensor/safetensors.h"
+
+namespace teletensor::detail {
+struct ModuleAccess;
+}
 
 namespace teletensor::nn {
 
 // Unique in the process, and kept through moves, loads and updates.
 enum class ParameterId : std::uint64_t {};
+
+enum class Role : std::uint8_t {
+  kWeight,
+  kAdapter,
+  kPacked,  // A part of a PackedParameter. It is never trained.
+};
+
+// What a shard is a slice of; see teletensor/sharding.h.
+struct Slicing {
+  Shape shape;
+  std::int64_t rank = 0;
+  std::int64_t world = 1;
+
+  bool operator==(const Slicing&) const = default;
+};
 
 // A handle: its copies are one parameter, which is how weights are tied.
 class TELETENSOR_API Parameter {
@@ -25,20 +45,35 @@ class TELETENSOR_API Parameter {
   // No parameter, like a layer's absent bias.
   Parameter();
   // It is trainable if it is a float tensor on a device that allows autodiff.
-  explicit Parameter(const Tensor& value);
+  explicit Parameter(const Tensor& value, Role role = Role::kWeight,
+                     std::optional<Slicing> slicing = {});
 
   ParameterId id() const { return state_->id; }
+  Role role() const { return state_->role; }
+  // Of a shard, its flat slice.
   const Tensor& value() const { return state_->value; }
-  operator const Tensor&() const { return value(); }
+  // The value, to compute with. It throws for a shard.
+  operator const Tensor&() const;
+  // None unless it is a shard.
+  const std::optional<Slicing>& slicing() const { return state_->slicing; }
+  // Of the whole, also for a shard.
+  const Shape& shape() const {
+    const auto& part = slicing();
+    return part ? part->shape : value().shape();
+  }
 
   // The value becomes a new leaf, so gradients from before no longer apply to it.
   void set(const Tensor& value) const;
   void set_trainable(bool trainable) const;
 
  private:
+  friend struct detail::ModuleAccess;
+
   struct State {
     ParameterId id{};
     Tensor value;
+    Role role = Role::kWeight;
+    std::optional<Slicing> slicing;
     bool trainable = true;
     // Kept for when it is frozen, or on a device that has no collectives.
     std::optional<ParameterId> mark;
@@ -47,9 +82,26 @@ class TELETENSOR_API Parameter {
   std::shared_ptr<State> state_;
 };
 
+// For a module that has only some rows of a parameter, such as one owner's experts: where those
+// start on the first axis, and how many there are in all. Checkpoints go by it.
+struct Rows {
+  static constexpr std::int64_t kNowhere = -1;
+
+  std::int64_t first = 0;
+  std::int64_t total = 0;
+};
+
 struct NamedParameter {
   std::string name;
   Parameter parameter;
+  std::optional<Rows> rows;
+};
+
+enum class Selection : std::uint8_t {
+  kAll,
+  kFloats,  // Adapters among them, but not the scales of packed weights.
+  kPacked,
+  kAdapters,
 };
 
 class Module;
@@ -57,8 +109,10 @@ class Module;
 // Collects a module's parameters under dotted names.
 class TELETENSOR_API Visitor {
  public:
-  Visitor& operator()(const std::string& name, const Parameter& parameter);
-  Visitor& operator()(const std::string& name, const Module& child);
+  // Rows hold for all that is within, unless that gives its own.
+  Visitor& operator()(const std::string& name, const Parameter& parameter,
+                      std::optional<Rows> rows = {});
+  Visitor& operator()(const std::string& name, const Module& child, std::optional<Rows> rows = {});
   template <class Child>
   Visitor& operator()(const std::string& name, const std::vector<Child>& children) {
     for (std::size_t i = 0; i < children.size(); ++i)
@@ -66,9 +120,15 @@ class TELETENSOR_API Visitor {
     return *this;
   }
 
+  std::optional<Rows> rows() const { return rows_; }
+
  private:
   friend class Module;
+  friend struct detail::ModuleAccess;
 
+  std::function<void(const Module&)> on_child_;
+  std::function<void(const Parameter&)> on_parameter_;
+  std::optional<Rows> rows_;
   std::string prefix_;
   std::vector<NamedParameter> found_;
 };
@@ -78,10 +138,13 @@ class TELETENSOR_API Module {
   virtual ~Module() = default;
   // Shows the visitor each parameter and child.
   virtual void visit(Visitor& visitor) const = 0;
+  // Throws if its own parameters don't fit together. Sharding, gathering and checkpoints call it.
+  virtual void validate() const {}
 
   // A tied parameter comes once, under its first name.
-  std::vector<NamedParameter> named_parameters() const;
-  std::vector<Parameter> parameters() const;
+  std::vector<NamedParameter> named_parameters(Selection which = Selection::kAll) const;
+  std::vector<Parameter> parameters(Selection which = Selection::kAll) const;
+  // It throws for shards, which have checkpoints of their own.
   TensorsByName state() const;
 
   // These change all the parameters or, if they throw, none.
@@ -95,6 +158,16 @@ class TELETENSOR_API Module {
   void load(const std::filesystem::path& path) const {
     load_state(load_safetensors(path, Device::host()));
   }
+};
+
+// A packed weight within a module. Its parts move, save and shard as any parameters do.
+struct TELETENSOR_API PackedParameter : Module {
+  explicit PackedParameter(const PackedTensor& value);
+  void visit(Visitor& visitor) const override;
+  PackedTensor value() const { return {layout, {codes, scales, zeros}}; }
+
+  PackedLayout layout;
+  Parameter codes, scales, zeros;
 };
 
 struct TELETENSOR_API Linear : Module {

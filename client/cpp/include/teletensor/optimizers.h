@@ -13,11 +13,21 @@ class TELETENSOR_API Optimizer {
 
   void step(const autodiff::Gradients& gradients);
 
- protected:
-  struct Slot {
-    Parameter parameter;
-    std::vector<Tensor> moments;
+  // What it keeps for one parameter. For a shard that is the size of the slice.
+  struct State {
+    std::vector<Tensor> moments;  // None before the first step, and then `moments()` of them.
     std::int64_t steps = 0;
+  };
+
+  std::size_t moments() const { return moments_; }
+  bool has(const Parameter& parameter) const { return places_.contains(parameter.id()); }
+  // The tensors are its own, which each step changes.
+  State state(const Parameter& parameter) const;
+  void set_state(const Parameter& parameter, State state);
+
+ protected:
+  struct Slot : State {
+    Parameter parameter;
   };
 
   Optimizer(const std::vector<Parameter>& parameters, std::size_t moments);
@@ -28,7 +38,10 @@ class TELETENSOR_API Optimizer {
   virtual Tensor update(const Tensor& value, Tensor gradient, const Slot& slot) const = 0;
 
  private:
+  std::size_t place_of(const Parameter& parameter) const;
+
   std::vector<Slot> slots_;
+  std::map<ParameterId, std::size_t> places_;
   std::size_t moments_;
 };
 

@@ -55,7 +55,7 @@ std::vector<DnnDescriptor> engine_configs(const DnnDescriptor& graph, cudnnBacke
   std::int64_t count = 0;
   const cudnnStatus_t status = cudnnBackendGetAttribute(
       heuristic.get(), CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, kMaxEngines,
-      &count, handles_of(configs).data());
+      &count, static_cast<void*>(handles_of(configs).data()));
   if (is_refusal(status)) return {};
   check(status, "list its engines");
   configs.erase(configs.begin() + std::min(count, kMaxEngines), configs.end());
@@ -65,7 +65,8 @@ std::vector<DnnDescriptor> engine_configs(const DnnDescriptor& graph, cudnnBacke
 bool is_exact(const DnnDescriptor& config, bool allow_tensor_cores) {
   const DnnDescriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   cudnnBackendDescriptor_t handle = engine.get();
-  get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &handle);
+  get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
+      static_cast<void*>(&handle));
   std::vector<cudnnBackendNumericalNote_t> notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
   notes.resize(get(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
                    std::ssize(notes), notes.data()));
@@ -243,7 +244,7 @@ bool DnnGraph::plan(DnnTarget target, bool allow_tensor_cores, std::int64_t max_
   if (!supported_) return false;
   DnnDescriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
   graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(operations_),
-            handles_of(operations_).data());
+            static_cast<const void*>(handles_of(operations_).data()));
   if (target.handle) graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, target.handle);
   if (!graph.finalize()) return false;
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
@@ -281,7 +282,7 @@ void DnnGraph::execute(cudnnHandle_t handle, std::span<void* const> arguments,
   DnnDescriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
   pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, argument_ids_)
       .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, std::ssize(argument_ids_),
-           arguments.data())
+           static_cast<const void*>(arguments.data()))
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace);
   check(cudnnBackendFinalize(pack.get()), "take an op's arguments");
   check(cudnnBackendExecute(handle, plan_ ? plan_->get() : nullptr, pack.get()), "run an op");

@@ -24,7 +24,7 @@ class DnnDescriptor {
                      std::int64_t count, const void* values);
   template <class T>
   DnnDescriptor& set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, T value) {
-    return set(name, type, 1, &value);
+    return set(name, type, 1, static_cast<const void*>(&value));
   }
   DnnDescriptor& set(cudnnBackendAttributeName_t name, Sizes values) {
     return set(name, CUDNN_TYPE_INT64, std::ssize(values), values.data());

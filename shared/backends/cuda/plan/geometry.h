@@ -15,10 +15,6 @@ using kernels::Walk;
 inline constexpr int kWarp = 32;
 inline constexpr int kBlock = 256;
 
-TT_HOST_DEVICE inline Index divide_up(Index count, Index by) {
-  return (count / by) + (count % by != 0 ? 1 : 0);
-}
-
 // Each item goes to a team of 1, kWarp or kBlock threads. A team takes every `stride`-th item.
 struct Grid {
   static constexpr Index kMaxBlocks = 1 << 16;

@@ -1,0 +1,89 @@
+#include "client/cpp/sharding/ranks.h"
+
+#include "client/cpp/devices/remote.h"
+#include "client/cpp/ops/checks.h"
+
+namespace teletensor::detail {
+
+// A session runs its stream in order. If two ranks shared one, the first one's wait could hold up
+// the very call that it waits for. So only a rank that is alone there can leave waiting to its
+// server; the others wait here.
+Ranks::Ranks(collective::Peer peer) : peer_(std::move(peer)), bound_{peer_} {
+  const std::shared_ptr<const Membership> group = peer_.state()->membership();
+  rank_ = std::ranges::find(group->ids, peer_.id()) - group->ids.begin();
+  world_ = std::ssize(group->ids);
+  in_stream_ = peer_.device().kind() == DeviceKind::kRemote && !group->shares_session &&
+               is_only_device(*Inside::state(peer_.device()));
+}
+
+void Ranks::bind(const std::vector<Ranks*>& groups) {
+  const bool in_stream = std::ranges::all_of(groups, &Ranks::in_stream_);
+  for (Ranks* const group : groups) {
+    group->in_stream_ = in_stream;
+    group->bound_.clear();
+    for (const Ranks* const other : groups) group->bound_.push_back(other->peer_);
+  }
+}
+
+Manner Ranks::next_manner(Sizes about) {
+  std::uint32_t subject = ++calls_;
+  for (const std::int64_t size : about) subject = (subject * 16777619) ^ std::uint32_t(size);
+  return {in_stream_, subject};
+}
+
+void Ranks::abandon(const std::string& why) const {
+  const Error abandoned(ErrorKind::kPeer, "this rank has left its group, after: ", why,
+                        " (make new contexts to go on)");
+  for (const collective::Peer& peer : bound_) {
+    if (const std::shared_ptr<Seat> seat = peer.state()->end(abandoned))
+      seat->abort("gave up: " + why);
+  }
+}
+
+void Ranks::all_or_none(const std::function<void()>& action) const {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    try {
+      fail_for_all(peer_, error.what()).wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): this rank's own cause says more
+    }
+    throw;
+  }
+  collective::barrier(peer_).wait();
+}
+
+std::optional<nn::Parameter> Ranks::known_shard(const nn::Parameter& parameter) const {
+  const auto found = cuts_.find(parameter.id());
+  const TensorState& now = state_of(parameter.value());
+  if (found == cuts_.end() || found->second.source.lock().get() != &now ||
+      found->second.version != now.storage->version)
+    return std::nullopt;
+  return ModuleAccess::lock(found->second.shard);
+}
+
+void Ranks::remember(const nn::Parameter& parameter, const nn::Parameter& shard) {
+  if (cuts_.size() > 2 * cuts_after_tidying_) {
+    std::erase_if(cuts_, [](const auto& cut) { return cut.second.source.expired(); });
+    cuts_after_tidying_ = cuts_.size();
+  }
+  const Tensor& value = parameter.value();
+  cuts_.insert_or_assign(parameter.id(), Cut{Inside::share(value), state_of(value).storage->version,
+                                             ModuleAccess::weak(shard)});
+}
+
+std::int64_t slice_length(const nn::Slicing& slicing) {
+  return divide_up(count_elements(slicing.shape), slicing.world);
+}
+
+void check_shard(std::string_view op, std::string_view name, const nn::Parameter& shard) {
+  const std::optional<nn::Slicing>& slicing = shard.slicing();
+  if (!slicing) return;
+  require(slicing->rank >= 0 && slicing->rank < slicing->world, op, "the shard of ", name,
+          " is for rank ", slicing->rank, ", which is not in a world of ", slicing->world);
+  require(shard.value().shape() == Shape{slice_length(*slicing)}, op, "the slice of ", name, " is ",
+          Described{shard.value()}, ", but ", Listed{slicing->shape}, " among ", slicing->world,
+          " ranks makes slices of ", slice_length(*slicing));
+}
+
+}  // namespace teletensor::detail
