@@ -2,6 +2,8 @@
 
 #include "shared/kernels/packed.h"
 
+#include <bit>
+
 #include "shared/backends/cpu/packed_simd.h"
 #include "shared/backends/cpu/routines.h"
 
@@ -135,6 +137,7 @@ Routine packed_routine(const ops::CheckedCall& call, const Frame& shapes) {
   for (const Index count : {run, shapes.integer(first + 2), shapes.integer(first + 3)}) {
     if (run == 0 || count % PackedSimd::kNf4Step != 0) return {};
   }
+  if (!std::has_single_bit(std::uint64_t(shapes.integer(first + 2)))) return {};
   return multiplies ? nf4_linear : nf4_unpack;
 }
 

@@ -1,5 +1,7 @@
 #include "shared/backends/cpu/packed_simd.h"
 
+#include <bit>
+
 #include "shared/backends/cpu/targets.h"
 #include "shared/ops/core/packed.h"
 
@@ -42,54 +44,46 @@ HWY_INLINE Ints load_bytes(const std::uint8_t* bytes) {
   return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<std::uint8_t, Tag>(), bytes));
 }
 
-// Takes a run through its blocks, in bytes from its start.
-class Blocks {
- public:
-  explicit Blocks(const PackedSimd::Nf4Run& run)
-      : run_(run),
-        scale_(run.absmax + (run.first / run.block)),
-        end_(std::min(run.block - (run.first % run.block), run.count) / 2) {}
-
-  Count end() const { return end_; }
-  float scale() const { return *scale_; }
-  void next() {
-    ++scale_;
-    end_ += std::min(run_.block / 2, (run_.count / 2) - end_);
-  }
-
- private:
-  const PackedSimd::Nf4Run& run_;
-  const float* scale_;
-  Count end_;
-};
+// Calls `visit(i, scale)` for each span of codes within a block, which starts at the run's byte i.
+template <Count kSpan, class Visit>
+HWY_INLINE void each_span(const PackedSimd::Nf4Run& run, const Visit& visit) {
+  const int shift = std::countr_zero(std::uint64_t(run.block));
+  for (Count i = 0; i < run.count; i += kSpan)
+    visit(i >> 1, hn::Set(kTag, run.absmax[(run.first + i) >> shift]));
+}
 
 void nf4_unpack(const PackedSimd::Nf4Run& run, float* y) {
   const std::uint8_t* const codes = run.codes + (run.first / 2);
-  Count i = 0;
-  for (Blocks blocks(run); i < blocks.end(); blocks.next()) {
-    const Floats scale = hn::Set(kTag, blocks.scale());
-    for (; i < blocks.end(); i += kLanes) {
-      const Ints bytes = load_bytes(codes + i);
-      hn::StoreInterleaved2(hn::Mul(levels_of(hn::ShiftRight<4>(bytes)), scale),
-                            hn::Mul(levels_of(low_nibbles(bytes)), scale), kTag, y + (2 * i));
-    }
-  }
+  each_span<2 * kLanes>(run, [&](Count i, Floats scale) HWY_ATTR {
+    const Ints bytes = load_bytes(codes + i);
+    hn::StoreInterleaved2(hn::Mul(levels_of(hn::ShiftRight<4>(bytes)), scale),
+                          hn::Mul(levels_of(low_nibbles(bytes)), scale), kTag, y + (2 * i));
+  });
 }
 
-float nf4_dot(const PackedSimd::Nf4Run& run, const float* even, const float* odd) {
+template <Count kSpan>
+float nf4_dot_by(const PackedSimd::Nf4Run& run, const float* even, const float* odd) {
   const std::uint8_t* const codes = run.codes + (run.first / 2);
   Floats total = hn::Zero(kTag);
-  Count i = 0;
-  for (Blocks blocks(run); i < blocks.end(); blocks.next()) {
+  each_span<kSpan>(run, [&](Count first, Floats scale) HWY_ATTR {
     Floats sum = hn::Zero(kTag);
-    for (; i < blocks.end(); i += kLanes) {
+#pragma GCC unroll 8
+    for (Count lane = 0; lane < kSpan / 2; lane += kLanes) {
+      const Count i = first + lane;
       const Ints bytes = load_bytes(codes + i);
       sum = hn::MulAdd(levels_of(hn::ShiftRight<4>(bytes)), hn::LoadU(kTag, even + i), sum);
       sum = hn::MulAdd(levels_of(low_nibbles(bytes)), hn::LoadU(kTag, odd + i), sum);
     }
-    total = hn::MulAdd(sum, hn::Set(kTag, blocks.scale()), total);
-  }
+    total = hn::MulAdd(sum, scale, total);
+  });
   return hn::ReduceSum(kTag, total);
+}
+
+float nf4_dot(const PackedSimd::Nf4Run& run, const float* even, const float* odd) {
+  constexpr Count kStep = PackedSimd::kNf4Step;
+  return (run.block | run.first | run.count) % (2 * kStep) == 0
+             ? nf4_dot_by<2 * kStep>(run, even, odd)
+             : nf4_dot_by<kStep>(run, even, odd);
 }
 
 void awq_unpack(const PackedSimd::AwqGroup& group, Count row, float* y) {

@@ -8,7 +8,8 @@ namespace teletensor::cpu {
 struct PackedSimd {
   using Count = std::int64_t;
 
-  // The NF4 loops take whole multiples of this many codes, and so must a block and an offset be.
+  // The NF4 loops take whole multiples of this many codes, from such an offset on. A block is one
+  // too, and a power of two.
   static constexpr Count kNf4Step = 32;
   // The AWQ product takes up to this many words of each row at a time.
   static constexpr Count kAwqWords = 16;

@@ -29,7 +29,7 @@ at::Tensor draw_codes(Draw& draw, const Shape& shape) {
 // Half of them suit the cpu backend's vector loops.
 Weight draw_nf4(Draw& draw) {
   const bool regular = draw.flag();
-  const std::int64_t block = regular ? 32 * draw.between(1, 3) : 2 * draw.between(1, 40);
+  const std::int64_t block = regular ? 32 << draw.between(0, 2) : 2 * draw.between(1, 40);
   const std::int64_t offset =
       regular ? 32 * draw.between(0, (block / 32) - 1) : draw.between(0, block - 1);
   const Shape shape = {draw.batch() * draw.size(), regular ? 32 * draw.size() : draw.size()};
