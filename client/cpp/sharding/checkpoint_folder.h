@@ -50,10 +50,10 @@ void commit_save(const std::filesystem::path& folder, const Manifest& manifest);
 class CheckpointReader {
  public:
   struct Run {
-    std::int64_t rank;
+    std::int64_t rank = 0;
     Place place;
-    DType dtype;
-    std::uint64_t position;  // In its file.
+    DType dtype{};
+    std::uint64_t position = 0;  // In its file.
   };
 
   // Checks the header of every shard. Where several have the same elements, `rank`'s are read.

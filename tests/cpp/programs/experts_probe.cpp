@@ -53,7 +53,7 @@ void layer(const Words& words) {
           made.add_adapter({.rank = in.at(name + ".lora_A").size(1), .alpha = 6});
           for (const auto& [part, parameter, rows] :
                made.named_parameters(tt::nn::Selection::kAdapters))
-            parameter.set(own(name + "." + part));
+            parameter.set(own(std::string(name).append(".").append(part)));
           return made;
         };
         const sharding::Experts experts =

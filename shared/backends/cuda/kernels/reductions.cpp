@@ -114,7 +114,7 @@ struct ReduceParts {
 
   Fold fold;
   Course course;
-  Index span;
+  Index span = 0;
   Item* totals;
 };
 
