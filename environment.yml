@@ -13,6 +13,7 @@ dependencies:
   # Libraries
   - capnproto>=1.1,<2
   - libuv
+  - libseccomp
   - openssl>=3
   - spdlog
   - cli11
@@ -32,6 +33,8 @@ dependencies:
   - pytest
   - pytest-timeout
   - psutil
+  - bubblewrap
+  - docker-compose  # to check the Compose files
   - transformers=5
   # Linters
   - clang-format=22

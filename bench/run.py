@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import caching
+import crowding
 import ranks
 import teletensor
 import trials
@@ -89,7 +91,8 @@ class Bench:
     def rounds(self, workload: str, *, raw_tls: bool = False, rtt_ms: float = 0) -> list[Pair]:
         """Alternates between teletensor and the baseline. The first round only warms up."""
         with contextlib.ExitStack() as stack:
-            server = stack.enter_context(teletensor.local_server(DEVICES, threads=1))
+            # Each round sends the same bytes, which a cache would keep off the wire.
+            server = stack.enter_context(teletensor.local_server(DEVICES, threads=1, cache="off"))
             ours = Side(stack, workload, through_slow_link(server.link, rtt_ms))
             if workload == "transfer":
                 ours.say(worker_pid(server))
@@ -108,10 +111,10 @@ class Bench:
         return dict(json.loads(output.stdout))
 
 
-def through_slow_link(link: str, rtt_ms: float) -> str:
+def through_slow_link(link: str, rtt_ms: float, mbit: float = 1000) -> str:
     if not rtt_ms:
         return link
-    return re.sub(r"(\d+)#", lambda port: f"{SlowLink(int(port[1]), rtt_ms, 1000).port}#", link)
+    return re.sub(r"(\d+)#", lambda port: f"{SlowLink(int(port[1]), rtt_ms, mbit).port}#", link)
 
 
 def worker_pid(server: teletensor.LocalServer) -> int:
@@ -227,9 +230,67 @@ def sharding(bench: Bench) -> Iterator[Row]:
         yield from rows()
 
 
+def cache(_bench: Bench) -> Iterator[Row]:
+    """The demo's model, moved to a server with and without its weights in the cache."""
+    weights = caching.weights_file()
+    weights_bytes = weights.stat().st_size
+
+    def runs(
+        *, slow: bool = False, seeded: bool = False, count: int = 1, **config: str
+    ) -> list[Figures]:
+        with teletensor.local_server(DEVICES, **config) as server:
+            if seeded:
+                command = ["teletensor", "cache", "add", str(weights), f"--state={server.state}"]
+                subprocess.run(command, check=True, capture_output=True)
+            link = through_slow_link(server.link, 1 if slow else 0, mbit=100)
+            return [caching.run(link) for _ in range(count)]
+
+    first, second = runs(slow=True, count=2)
+    (seeded,) = runs(slow=True, seeded=True)
+    for name, run in (("second run", second), ("first run after `cache add`", seeded)):
+        yield Row(
+            f"{name}: share of the weights sent", "", run["sent"] / weights_bytes, target="< 0.01"
+        )
+        yield compared(
+            f"{name}: ready at 100 Mbit/s", "s", [(run["ready"], first["ready"])], "<= 0.1"
+        )
+    pairs = [(runs()[0], runs(cache="off")[0]) for _ in range(ROUNDS)]
+    for key, name in (("ready", "model ready"), ("trained", "and one training step")):
+        target = "<= 1.25"
+        yield compared(
+            f"first run on loopback: {name}", "s", [(a[key], b[key]) for a, b in pairs], target
+        )
+    if len({run["loss"] for run in (first, second, seeded, *pairs[0])}) != 1:
+        sys.exit("bench: the cache changed a result")
+
+
+def crowd(_bench: Bench) -> Iterator[Row]:
+    """A server with many sessions and idle sockets, and one that has been busy for long."""
+    with teletensor.local_server(DEVICES, threads=1) as server:
+        seconds = crowding.seconds_to_serve(server, sessions=16, sockets=500)
+        yield Row("first result, among 16 sessions and 500 sockets", "s", seconds, target="<= 2")
+        for name, (memory, descriptors) in {
+            "supervisor after 200 sessions": crowding.growth_over_sessions(server, 200),
+            "worker after a million ops": crowding.growth_over_ops(server, 1_000_000),
+        }.items():
+            yield Row(f"{name}: more memory", "MiB", memory, target="< 4")
+            yield Row(f"{name}: more descriptors", "", descriptors, target="== 0")
+
+
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
-    for benchmark in (chain, train, generate, item, transfer, collectives, cpu, sharding)
+    for benchmark in (
+        chain,
+        train,
+        generate,
+        item,
+        transfer,
+        collectives,
+        cpu,
+        sharding,
+        cache,
+        crowd,
+    )
 }
 LINE = "{:<50} {:>12} {:>12} {:>19}  {}"
 
@@ -256,6 +317,9 @@ def main() -> int:
     print(LINE.format("", "teletensor", "baseline", "ratio (range)", "target"), file=table)
     rows = []
     for name in [options.name] if options.name else BENCHMARKS:
+        if name == "cache" and not caching.can_run():
+            print("cache: not run, since distilgpt2 can't be downloaded", file=table)
+            continue
         if name in ("train", "generate") and importlib.util.find_spec("transformers") is None:
             print(f"{name}: not run, since this Python lacks transformers", file=table)
             continue

@@ -24,6 +24,13 @@ class SlowLink:
     def __init__(self, target_port: int, rtt_ms: float = 0.0, mbit: float | None = None) -> None:
         self.bytes_up = 0
         self.bytes_down = 0
+        self.connections = 0
+        # Counts of all bytes, both ways and rising, at which it cuts. It takes each off as it does.
+        self.cut_points: list[int] = []
+        # While this is set, new connections are accepted and get nowhere.
+        self.down = False
+        self._cutting = threading.Lock()
+        self._lost: set[socket.socket] = set()
         self._target_port = target_port
         self._delay_s = rtt_ms / 2000
         self._seconds_per_byte = 8 / (mbit * 1e6) if mbit else 0.0
@@ -40,9 +47,17 @@ class SlowLink:
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
 
+    def blackhole(self) -> None:
+        """From now on the open connections drop all that they get, and neither end is told."""
+        self._lost.update(self._sockets)
+
     def _accept(self) -> None:
         while True:
             client, _ = self._listener.accept()
+            self.connections += 1
+            if self.down:
+                self._lost.add(client)
+                continue
             try:
                 server = socket.create_connection(("127.0.0.1", self._target_port))
             except OSError:
@@ -66,14 +81,27 @@ class SlowLink:
         line_free_at = 0.0
         with contextlib.suppress(OSError):
             while chunk := source.recv(CHUNK_BYTES):
-                setattr(self, counter, getattr(self, counter) + len(chunk))
+                if source in self._lost:
+                    continue
+                with self._cutting:
+                    before = self.bytes_up + self.bytes_down
+                    cuts = bool(self.cut_points) and self.cut_points[0] < before + len(chunk)
+                    if cuts:
+                        chunk = chunk[: max(self.cut_points.pop(0) - before, 0)]
+                    setattr(self, counter, getattr(self, counter) + len(chunk))
+                if cuts:
+                    in_flight.put((0.0, chunk))
+                    time.sleep(0.002)  # For the part before the cut to arrive.
+                    self.cut()
+                    break
                 line_free_at = (
                     max(line_free_at, time.monotonic()) + len(chunk) * self._seconds_per_byte
                 )
                 in_flight.put((line_free_at + self._delay_s, chunk))
                 # Keep about 10 ms queued, so that the line never idles while this thread sleeps.
                 time.sleep(max(0.0, line_free_at - time.monotonic() - 0.01))
-        in_flight.put((0.0, b""))
+        if source not in self._lost:
+            in_flight.put((0.0, b""))
 
     @staticmethod
     def _deliver(sink: socket.socket, in_flight: queue.Queue[tuple[float, bytes]]) -> None:

@@ -9,26 +9,42 @@ using import "teletensor.capnp".Device;
 
 struct ToWorker {
   union {
-    start :group {
-      # Gives a spare worker its session.
-      secret @0 :Data;
-      memoryLimitBytes @1 :UInt64;
-      # For each device; 0 for no limit.
-      peerAddress @4 :Text;
-      peerName @5 :Text;
-    }
+    start @0 :SessionStart;
+    # Gives a spare worker its session. It comes with the user's ledger.
+    cache @1 :UInt64;
+    # Comes before that, with the user's cache, which may hold so many bytes.
+    notice @4 :Text;
     connection @2 :Data;
     # Comes with a socket. Holds what the supervisor has already read from it.
     end @3 :Text;
     # The reason to give the client.
-    peerConnection @6 :Data;
+    peerConnection @5 :Data;
     # As `connection`, from another worker.
     dialled :group {
       # Comes with a socket, or a refusal, or neither if the worker should ask again.
-      number @7 :UInt64;
-      refusal @8 :Text;
+      number @6 :UInt64;
+      refusal @7 :Text;
     }
   }
+}
+
+struct SessionStart {
+  secret @0 :Data;
+  peerAddress @1 :Text;
+  peerName @2 :Text;
+  ledgerRow @3 :UInt32;
+  devices @4 :List(UInt32);
+  # Positions in the worker's list. It puts the least loaded first.
+  loads @5 :List(UInt64);
+  # For each of those, the bytes that the server's sessions hold there.
+  keepOrder @6 :Bool;
+  # The limits; 0 for none.
+  memoryBytes @7 :UInt64;
+  threads @8 :UInt32;
+  lingerSeconds @9 :UInt32;
+  idleSeconds @10 :UInt32;
+  firstCore @11 :UInt32;
+  # Where the user's `threads` cores start, among those that the server may use.
 }
 
 struct FromWorker {
@@ -37,14 +53,20 @@ struct FromWorker {
       pin @0 :Data;
       devices @1 :List(Device);
       whyNoLibtorch @9 :Text;
+      protections @10 :Text;
+      weaknesses @11 :Text;
     }
     failed @2 :Text;
     # Why it will never be ready.
     usage :group {
       # Sent every second during a session.
       ops @3 :UInt64;
-      memoryBytes @4 :UInt64;
+      connected @4 :Bool;
+      sentBytes @12 :UInt64;
+      receivedBytes @13 :UInt64;
     }
+    order @14 :List(UInt32);
+    # The session's devices, as it has put them.
     ending @5 :Text;
     # Why the session is over, for the log.
     dial :group {
@@ -59,11 +81,17 @@ struct FromWorker {
 struct OperatorRequest {
   union {
     status @0 :Void;
-    endRevokedSessions @1 :Void;
+    followState @1 :Void;
+    # The users have changed.
+    kick @2 :Text;
+    # The start of a session's id.
+    drain @3 :UInt32;
+    # The deadline, in seconds.
   }
 }
 
 struct OperatorReply {
   # The server's status after the request.
   json @0 :Text;
+  refusal @1 :Text;
 }

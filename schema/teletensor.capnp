@@ -10,7 +10,11 @@
 #    whose key must match the ticket's pin. The bootstrap capability is an `Entrance`.
 #
 # A pin is the SHA-256 of a key's DER SubjectPublicKeyInfo. A client sends nothing before it has
-# compared the pin.
+# compared the pin. For a link that ends in `#ca` it gives `certifiedName` in step 1, and checks the
+# certificate that it gets against its authorities and the link's host.
+#
+# A session outlives its connections. The client repeats step 2 and calls `resume`, or finds the
+# supervisor's key there and asks it for the session's `fate`.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("teletensor::wire");
@@ -22,6 +26,8 @@ struct VersionRange {
 }
 
 const versions :VersionRange = (oldest = 1, newest = 1);
+
+const certifiedName :Text = "ca.teletensor.invalid";
 
 interface Gate {
   # The shape of `open` never changes, so that any two releases can tell each other their versions.
@@ -38,6 +44,21 @@ interface Gate {
   # An entry that doesn't fit with the earlier ones fails the meeting for all, and for 10 seconds
   # also for a later caller with an id that has not been told yet. One that has been told starts
   # afresh. A caller's timeout fails it for all who are waiting.
+
+  fate @2 (secret :Data) -> (reason :Text);
+  # Why the session whose ticket had that secret has ended.
+
+  sessions @3 (token :Data, end :Text) -> (sessions :List(SessionSummary), failure :Failure);
+  # The sessions of the token's user. It first ends the one whose id starts with `end`, or with
+  # "all" each of them.
+}
+
+struct SessionSummary {
+  id @0 :Text;
+  address @1 :Text;
+  seconds @2 :UInt64;
+  memoryBytes @3 :UInt64;
+  connected @4 :Bool;
 }
 
 struct Admission {
@@ -51,6 +72,7 @@ struct Admission {
     # The token was never issued, or was revoked.
     unavailable @4 :Text;
     # The token is good but no session can start now; says why.
+    expired @5 :Void;
   }
 }
 
@@ -60,15 +82,28 @@ struct Ticket {
   secret @1 :Data;
   pin @2 :Data;
   # Of a key that the worker made for itself and that dies with it.
+  serverPin @3 :Data;
+  # Of the supervisor's own key.
 }
 
 interface Entrance {
   attach @0 (secret :Data, listener :Listener, backend :Backend)
       -> (session :Session, devices :List(Device), refusal :Text, peerAddress :Text,
-          peerName :Text);
-  # Claims the session, within 30 seconds of the ticket's issue. The session ends when the
-  # connection closes, or after 15 minutes without a byte from the client. If the server lacks the
-  # backend, only `refusal` is set, and says why. The last two results are for a `RosterEntry`.
+          peerName :Text, lingerSeconds :UInt32, host :Text, cacheIndex :Data);
+  # Claims the session, within 30 seconds of the ticket's issue. It ends after `lingerSeconds`
+  # without a byte from the client. If the server lacks the backend, only `refusal` is set, and says
+  # why. `peerAddress` and `peerName` are for a `RosterEntry`. `host` is the machine's own name, by
+  # which a client can tell a tunnel from a server of its own. For the index, see `Batch.cached`.
+
+  resume @1 (secret :Data, listener :Listener, acknowledged :UInt64)
+      -> (session :Session, received :UInt64);
+  # Moves the session to this connection, and closes the one before it. The client then submits
+  # again from the batch after `acknowledged`. Up to `received` those need only their numbers: they
+  # don't run again, and get the receipts that the server has kept. The server repeats each call of
+  # the `Listener` that had not returned, except heartbeats.
+
+  close @2 (secret :Data);
+  # As `Session.close`, for a client whose own connection is full or broken.
 
   enum Backend {
     libtorch @0;
@@ -89,15 +124,22 @@ struct Device {
 interface Listener {
   # The client's end of a session.
 
-  heartbeat @0 ();
+  heartbeat @0 (cacheIndex :Data) -> (acknowledged :UInt64);
   # Called every second, whatever the devices are doing. Each side measures silence as time without
-  # any byte from the other, so neither a long op nor a slow transfer looks like a dead peer.
+  # any byte from the other, so neither a long op nor a slow transfer looks like a dead peer. The
+  # index has what is new in the cache. The result is as in `Batch`.
 
   ended @1 (reason :Text);
   # The server is about to close the connection.
 
   settled @2 (report :UInt64, outcome :Outcome);
-  # A `GroupRequest` has ended.
+  # A `GroupRequest` has ended. It may come twice.
+
+  notice @3 (text :Text);
+  # For the user to read.
+
+  fetch @4 (batch :UInt64) -> (data :Data);
+  # The `data` of a batch whose `cached` chunk the server lacks after all. It may be padded.
 }
 
 const creditBytes :UInt32 = 33554432;
@@ -125,6 +167,10 @@ interface Session {
 struct Batch {
   number @0 :UInt64;
   # 1 for the first batch, then one more each time.
+
+  acknowledged @9 :UInt64;
+  # The last batch whose receipt the client has. The server keeps later ones' for a `resume`, and
+  # they count against the credit until then.
 
   code @1 :Data;
   # Instructions, back to back; at most `maxCodeBytes`. They are not structs because the usual op
@@ -197,6 +243,17 @@ struct Batch {
   data @2 :Data;
   # What the `write` instructions consume; at most `chunkBytes`.
 
+  cached @10 :Data;
+  cachedLength @11 :UInt32;
+  # In place of `data`, a chunk of that length in the user's cache, by its digest. It costs the same
+  # credit, since the client must keep the bytes for a `fetch`.
+  #
+  # A chunk is what one `write` takes, if that is 65,536 bytes or more. An upload is cut every
+  # `chunkBytes` from its start. An index has 24 bytes for each chunk: its sample as a u64, and its
+  # digest, which is the first 16 bytes of its SHA-256. The sample starts as the chunk's length n.
+  # For i from 0 to 63 it is xored with the u64 at byte i * floor((n - 8) / 63), multiplied by
+  # 0x9e3779b97f4a7c15 and rotated left by 29 bits.
+
   wait :union {
     # What a caller is waiting for, done after `code`.
 
@@ -217,6 +274,9 @@ struct Batch {
     # its arguments, its seed if any, then a uint count and that many new storage ids. The tensors
     # in `Receipt.results` take those ids in order. The ids left over, or all of them on a failure,
     # become empty storages, so the client frees each one whatever happens.
+
+    memory @12 :UInt32;
+    # For that device, two results: the bytes that the user may still allocate, and of how many.
   }
 }
 

@@ -12,6 +12,7 @@ core = declare_dependency(
     'backends/backend.cpp',
     'backends/frame_plan.cpp',
     'backends/gpu_backend.cpp',
+    'backends/gpu_memory.cpp',
     'backends/nvidia_driver.cpp',
     dependencies: root,
   ),
@@ -32,6 +33,11 @@ net = declare_dependency(
     dependencies: net_dependencies,
   ),
   dependencies: net_dependencies,
+)
+
+file_formats = declare_dependency(
+  link_with: static_library('files', 'files/file.cpp', 'files/safetensors_index.cpp', dependencies: [net, json]),
+  dependencies: [net, json],
 )
 
 subdir('backends')

@@ -68,6 +68,11 @@ if have_cuda
   subdir('cuda')
 endif
 
+subdir('fuzz')
+
+# Tries, from inside a worker's sandbox, what a worker must not be able to do.
+executable('sandbox-probe', 'cpp/programs/sandbox_probe.cpp', dependencies: server, override_options: quick)
+
 # For the Python tests, which have the independent references for files and models.
 executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
 executable('experts-probe', 'cpp/programs/experts_probe.cpp', dependencies: teletensor, override_options: quick)

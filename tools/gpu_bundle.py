@@ -18,14 +18,25 @@ MAX_BYTES = 60 << 20
 MARKER = "lib/pkgconfig/capnp-rpc.pc"
 HEADERS = (
     *("capnp", "kj", "uv", "uv.h", "openssl", "spdlog", "fmt"),
-    *("CLI", "nlohmann", "toml++", "dlpack", "gtest"),
+    *("CLI", "nlohmann", "toml++", "dlpack", "gtest", "seccomp.h", "seccomp-syscalls.h"),
 )
 PROGRAMS = ("capnp", "capnpc-c++", "pkg-config.bin", "ninja")
-LIBRARIES = ("capnp-rpc", "capnp", "kj-async", "kj", "uv", "ssl", "crypto", "spdlog", "fmt")
+LIBRARIES = (
+    "capnp-rpc",
+    "capnp",
+    "kj-async",
+    "kj",
+    "uv",
+    "ssl",
+    "crypto",
+    "spdlog",
+    "fmt",
+    "seccomp",
+)
 TEST_LIBRARIES = ("gtest", "gtest_main", "stdc++")
 PKG_CONFIG = (
     *("capnp-rpc", "capnp", "kj-async", "kj", "libuv", "openssl", "libssl", "libcrypto"),
-    *("spdlog", "fmt", "CLI11", "nlohmann_json", "gtest", "gtest_main"),
+    *("spdlog", "fmt", "CLI11", "nlohmann_json", "gtest", "gtest_main", "libseccomp"),
 )
 # Used only where that Python lacks its own. psutil's extension fits any CPython 3.
 PYTHON_PACKAGES = ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "psutil")

@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("cpp", "cuda", "python", "opinfo")
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
+FUZZ_TARGETS = ("batch", "link", "hello", "safetensors", "settings")
 CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
 GPU_PROGRAMS = ("conformance", "library")
 ON_GPUS = "--gtest_filter=*Cuda*"
@@ -59,12 +60,12 @@ def run_cuda(build: Path, arguments: list[str], environment: dict[str, str]) -> 
     if not simulator.exists():
         print("skipped: this build has no CUDA; docs/gpus.md says what it needs")
         return collections.Counter(skipped=1)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         simulated = environment | {
             "LD_LIBRARY_PATH": f"{simulator}:{environment.get('LD_LIBRARY_PATH', '')}",
             "TELETENSOR_PLUGIN_PATH": str(simulator),
             "TELETENSOR_TEST_DEVICES": "",
-            "TMPDIR": folder,
+            "TELETENSOR_SIMULATOR_FOLDER": folder,
         }
         plans = run_cpp(build, arguments, environment, ("cuda/cuda",))
         return plans + run_cpp(build, [ON_GPUS, *arguments], simulated, GPU_PROGRAMS)
@@ -104,6 +105,7 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
                 "PATH": f"{build / 'server'}:{os.environ['PATH']}",
                 "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
                 "GTEST_FILTER": "-*AThousandAndTwentyFourPeers",
+                "TELETENSOR_SANITIZER_REPORTS": reports,
                 "ASAN_OPTIONS": options,
                 "UBSAN_OPTIONS": options,
                 "TSAN_OPTIONS": f"{options}:suppressions={ROOT}/tests/cpp/thread_sanitizer.supp",
@@ -119,6 +121,26 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
     return counts
 
 
+def run_fuzzers(build: Path, arguments: list[str]) -> Counts:
+    """Each keeps its corpus in the build folder, and an input that fails beside that."""
+    counts: Counts = collections.Counter()
+    program = build / "tests/fuzz/fuzzer"
+    for target in FUZZ_TARGETS:
+        corpus = build / "corpus" / target
+        corpus.mkdir(parents=True, exist_ok=True)
+        environment = os.environ | {
+            "TELETENSOR_FUZZ_TARGET": target,
+            "TELETENSOR_FUZZ_SEEDS": str(corpus),
+            "ASAN_OPTIONS": "allocator_may_return_null=1:detect_leaks=0",
+        }
+        limits = ["-max_total_time=60", "-timeout=20", "-verbosity=0", "-print_final_stats=1"]
+        command = [str(program), *limits, f"-artifact_prefix={corpus}-", *arguments, str(corpus)]
+        print(f"-- {target}", flush=True)
+        status = subprocess.run(command, env=environment, check=False).returncode
+        counts["failed" if status else "passed"] += 1
+    return counts
+
+
 def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
     if suite == "cpp":
         return run_cpp(build, arguments)
@@ -126,6 +148,8 @@ def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
         return run_cuda(build, arguments, dict(os.environ))
     if suite == "compute-sanitizer":
         return run_compute_sanitizer(build, arguments)
+    if suite == "fuzz":
+        return run_fuzzers(build.with_name("build-fuzz"), arguments)
     if suite == "sanitize":
         counts = run_sanitized(build.with_name("build-address"), arguments)
         # OpenMP is not instrumented, so each op stays on the thread that calls it.
@@ -137,7 +161,9 @@ def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("suite", nargs="?", choices=(*SUITES, "sanitize", "compute-sanitizer"))
+    parser.add_argument(
+        "suite", nargs="?", choices=(*SUITES, "sanitize", "fuzz", "compute-sanitizer")
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()
     total: Counts = collections.Counter()

@@ -64,19 +64,14 @@ void Connection::carry(std::promise<void>& attached, const ConnectionOptions& op
 
   std::optional<Transport> transport;
   try {
-    welcome_ =
-        transport.emplace(*stream_, link_.endpoint).attach(link_, options.native_backend, traffic_);
+    welcome_ = transport.emplace(*stream_, link_, options, traffic_).attach();
   } catch (...) {
     attached.set_exception(std::current_exception());
     return;
   }
   options.notify(Event::kStarted, concat("connected to ", link_.endpoint));
   attached.set_value();
-  transport->carry(options.silence_limit, [&](const std::optional<Error>& silence) {
-    options.notify(
-        silence ? Event::kSilent : Event::kRecovered,
-        silence ? silence->what() : concat("the server at ", link_.endpoint, " answers again"));
-  });
+  transport->carry();
   if (const auto why = stream_->ended())
     options.notify(closed_ ? Event::kClosed : Event::kLost, why->what());
 }

@@ -1,5 +1,5 @@
-// A session with a server: a Stream, and the thread that carries it over TLS. Any thread may use
-// it.
+// A session with a server: a Stream, and the thread that carries it over TLS, and reconnects. Any
+// thread may use it.
 #pragma once
 
 #include <chrono>
@@ -16,15 +16,21 @@ struct Traffic;
 
 namespace teletensor::client {
 
-enum class Event : std::uint8_t { kStarted, kSilent, kRecovered, kClosed, kLost };
+enum class Event : std::uint8_t { kStarted, kSilent, kRecovered, kNotice, kClosed, kLost };
+
+// The steps of a handshake, in order. Progress hears what each has found, once it has passed.
+enum class Stage : std::uint8_t { kName, kPort, kTls, kVersions };
+using Progress = std::function<void(Stage, const std::string&)>;
 
 struct ConnectionOptions {
   bool native_backend = false;
   bool lane_per_thread = false;
   // Called on the connection's own thread. It must not throw.
   std::function<void(Event, std::string_view)> notify = [](Event, std::string_view) {};
-  // How long the server may be silent before calls that wait for it give up.
-  std::chrono::milliseconds silence_limit = std::chrono::seconds(10);
+  Progress progress;
+  // How long the server may be silent before calls that wait for it give up. Without it they wait
+  // for as long as the server would keep the session.
+  std::optional<std::chrono::milliseconds> silence_limit;
   Blocker blocker = [](const std::function<bool()>& wait_briefly) {
     while (!wait_briefly()) {
     }
@@ -45,6 +51,8 @@ struct Welcome {
   std::string peer_address;
   std::string peer_name;
   std::string worker_pin;
+  std::string server_pin;
+  std::chrono::seconds linger{};
 };
 
 class Connection {
@@ -54,7 +62,7 @@ class Connection {
   // Waits for what it has been told to linger for, and closes.
   ~Connection();
 
-  // Ends the session without waiting for queued work, in half a second at most.
+  // Ends the session without waiting for queued work, in a second at most.
   void close();
 
   // For what another session needs from this one. Unless it is closed, this one doesn't end before

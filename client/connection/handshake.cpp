@@ -11,22 +11,32 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kDialTime = 4s;
 constexpr auto kTicketTime = 125s;  // The server may first have to start a worker.
+constexpr auto kAttachTime = 60s;   // The index of a large cache takes a while on a slow link.
 constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
 
 std::string reason_of(const kj::Exception& error) {
   return printable(error.getDescription().cStr());
 }
 
+bool is_tunnel(const net::Address& dialled, std::string_view servers_host) {
+  const std::string host = dialled.endpoint().host;
+  return (host.starts_with("127.") || host == "::1") && servers_host != net::host_name();
+}
+
 class Handshake {
  public:
   Handshake(net::EventLoop& loop, const net::Link& link, std::shared_ptr<net::Traffic> traffic,
-            kj::Promise<void> cancelled)
-      : loop_(loop), link_(link), traffic_(std::move(traffic)), cancelled_(cancelled.fork()) {}
+            kj::Promise<void> cancelled, Progress progress = {})
+      : loop_(loop),
+        link_(link),
+        traffic_(std::move(traffic)),
+        cancelled_(cancelled.fork()),
+        progress_(std::move(progress)) {}
 
   Attached run(wire::Listener::Client listener, wire::Entrance::Backend backend) {
     resolve();
     try {
-      kj::Own<net::RpcConnection> gate = dial("", link_.pin);
+      kj::Own<net::RpcConnection> gate = dial_gate();
       auto request = gate->bootstrap<wire::Gate>().openRequest();
       request.setVersions(wire::VERSIONS);
       request.setToken(net::as_data(link_.token));
@@ -44,7 +54,7 @@ class Handshake {
                           std::chrono::milliseconds timeout) {
     resolve();
     try {
-      kj::Own<net::RpcConnection> gate = dial("", link_.pin);
+      kj::Own<net::RpcConnection> gate = dial_gate();
       auto request = gate->bootstrap<wire::Gate>().meetRequest();
       request.setToken(net::as_data(link_.token));
       request.setGroup(group);
@@ -62,7 +72,55 @@ class Handshake {
     }
   }
 
+  kj::Own<net::RpcConnection> redial(const Pass& pass) {
+    resolve();
+    kj::Own<net::TlsStream> stream;
+    try {
+      stream = secure(pass.server_name);
+    } catch (const Error&) {
+      if (!all_refused_ || pass.through_tunnel) throw;
+      throw Error(ErrorKind::kSessionEnded,
+                  "nothing listens there any more, so the server has stopped");
+    }
+    const std::string pin = stream->peer_pin();
+    if (pin != pass.worker_pin && pin != pass.server_pin)
+      throw Error(ErrorKind::kWrongPin, "another machine answers at ", link_.endpoint);
+    auto rpc = kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
+    if (pin == pass.worker_pin) return rpc;
+    auto request = rpc->bootstrap<wire::Gate>().fateRequest();
+    request.setSecret(net::as_data(pass.secret));
+    const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
+    throw Error(ErrorKind::kSessionEnded, printable(response.getReason().cStr()));
+  }
+
+  std::vector<SessionSummary> sessions(const std::string& end) {
+    resolve();
+    try {
+      kj::Own<net::RpcConnection> gate = dial_gate();
+      auto request = gate->bootstrap<wire::Gate>().sessionsRequest();
+      request.setToken(net::as_data(link_.token));
+      request.setEnd(end);
+      const auto response = await(request.send().dropPipeline(), Clock::now() + (2 * kDialTime));
+      if (response.hasFailure()) throw wire::read(response.getFailure());
+      std::vector<SessionSummary> all;
+      for (const auto one : response.getSessions()) {
+        all.push_back({printable(one.getId().cStr()), printable(one.getAddress().cStr()),
+                       std::chrono::seconds(one.getSeconds()), one.getMemoryBytes(),
+                       one.getConnected()});
+      }
+      return all;
+    } catch (const kj::Exception& error) {
+      throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint,
+                  " broke off: ", reason_of(error), "; try again, or see the server's log");
+    }
+  }
+
  private:
+  template <class... Parts>
+  void passed(Stage stage, const Parts&... finding) const {
+    if (progress_) progress_(stage, concat(finding...));
+  }
+
   void resolve() {
     try {
       addresses_ = await(net::resolve(loop_, link_.endpoint), deadline_);
@@ -70,24 +128,25 @@ class Handshake {
       throw Error(ErrorKind::kUnreachable, "can't find the host of ", link_.endpoint, ": ",
                   reason_of(error), "; check the name in the link, and your network or VPN");
     }
+    passed(Stage::kName, link_.endpoint.host, " is ", addresses_.front().endpoint().host);
   }
 
   template <class T>
   T await(kj::Promise<T> promise, Clock::time_point deadline) {
     const auto limit = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    return loop_.run(loop_.within(limit, kj::mv(promise))
-                         .exclusiveJoin(cancelled_.addBranch().then(
-                             []() -> kj::Promise<T> { return net::disconnected("cancelled"); })));
+    return client::await(loop_, kj::mv(promise), limit, cancelled_.addBranch());
   }
 
   // Tries the host's addresses in turn, and keeps the one that answers at the front.
   kj::Own<net::Socket> connect() {
-    for (;; addresses_.erase(addresses_.begin())) {
+    for (bool refused = true;; addresses_.erase(addresses_.begin())) {
       try {
         const auto share = (deadline_ - Clock::now()) / std::ssize(addresses_);
         return await(net::connect(loop_, addresses_.front()), Clock::now() + share);
       } catch (const kj::Exception& error) {
+        refused &= error.getDescription() == describe_errno(ECONNREFUSED).c_str();
         if (addresses_.size() > 1) continue;
+        all_refused_ = refused;
         throw Error(
             ErrorKind::kUnreachable, "can't reach ", link_.endpoint, ": ", reason_of(error),
             "; check that `teletensor serve` is running there, that its --listen address "
@@ -96,8 +155,9 @@ class Handshake {
     }
   }
 
-  kj::Own<net::RpcConnection> dial(const std::string& server_name, std::string_view pin) {
+  kj::Own<net::TlsStream> secure(const std::string& server_name) {
     auto stream = kj::heap<net::TlsStream>(connect(), tls_, traffic_);
+    passed(Stage::kPort, link_.endpoint.port, " is open");
     try {
       await(stream->connect(server_name), deadline_);
     } catch (const kj::Exception& error) {
@@ -105,18 +165,40 @@ class Handshake {
                   " accepted the connection but TLS failed: ", reason_of(error),
                   "; check that this port is a running teletensor server's");
     }
-    if (stream->peer_pin() == pin)
-      return kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
-    if (!server_name.empty()) kj::throwFatalException(net::disconnected("its worker is gone"));
-    throw Error(
-        ErrorKind::kWrongPin, "the key of the server at ", link_.endpoint,
-        " does not match the link's pin, so nothing was sent to it. Either the server has a "
-        "new key, or another machine is answering; ask its operator for a new link");
+    return stream;
+  }
+
+  kj::Own<net::RpcConnection> dial_gate() {
+    if (link_.is_certified()) tls_.trust_authorities();
+    kj::Own<net::TlsStream> stream =
+        secure(link_.is_certified() ? wire::CERTIFIED_NAME.get().cStr() : "");
+    if (!link_.is_certified() && stream->peer_pin() != link_.pin) {
+      throw Error(
+          ErrorKind::kWrongPin, "the key of the server at ", link_.endpoint,
+          " does not match the link's pin, so nothing was sent to it. Either the server has a "
+          "new key, or another machine is answering; ask its operator for a new link");
+    }
+    if (const auto why =
+            link_.is_certified() ? stream->distrust(link_.endpoint.host) : std::nullopt) {
+      throw Error(ErrorKind::kWrongPin, "the certificate of the server at ", link_.endpoint,
+                  " is not trusted, so nothing was sent to it: ", *why,
+                  "; tell its operator, or name your own authority's file in SSL_CERT_FILE");
+    }
+    passed(Stage::kTls,
+           link_.is_certified() ? "its certificate is trusted" : "its key matches the link's pin");
+    return kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
   }
 
   wire::Ticket::Reader ticket_in(wire::Admission::Reader admission) const {
     check_versions(wire::VERSIONS, admission.getVersions(), link_.endpoint);
+    passed(Stage::kVersions, "both speak protocol ",
+           std::min(wire::VERSIONS->getNewest(), admission.getVersions().getNewest()));
     if (admission.isTicket()) return admission.getTicket();
+    if (admission.isExpired()) {
+      throw Error(ErrorKind::kDenied, "the invitation to the server at ", link_.endpoint,
+                  " has expired; ask its operator to renew it with `teletensor invite NAME "
+                  "--expires TIME`");
+    }
     if (admission.isUnknownToken()) {
       throw Error(ErrorKind::kDenied, "the server at ", link_.endpoint,
                   " does not accept the link's token: it is wrong or was revoked; ask the operator "
@@ -131,40 +213,63 @@ class Handshake {
   Attached enter(wire::Ticket::Reader ticket, wire::Listener::Client listener,
                  wire::Entrance::Backend backend) {
     deadline_ = Clock::now() + kDialTime;
-    kj::Own<net::RpcConnection> rpc = dial(ticket.getServerName(), net::as_view(ticket.getPin()));
+    progress_ = {};  // The second connection goes the way of the first.
+    Pass pass{ticket.getServerName(), std::string(net::as_view(ticket.getSecret())),
+              std::string(net::as_view(ticket.getPin())),
+              std::string(net::as_view(ticket.getServerPin()))};
+    kj::Own<net::TlsStream> stream = secure(pass.server_name);
+    if (stream->peer_pin() != pass.worker_pin)
+      kj::throwFatalException(net::disconnected("its worker is gone"));
+    auto rpc = kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
     auto request = rpc->bootstrap<wire::Entrance>().attachRequest();
     request.setSecret(ticket.getSecret());
     request.setListener(kj::mv(listener));
     request.setBackend(backend);
-    const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
+    const auto response = await(request.send().dropPipeline(), Clock::now() + kAttachTime);
     if (response.hasRefusal()) {
       throw Error(ErrorKind::kDenied, "the server at ", link_.endpoint,
                   " can't run this session: ", printable(response.getRefusal().cStr()));
     }
-    Welcome welcome{{},
-                    response.getPeerAddress(),
-                    response.getPeerName(),
-                    std::string(net::as_view(ticket.getPin()))};
+    pass.through_tunnel = is_tunnel(addresses_.front(), response.getHost().cStr());
+    Welcome welcome{.peer_address = response.getPeerAddress(),
+                    .peer_name = response.getPeerName(),
+                    .worker_pin = pass.worker_pin,
+                    .server_pin = pass.server_pin,
+                    .linger = std::chrono::seconds(response.getLingerSeconds())};
     for (const auto device : response.getDevices())
       welcome.devices.push_back({device.getKind(), device.getIndex()});
-    return {kj::mv(rpc), response.getSession(), std::move(welcome)};
+    return {kj::mv(rpc), response.getSession(), std::move(welcome), std::move(pass),
+            std::string(net::as_view(response.getCacheIndex()))};
   }
 
   net::EventLoop& loop_;
   const net::Link& link_;
   std::shared_ptr<net::Traffic> traffic_;
   kj::ForkedPromise<void> cancelled_;
+  Progress progress_;
   net::TlsContext tls_;
   Clock::time_point deadline_ = Clock::now() + kDialTime;
   std::vector<net::Address> addresses_;
+  bool all_refused_ = false;
 };
 
 }  // namespace
 
 Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Client listener,
                 const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled,
-                wire::Entrance::Backend backend) {
-  return Handshake(loop, link, traffic, kj::mv(cancelled)).run(kj::mv(listener), backend);
+                wire::Entrance::Backend backend, const Progress& progress) {
+  return Handshake(loop, link, traffic, kj::mv(cancelled), progress).run(kj::mv(listener), backend);
+}
+
+kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, const Pass& pass,
+                                   const std::shared_ptr<net::Traffic>& traffic,
+                                   kj::Promise<void> cancelled) {
+  return Handshake(loop, link, traffic, kj::mv(cancelled)).redial(pass);
+}
+
+std::vector<SessionSummary> own_sessions(const net::Link& link, const std::string& end) {
+  net::EventLoop loop;
+  return Handshake(loop, link, std::make_shared<net::Traffic>(), kj::NEVER_DONE).sessions(end);
 }
 
 collective::Roster meet(net::EventLoop& loop, const std::string& group,

@@ -9,16 +9,54 @@
 
 namespace teletensor::client {
 
+// What it takes to come back to a session.
+struct Pass {
+  std::string server_name;
+  std::string secret;
+  std::string worker_pin;
+  std::string server_pin;
+  // Then a refused connection means that the tunnel is down, and not the server.
+  bool through_tunnel = false;
+};
+
 struct Attached {
   kj::Own<net::RpcConnection> rpc;
   wire::Session::Client session;
   Welcome welcome;
+  Pass pass;
+  std::string cache_index;
 };
+
+template <class T>
+T await(net::EventLoop& loop, kj::Promise<T> promise, std::chrono::milliseconds limit,
+        kj::Promise<void> cancelled) {
+  return loop.run(
+      loop.within(limit, kj::mv(promise)).exclusiveJoin(cancelled.then([]() -> kj::Promise<T> {
+        return net::disconnected("cancelled");
+      })));
+}
 
 // Runs the loop until it is done, or until `cancelled` resolves.
 Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Client listener,
                 const std::shared_ptr<net::Traffic>& traffic, kj::Promise<void> cancelled,
-                wire::Entrance::Backend backend);
+                wire::Entrance::Backend backend, const Progress& progress = {});
+
+// A new connection to the session's worker. An error of kind kSessionEnded says why there will be
+// none, and after any other it is worth trying again.
+kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, const Pass& pass,
+                                   const std::shared_ptr<net::Traffic>& traffic,
+                                   kj::Promise<void> cancelled);
+
+struct SessionSummary {
+  std::string id;
+  std::string address;
+  std::chrono::seconds age;
+  std::uint64_t memory_bytes;
+  bool connected;
+};
+
+// The sessions of the link's user, after ending the one with that id, or "all", or with "" none.
+std::vector<SessionSummary> own_sessions(const net::Link& link, const std::string& end);
 
 // Runs the loop until the whole group has come to the rendezvous that the config names, or until
 // `cancelled` resolves.

@@ -24,7 +24,7 @@ void write_places(capnp::List<wire::GroupRequest::Place>::Builder out,
 collective::Entry entry_for(const Connection& connection, collective::PeerId id, DeviceId device) {
   const Welcome& welcome = connection.welcome();
   return {id,
-          connection.link().pin,
+          connection.welcome().server_pin,
           "",
           device,
           welcome.peer_address,

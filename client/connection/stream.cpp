@@ -247,8 +247,11 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
                         bool borrow) {
   std::string copy;  // Made outside the lock if it is large enough to hold up other threads.
   if (!borrow && chunk.size() == kChunkBytes) copy = chunk;
+  const std::optional<net::ChunkDigest> cached = cache_.find(chunk);
   const Lock lock = lock_with_credit();
-  if (open_->data.size() + chunk.size() > kChunkBytes) seal();
+  if (open_->data.size() + (cached ? kChunkBytes : chunk.size()) > kChunkBytes) seal();
+  open_->cached = cached;
+  open_->cached_bytes = cached ? chunk.size() : 0;
   put_storage_instruction(Opcode::kWrite, id);
   open_->code.put_uint(offset_bytes);
   open_->code.put_uint(chunk.size());
@@ -262,7 +265,7 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
   } else {
     open_->data = std::move(copy);
   }
-  appended();
+  cached ? seal() : appended();
 }
 
 void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
@@ -338,6 +341,20 @@ void Stream::synchronize() {
   waiter.finish(lock);
 }
 
+Stream::Memory Stream::memory(DeviceId device) {
+  Waiter waiter(*this);
+  Lock lock = lock_with_credit();
+  open_->device = device;
+  waiter.send(Batch::Wait::kMemory);
+  const std::vector<Result> sizes = waiter.finish(lock);
+  const auto size_at = [&](std::size_t i) {
+    if (const auto* const size = i < sizes.size() ? std::get_if<std::int64_t>(&sizes[i]) : nullptr)
+      return std::uint64_t(*size);
+    throw Error(ErrorKind::kProtocol, "the server did not say how much memory it has");
+  };
+  return {size_at(0), size_at(1)};
+}
+
 void Stream::start(std::string_view request, const Report* report) {
   const Lock lock(mutex_);
   if (ended_) return;
@@ -405,6 +422,23 @@ std::vector<const Batch*> Stream::take_batches() {
     sent_bytes_ += taken.back()->cost_bytes;
   }
   return taken;
+}
+
+void Stream::rewind() {
+  const Lock lock(mutex_);
+  sent_count_ = 0;
+  sent_bytes_ = 0;
+}
+
+std::uint64_t Stream::last_acknowledged() const {
+  const Lock lock(mutex_);
+  return last_acknowledged_;
+}
+
+std::string_view Stream::payload_of(std::uint64_t number) const {
+  const Lock lock(mutex_);
+  const std::uint64_t place = number - last_acknowledged_ - 1;
+  return place < unacknowledged_.size() ? unacknowledged_[place]->payload() : std::string_view();
 }
 
 bool Stream::needs_ticks() const {

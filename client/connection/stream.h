@@ -15,6 +15,7 @@
 #include <queue>
 #include <span>
 
+#include "client/connection/cache_index.h"
 #include "shared/ops/bytes.h"
 #include "shared/ops/signature.h"
 
@@ -45,7 +46,7 @@ struct Reply {
 };
 
 struct Batch {
-  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk };
+  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk, kMemory };
 
   std::string_view payload() const { return borrowed.empty() ? data : borrowed; }
 
@@ -53,7 +54,11 @@ struct Batch {
   ByteWriter code;
   std::string data;
   std::string_view borrowed;  // In place of `data`, a chunk of the caller's own memory.
+  // If the server has the payload. It is then sent only if the server asks for it after all.
+  std::optional<net::ChunkDigest> cached;
+  std::uint32_t cached_bytes = 0;
   Wait wait = Wait::kNone;
+  DeviceId device{};
   StorageId read_storage{};
   std::uint64_t read_offset_bytes = 0;
   std::span<char> read_into;
@@ -119,6 +124,13 @@ class Stream {
   // Waits.
   void synchronize();
 
+  struct Memory {
+    std::uint64_t free_bytes;
+    std::uint64_t total_bytes;
+  };
+  // Waits. It is what this user may still allocate on the device, of how much.
+  Memory memory(DeviceId device);
+
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
   void start(std::string_view request, const Report* report);
@@ -146,6 +158,12 @@ class Stream {
   void set_wake(std::function<void()> wake);
   // The batches that credit now allows. Each stays valid until it is acknowledged.
   std::vector<const Batch*> take_batches();
+  // For a new connection: those that are not acknowledged will be taken again.
+  void rewind();
+  std::uint64_t last_acknowledged() const;
+  // Empty unless the batch is still waiting for its receipt.
+  std::string_view payload_of(std::uint64_t number) const;
+  CacheIndex& cache() { return cache_; }
   bool needs_ticks() const;
   // Closes the open batch. Returns whether there was one, and so whether to tick again.
   bool tick();
@@ -209,6 +227,7 @@ class Stream {
   std::map<std::uint64_t, std::shared_ptr<Report>> reports_;  // Those still to come.
   std::uint64_t last_report_ = 0;
 
+  CacheIndex cache_;
   std::uint64_t table_ = 1;
   std::uint32_t defined_count_ = 0;
   std::size_t defined_bytes_ = 0;

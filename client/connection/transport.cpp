@@ -1,8 +1,6 @@
 #include "client/connection/transport.h"
 
-#include <capnp/orphan.h>
-
-#include "shared/collective/wire.h"
+#include "client/connection/batch_wire.h"
 
 namespace teletensor::client {
 namespace {
@@ -12,136 +10,170 @@ using namespace std::chrono_literals;
 // A batch that nobody is waiting for leaves after this long.
 constexpr auto kTickInterval = 1ms;
 constexpr auto kSilenceStep = 250ms;
+// After this much silence it tries a new connection, and keeps the old one until that works.
+constexpr auto kSuspectTime = 3s;
+constexpr auto kReportTime = 10s;
+constexpr auto kResumeTime = 10s;
+constexpr std::chrono::milliseconds kLongestPause = 2s;
 constexpr auto kFarewellTime = 500ms;
-constexpr std::size_t kSmallPayloadBytes = 4096;
-
-std::vector<std::int64_t> to_vector(capnp::List<std::int64_t>::Reader list) {
-  std::vector<std::int64_t> values;
-  values.reserve(list.size());
-  for (const std::int64_t value : list) values.push_back(value);
-  return values;
-}
-
-Result read_result(wire::Result::Reader result) {
-  switch (result.which()) {
-    case wire::Result::ABSENT:
-      return {};
-    case wire::Result::TRUTH:
-      return result.getTruth();
-    case wire::Result::WHOLE:
-      return result.getWhole();
-    case wire::Result::REAL:
-      return result.getReal();
-    case wire::Result::LIST:
-      return ListOf{result.getList()};
-    case wire::Result::TENSOR:
-      if (const auto tensor = result.getTensor(); std::size_t(tensor.getDtype()) < kDTypes.size()) {
-        return Layout(DType(tensor.getDtype()), to_vector(tensor.getSizes()),
-                      to_vector(tensor.getStrides()));
-      }
-  }
-  throw Error(ErrorKind::kProtocol, "the server sent an unknown kind of result");
-}
-
-Outcome read_outcome(wire::Outcome::Reader in) {
-  if (in.hasFailure()) return {wire::read(in.getFailure())};
-  if (std::size_t(in.getDtype()) >= kDTypes.size())
-    return {Error(ErrorKind::kProtocol, "the server sent an unknown dtype")};
-  return {std::nullopt, DType(in.getDtype()), to_vector(in.getShape()), to_vector(in.getOutputs())};
-}
-
-Receipt read_receipt(wire::Receipt::Reader in) {
-  Receipt receipt{.data = net::as_view(in.getData())};
-  if (in.hasFailure()) receipt.failure = wire::read(in.getFailure());
-  for (const auto result : in.getResults()) receipt.results.push_back(read_result(result));
-  return receipt;
-}
-
-void write_batch(wire::Batch::Builder out, const Batch& batch) {
-  out.setNumber(batch.number);
-  out.setCode(net::as_data(batch.code.view()));
-  const capnp::Data::Reader payload = net::as_data(batch.payload());
-  if (payload.size() > kSmallPayloadBytes) {
-    out.adoptData(capnp::Orphanage::getForMessageContaining(out).referenceExternalData(payload));
-  } else if (payload.size() > 0) {
-    out.setData(payload);
-  }
-  if (batch.wait == Batch::Wait::kSynchronize) {
-    out.getWait().setSynchronize();
-  } else if (batch.wait == Batch::Wait::kAsk) {
-    out.getWait().setAsk(net::as_data(batch.ask));
-  } else if (batch.wait == Batch::Wait::kRead) {
-    auto read = out.getWait().initRead();
-    read.setStorage(std::uint32_t(batch.read_storage));
-    read.setOffset(batch.read_offset_bytes);
-    read.setLength(batch.read_into.size());
-  }
-}
 
 }  // namespace
 
 class Transport::Listener final : public wire::Listener::Server {
  public:
-  explicit Listener(Transport& transport) : transport_(transport) {}
+  explicit Listener(Transport& transport) : transport_(transport), stream_(transport.stream_) {}
 
  protected:
-  kj::Promise<void> heartbeat(HeartbeatContext /*context*/) override { return kj::READY_NOW; }
+  kj::Promise<void> heartbeat(HeartbeatContext context) override {
+    stream_.cache().add(net::as_view(context.getParams().getCacheIndex()));
+    context.getResults({{4, 0}}).setAcknowledged(stream_.last_acknowledged());
+    return kj::READY_NOW;
+  }
 
   kj::Promise<void> ended(EndedContext context) override {
+    transport_.gone_ = true;
     transport_.lose(printable(context.getParams().getReason().cStr()));
     return kj::READY_NOW;
   }
 
   kj::Promise<void> settled(SettledContext context) override {
     const auto report = context.getParams();
-    transport_.stream_.settle(report.getReport(), read_outcome(report.getOutcome()));
+    stream_.settle(report.getReport(), read_outcome(report.getOutcome()));
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> notice(NoticeContext context) override {
+    transport_.options_.notify(Event::kNotice,
+                               concat("the server at ", transport_.link_.endpoint,
+                                      " says: ", printable(context.getParams().getText().cStr())));
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> fetch(FetchContext context) override {
+    context.getResults().setData(net::as_data(stream_.payload_of(context.getParams().getBatch())));
     return kj::READY_NOW;
   }
 
  private:
   Transport& transport_;
+  Stream& stream_;
 };
 
-Transport::Transport(Stream& stream, net::Endpoint server)
-    : stream_(stream), server_(std::move(server)) {
+Transport::Transport(Stream& stream, const net::Link& link, ConnectionOptions options,
+                     std::shared_ptr<net::Traffic> traffic)
+    : stream_(stream), link_(link), options_(std::move(options)), traffic_(std::move(traffic)) {
   stream_.set_wake([this] { woken_.notify(); });
+  ended_ = until_ended().fork();
 }
 
 Transport::~Transport() {
   stream_.set_wake([] {});
   tasks_ = nullptr;
-  session_ = nullptr;
-  rpc_ = nullptr;
+  ended_ = nullptr;
+  drop_connection();
   stream_.drop_batches();
 }
 
-Welcome Transport::attach(const net::Link& link, bool native_backend,
-                          const std::shared_ptr<net::Traffic>& traffic) {
+Welcome Transport::attach() {
   Attached attached = client::attach(
-      loop_, link, kj::heap<Listener>(*this), traffic, until_ended(),
-      native_backend ? wire::Entrance::Backend::NATIVE : wire::Entrance::Backend::LIBTORCH);
-  rpc_ = kj::mv(attached.rpc);
-  session_ = kj::mv(attached.session);
+      loop_, link_, kj::heap<Listener>(*this), traffic_, ended_.addBranch(),
+      options_.native_backend ? wire::Entrance::Backend::NATIVE : wire::Entrance::Backend::LIBTORCH,
+      options_.progress);
+  pass_ = std::move(attached.pass);
+  linger_ = attached.welcome.linger;
+  stream_.cache().add(attached.cache_index);
+  use(kj::mv(attached.rpc), kj::mv(attached.session));
   return std::move(attached.welcome);
 }
 
 void Transport::lose(std::string_view how) {
-  stream_.end(Error(ErrorKind::kSessionEnded, "the session with the server at ", server_,
+  stream_.end(Error(ErrorKind::kSessionEnded, "the session with the server at ", link_.endpoint,
                     " has ended: ", how, ". Its tensors are gone; connect again"));
 }
 
-void Transport::carry(std::chrono::milliseconds silence_limit, OnSilence on_silence) {
-  on_silence_ = std::move(on_silence);
-  tasks_->add(rpc_->closed().then([this] {
-    lose("the connection closed, so the server or its worker has died or the network has dropped");
-  }));
-  tasks_->add(watch_silence(silence_limit, 0, 0ms));
-  try {
-    loop_.run(until_ended());
-    loop_.run(loop_.within(kFarewellTime, session_.closeRequest().send().ignoreResult()));
-  } catch (const kj::Exception& error) {
-    lose(printable(error.getDescription().cStr()));
+void Transport::carry() {
+  tasks_->add(watch_silence());
+  for (std::chrono::milliseconds pause{}; !stream_.ended();) {
+    loop_.run((wants_connection() ? loop_.after(pause) : troubled_.next())
+                  .exclusiveJoin(ended_.addBranch()));
+    if (wants_connection() && !stream_.ended()) resume();
+    pause = wants_connection() ? std::min((2 * pause) + 20ms, kLongestPause) : 0ms;
   }
+  say_farewell();
+}
+
+void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client session) {
+  rpc_ = kj::mv(rpc);
+  session_ = kj::mv(session);
+  connected_ = true;
+  heard_bytes_ = 0;
+  silence_ = 0ms;
+  calls_->add(rpc_->closed().then([this] {
+    connected_ = false;
+    troubled_.ring();
+  }));
+  send_batches();
+}
+
+void Transport::drop_connection() {
+  connected_ = false;
+  calls_ = kj::heap<net::Tasks>();
+  session_ = nullptr;
+  rpc_ = nullptr;
+}
+
+bool Transport::wants_connection() const { return !connected_ || silence_ >= kSuspectTime; }
+
+void Transport::resume() {
+  try {
+    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, ended_.addBranch());
+    if (!wants_connection()) return;
+    report_trouble();
+    // From here on no receipt can come the old way.
+    drop_connection();
+    auto request = rpc->bootstrap<wire::Entrance>().resumeRequest();
+    request.setSecret(net::as_data(pass_.secret));
+    request.setListener(kj::heap<Listener>(*this));
+    request.setAcknowledged(stream_.last_acknowledged());
+    const auto response =
+        await(loop_, request.send().dropPipeline(), kResumeTime, ended_.addBranch());
+    server_has_ = response.getReceived();
+    stream_.rewind();
+    use(kj::mv(rpc), response.getSession());
+    report_recovery();
+  } catch (const Error& error) {
+    gone_ = error.kind() == ErrorKind::kSessionEnded;
+    if (gone_) return lose(error.what());
+    if (!connected_ && !stream_.ended()) report_trouble();
+  } catch (const kj::Exception&) {  // NOLINT(bugprone-empty-catch): the next attempt may do better
+  }
+}
+
+// Otherwise the server would keep the session for its linger time. The call may be stuck behind an
+// upload, or on a dead link, so it is then made on a connection of its own.
+void Transport::say_farewell() {
+  const auto succeeds = [](const auto& action) {
+    try {
+      action();
+      return true;
+    } catch (const kj::Exception&) {
+      return false;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  const auto close = [this] {
+    loop_.run(loop_.within(kFarewellTime, session_.closeRequest().send().ignoreResult()));
+  };
+  if ((connected_ && succeeds(close)) || gone_) return;
+  drop_connection();
+  kj::ForkedPromise<void> late = loop_.after(kFarewellTime).fork();
+  succeeds([&] {
+    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, late.addBranch());
+    auto request = rpc->bootstrap<wire::Entrance>().closeRequest();
+    request.setSecret(net::as_data(pass_.secret));
+    loop_.run(request.send().ignoreResult().exclusiveJoin(late.addBranch()));
+  });
 }
 
 kj::Promise<void> Transport::until_ended() {
@@ -153,22 +185,24 @@ kj::Promise<void> Transport::until_ended() {
 
 kj::Promise<void> Transport::tick() {
   return loop_.after(kTickInterval).then([this]() -> kj::Promise<void> {
+    // With no connection nothing could leave, and a tick each millisecond would drain a battery.
+    if (!connected_) return loop_.after(kSilenceStep).then([this] { return tick(); });
     ticking_ = stream_.tick();
     return ticking_ ? tick() : kj::READY_NOW;
   });
 }
 
 void Transport::send_batches() {
+  if (!connected_) return;
   for (const Batch* const batch : stream_.take_batches()) send(*batch);
 }
 
 void Transport::send(const Batch& batch) {
-  constexpr std::size_t kFramingWords = 16;
-  const std::size_t copied_bytes =
-      batch.code.size() + batch.ask.size() +
-      (batch.payload().size() > kSmallPayloadBytes ? 0 : batch.payload().size());
-  auto request = session_.submitRequest({{kFramingWords + (copied_bytes / 8), 0}});
-  write_batch(request.initBatch(), batch);
+  auto request = session_.submitRequest(size_of(batch));
+  wire::Batch::Builder out = request.initBatch();
+  out.setNumber(batch.number);
+  out.setAcknowledged(stream_.last_acknowledged());
+  if (batch.number > server_has_) write_batch(out, batch);
   auto on_receipt = [this,
                      number = batch.number](capnp::Response<wire::Session::SubmitResults> results) {
     try {
@@ -178,30 +212,53 @@ void Transport::send(const Batch& batch) {
     }
     send_batches();
   };
-  tasks_->add(request.send().then(kj::mv(on_receipt)).catch_([this](kj::Exception&& error) {
-    // A broken connection is reported by whoever watches it.
+  calls_->add(request.send().then(kj::mv(on_receipt)).catch_([this](kj::Exception&& error) {
+    // A broken connection is replaced by whoever watches it.
     if (error.getType() != kj::Exception::Type::DISCONNECTED)
       lose(printable(error.getDescription().cStr()));
   }));
 }
 
 // Silence is counted in steps, so that time which this process spent stopped is not included.
-kj::Promise<void> Transport::watch_silence(std::chrono::milliseconds limit,
-                                           std::uint64_t heard_bytes,
-                                           std::chrono::milliseconds silence) {
-  return loop_.after(kSilenceStep).then([this, limit, heard_bytes, silence] {
-    const std::uint64_t received_bytes = rpc_->stream().traffic().received_bytes;
-    const auto longer = received_bytes == heard_bytes ? silence + kSilenceStep : 0ms;
-    std::optional<Error> report;
-    if (longer >= limit) {
-      report = Error(
-          ErrorKind::kSilence, "the server at ", server_, " has been silent for ", longer / 1s,
-          " s; check the network and the server. The session goes on if it answers again");
-    }
-    stream_.set_silence(report);
-    if ((longer >= limit) != (silence >= limit)) on_silence_(report);
-    return watch_silence(limit, received_bytes, longer);
+kj::Promise<void> Transport::watch_silence() {
+  return loop_.after(kSilenceStep).then([this] {
+    count_silence();
+    return watch_silence();
   });
+}
+
+void Transport::count_silence() {
+  const std::uint64_t received_bytes = connected_ ? rpc_->stream().received_bytes() : heard_bytes_;
+  if (std::exchange(heard_bytes_, received_bytes) != received_bytes) {
+    silence_ = 0ms;
+    return report_recovery();
+  }
+  silence_ += kSilenceStep;
+  if (silence_ >= kSuspectTime) troubled_.ring();
+  const bool too_long = options_.silence_limit && silence_ >= *options_.silence_limit;
+  if (too_long || silence_ >= kReportTime) report_trouble();
+  if (too_long) {
+    stream_.set_silence(
+        Error(ErrorKind::kSilence, "the server at ", link_.endpoint, " has been silent for ",
+              silence_ / 1s,
+              " s; check the network and the server. The session goes on if it answers again"));
+  }
+  if (silence_ > linger_ + kSuspectTime)
+    lose(
+        concat("session expired, after ", format_duration(linger_), " with no link to its server"));
+}
+
+void Transport::report_trouble() {
+  if (std::exchange(trouble_reported_, true)) return;
+  options_.notify(Event::kSilent, concat("lost the link to ", link_.endpoint,
+                                         "; reconnecting for up to ", format_duration(linger_)));
+}
+
+void Transport::report_recovery() {
+  stream_.set_silence(std::nullopt);
+  if (!std::exchange(trouble_reported_, false)) return;
+  options_.notify(Event::kRecovered,
+                  concat("the link to ", link_.endpoint, " is back, and the session goes on"));
 }
 
 }  // namespace teletensor::client

@@ -1,5 +1,5 @@
-// Carries a Stream's batches to its server and the receipts back, and watches the link. It has an
-// event loop of its own, and belongs to the thread that made it.
+// Carries a Stream's batches to its server and the receipts back, over one connection after
+// another. It has an event loop of its own, and belongs to the thread that made it.
 #pragma once
 
 #include "client/connection/handshake.h"
@@ -9,17 +9,13 @@ namespace teletensor::client {
 
 class Transport {
  public:
-  Transport(Stream& stream, net::Endpoint server);
+  Transport(Stream& stream, const net::Link& link, ConnectionOptions options,
+            std::shared_ptr<net::Traffic> traffic);
   ~Transport();
 
-  Welcome attach(const net::Link& link, bool native_backend,
-                 const std::shared_ptr<net::Traffic>& traffic);
-
-  // Hears when a silence begins, and gets nothing when it ends.
-  using OnSilence = std::function<void(const std::optional<Error>&)>;
-
+  Welcome attach();
   // Returns when the stream has ended, from either side.
-  void carry(std::chrono::milliseconds silence_limit, OnSilence on_silence);
+  void carry();
 
  private:
   class Listener;
@@ -28,18 +24,41 @@ class Transport {
   void send_batches();
   void send(const Batch& batch);
   kj::Promise<void> tick();
-  kj::Promise<void> watch_silence(std::chrono::milliseconds limit, std::uint64_t heard_bytes,
-                                  std::chrono::milliseconds silence);
+
+  void use(kj::Own<net::RpcConnection> rpc, wire::Session::Client session);
+  void drop_connection();
+  bool wants_connection() const;
+  void resume();
+  void say_farewell();
+
+  kj::Promise<void> watch_silence();
+  void count_silence();
+  void report_trouble();
+  void report_recovery();
   void lose(std::string_view how);
 
   Stream& stream_;
-  net::Endpoint server_;
+  const net::Link& link_;
+  ConnectionOptions options_;
+  std::shared_ptr<net::Traffic> traffic_;
   net::EventLoop loop_;
   net::Notifier woken_{loop_};
+  Pass pass_;
+  std::chrono::seconds linger_{};
+  bool gone_ = false;  // The server has no such session any more.
+
   kj::Own<net::RpcConnection> rpc_;
   wire::Session::Client session_ = nullptr;
+  bool connected_ = false;
+  std::uint64_t server_has_ = 0;  // The last batch that had reached it when this connection began.
+  kj::Own<net::Tasks> calls_ = kj::heap<net::Tasks>();  // On this connection.
+
+  std::uint64_t heard_bytes_ = 0;
+  std::chrono::milliseconds silence_{};
+  bool trouble_reported_ = false;
+  net::Bell troubled_;
   bool ticking_ = false;
-  OnSilence on_silence_;
+  kj::ForkedPromise<void> ended_ = nullptr;
   kj::Own<net::Tasks> tasks_ = kj::heap<net::Tasks>();
 };
 

@@ -1,11 +1,12 @@
-// `teletensor doctor`: tries what `serve` would need of this machine, and prints a line for each.
+// `teletensor doctor` on a server's machine.
 #pragma once
 
-#include "shared/backends/backend.h"
+#include "server/cli/serve_settings.h"
 
 namespace teletensor::server {
 
-// Returns whether all is well. With no devices it tries those that `serve` would choose.
-bool doctor(const std::vector<DeviceName>& wanted);
+// Prints a line for each check: the peers, the certificate, the devices and the isolation. Returns
+// whether all have passed. It leaves this process confined.
+bool doctor(const ServeSettings& settings, const StateFolder& state);
 
 }  // namespace teletensor::server

@@ -1,159 +1,233 @@
 // The `teletensor` command: turns its arguments into checked values, and errors into one line.
 
 #include <kj/exception.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
 
+#include "client/cli/link_commands.h"
+#include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
-#include "server/cli/serve_settings.h"
+#include "server/cli/status_views.h"
+#include "server/supervisor/log.h"
 #include "server/worker/worker.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
 namespace {
 
-// A shell leaves the tilde of --state=~/folder alone.
-std::filesystem::path expand_home(const std::string& path) {
-  const char* const home = std::getenv("HOME");
-  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
+// The flag, or else the variable unless that is empty.
+std::optional<std::string> or_variable(const std::optional<std::string>& flag, const char* name) {
+  const char* const value = std::getenv(name);
+  if (flag || value == nullptr || strip_pasted(value).empty()) return flag;
+  return std::string(strip_pasted(value));
 }
 
-struct Flags {
-  std::optional<std::string> state;
-  std::optional<std::string> config;
-  ServeSettings settings;
-  std::string name;
-  bool json = false;
-  bool print_config = false;
-  bool stop_at_end_of_input = false;
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return concat("teletensor: ", printable(error.what()), "; see --help\n");
+    });
+    add_serve();
+    add_user_management();
+    add_monitoring();
+    add_cache();
+    add_link_commands();
+    add_worker();
+  }
 
-  StateFolder state_folder() const {
-    if (!state) return StateFolder(StateFolder::default_path());
-    if (state->empty()) throw Error(ErrorKind::kValue, "--state is empty; name a folder");
-    return StateFolder(expand_home(*state));
+  int run(int argc, char** argv) {
+    CLI11_PARSE(app_, argc, argv);
+    if (action_) return action_() ? 0 : 1;
+    std::cerr << app_.help();
+    return 2;
+  }
+
+ private:
+  // The action returns nothing, or whether all is well.
+  template <class Action>
+  CLI::App& command(CLI::App& parent, const char* name, const char* help, Action action,
+                    bool has_state = true) {
+    CLI::App& added = *parent.add_subcommand(name, help);
+    if (has_state)
+      option(added, "--state", state_, "DIR", "The server's folder [~/.local/state/teletensor]");
+    added.callback([this, action] {
+      action_ = [action] {
+        if constexpr (std::is_void_v<decltype(action())>) {
+          action();
+          return true;
+        } else {
+          return action();
+        }
+      };
+    });
+    return added;
+  }
+
+  template <class Value>
+  static void option(CLI::App& to, const std::string& flag, Value& value, const std::string& form,
+                     const std::string& help) {
+    to.add_option(flag, value, help)->option_text(form);
+  }
+
+  // With no keys, all of them.
+  void settings(CLI::App& to, std::initializer_list<std::string_view> keys) {
+    for (const SettingField& field : setting_fields()) {
+      if (keys.size() == 0 || std::ranges::count(keys, field.key) > 0)
+        option(to, field.flag(), settings_.typed[field.key], field.form, field.help);
+    }
+  }
+
+  void config_option(CLI::App& to) {
+    option(to, "--config", config_, "FILE",
+           "A TOML file of the server's settings [config.toml in its folder]");
+  }
+
+  StateFolder state() const {
+    const std::optional<std::string> path = or_variable(state_, "TELETENSOR_STATE");
+    if (!path) return StateFolder(StateFolder::default_path());
+    if (path->empty()) throw Error(ErrorKind::kValue, "--state is empty; name a folder");
+    return StateFolder(expand_home(*path));
   }
 
   ConfigFile config_file() const {
-    if (config && config->empty()) throw Error(ErrorKind::kValue, "--config is empty; name a file");
-    return {config ? expand_home(*config) : state_folder().path() / "config.toml",
-            config.has_value()};
+    const std::optional<std::string> path = or_variable(config_, "TELETENSOR_CONFIG");
+    if (path && path->empty()) throw Error(ErrorKind::kValue, "--config is empty; name a file");
+    return {path ? expand_home(*path) : state().path() / "config.toml", path.has_value()};
   }
+
+  void add_serve() {
+    CLI::App& added = command(app_, "serve", "Run the server", [this] {
+      const ServeSettings merged = settings_.over(config_file());
+      ServeOptions options = merged.options(state());
+      if (print_config_) {
+        std::cout << merged.to_toml();
+        return;
+      }
+      options.peers = [this] { return settings_.over(config_file()).allowlist(); };
+      options.stop_at_end_of_input = stop_at_end_of_input_;
+      start_log(options.json_log);
+      // A log that nobody reads any more, or a cache that may not grow, must not end the sessions.
+      for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
+      serve(state(), options);
+    });
+    config_option(added);
+    settings(added, {});
+    added.add_flag("--print-config", print_config_, "Check and print the settings, and exit");
+    added.add_flag("--stop-at-end-of-input", stop_at_end_of_input_)->group("");
+  }
+
+  void add_user_management() {
+    CLI::App& inviting =
+        command(app_, "invite", "Print a new link for a user, and set the user's limits",
+                [this] { invite(state(), parse_user_name(name_), settings_, expires_); });
+    inviting.add_option("NAME", name_)->required();
+    settings(inviting, {"advertise"});
+    for (const LimitField& field : kLimitFields) settings(inviting, {field.key});
+    option(inviting, "--devices", settings_.typed["devices"], "LIST",
+           "Those that the user gets, such as cuda:0,2 [all]");
+    option(inviting, "--expires", expires_, "TIME",
+           "When all of the user's links end, such as 30d [never]");
+    command(app_, "revoke", "End a user's links and sessions",
+            [this] { revoke(state(), parse_user_name(name_)); })
+        .add_option("NAME", name_)
+        ->required();
+    command(app_, "kick", "End a session", [this] { kick(state(), name_); })
+        .add_option("SESSION", name_, "Its id, or the start of that")
+        ->required();
+  }
+
+  void add_monitoring() {
+    command(app_, "status", "Show the users and sessions", [this] {
+      return print_status(state(), json_);
+    }).add_flag("--json", json_, "Print JSON");
+    command(app_, "top", "Watch users, memory and traffic", [this] { return run_top(state()); });
+    option(command(app_, "drain", "Warn the clients, wait for them to finish, and stop the server",
+                   [this] { drain(state(), deadline_); }),
+           "--deadline", deadline_, "TIME", "The longest to wait [10min]");
+  }
+
+  void add_cache() {
+    CLI::App& cache =
+        *app_.add_subcommand("cache", "Manage the cache of weights")->require_subcommand(1);
+    cache.add_option("--state", state_)->group("");
+    CLI::App& adding =
+        command(cache, "add", "Fill it from safetensors files on this machine", [this] {
+          std::vector<std::filesystem::path> paths(paths_.size());
+          std::ranges::transform(paths_, paths.begin(), expand_home);
+          add_to_cache(state(), parse_user_name(user_.value_or("owner")), paths);
+        });
+    adding.add_option("PATH", paths_, "Files, or folders that have them")->required();
+    option(adding, "--user", user_, "NAME", "Whose cache [owner]");
+    command(cache, "list", "Show what each user has", [this] { list_caches(state()); });
+    option(command(cache, "clear", "Empty it",
+                   [this] {
+                     clear_caches(state(),
+                                  user_ ? std::optional(parse_user_name(*user_)) : std::nullopt);
+                   }),
+           "--user", user_, "NAME", "Whose cache [everyone's]");
+  }
+
+  void add_link_commands() {
+    CLI::App& checking =
+        command(app_, "doctor", "Check a link, or with none that this machine can serve", [this] {
+          return link_ ? client::check_link(*link_)
+                       : doctor(settings_.over(config_file()), state());
+        });
+    checking.add_option("LINK", link_);
+    config_option(checking);
+    settings(checking, {"devices", "peers", "isolation"});
+    CLI::App& listing = command(
+        app_, "sessions", "List or end your own sessions on a server",
+        [this] {
+          const std::optional<std::string> link = or_variable(link_, "TELETENSOR_SERVER");
+          if (!link)
+            throw Error(ErrorKind::kBadLink,
+                        "there is no link; give yours, or put it in TELETENSOR_SERVER");
+          client::print_sessions(net::Link::parse(*link), name_);
+        },
+        false);
+    listing.add_option("LINK", link_, "[$TELETENSOR_SERVER]");
+    option(listing, "--end", name_, "ID", "Ends the session whose id starts so, or all");
+  }
+
+  void add_worker() {
+    CLI::App& worker = command(
+        app_, "worker", "",
+        [this] {
+          run_worker({parse_devices(settings_.get("devices", "auto")),
+                      unsigned(settings_.limits().threads.value_or(0))},
+                     parse_isolation(settings_.get("isolation", "auto")),
+                     {paths_.begin(), paths_.end()});
+        },
+        false);
+    worker.group("")->add_option("--hide", paths_);
+    settings(worker, {"devices", "threads", "isolation"});
+  }
+
+  CLI::App app_{"Lends this machine's GPUs to other machines.", "teletensor"};
+  std::function<bool()> action_;
+  ServeSettings settings_;
+  std::optional<std::string> state_, config_, expires_, user_, link_;
+  std::string name_;
+  std::string deadline_ = "10min";
+  std::vector<std::string> paths_;
+  bool json_ = false;
+  bool print_config_ = false;
+  bool stop_at_end_of_input_ = false;
 };
-
-void run_serve(const Flags& flags) {
-  const StateFolder state = flags.state_folder();
-  const ConfigFile file = flags.config_file();
-  const ServeSettings settings = flags.settings.over(file);
-  ServeOptions options = settings.options();
-  if (flags.print_config) {
-    std::cout << settings.to_toml();
-    return;
-  }
-  options.peers = [own = flags.settings, file] { return own.over(file).allowlist(); };
-  options.stop_at_end_of_input = flags.stop_at_end_of_input;
-  spdlog::set_default_logger(spdlog::stderr_color_st("teletensor"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S %^%l%$: %v");
-  std::signal(SIGPIPE, SIG_IGN);  // A log that nobody reads any more must not end the sessions.
-  serve(state, options);
-}
-
-int run(int argc, char** argv) {
-  Flags flags;
-  CLI::App app("Lends this machine's GPUs to other machines.", "teletensor");
-  app.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
-  app.require_subcommand(0, 1);
-  app.failure_message([](const CLI::App*, const CLI::Error& error) {
-    return concat("teletensor: ", printable(error.what()), "; see --help\n");
-  });
-  CLI::App* const serve = app.add_subcommand("serve", "Run the server");
-  CLI::App* const invite = app.add_subcommand("invite", "Print a new link for a user");
-  CLI::App* const revoke = app.add_subcommand("revoke", "End a user's links and sessions");
-  CLI::App* const status = app.add_subcommand("status", "Show the users and sessions");
-  CLI::App* const doctor =
-      app.add_subcommand("doctor", "Check that this machine can serve its devices");
-  CLI::App* const worker = app.add_subcommand("worker")->group("");
-
-  serve->add_option("--listen", flags.settings.listen, "Where to listen; port 0 picks a free port")
-      ->option_text("HOST:PORT [127.0.0.1:7447]");
-  serve
-      ->add_option("--peer-address", flags.settings.peer_address,
-                   "Where other servers reach this one")
-      ->option_text("HOST[:PORT]");
-  serve
-      ->add_option("--peers", flags.settings.peers,
-                   "The servers that this one may dial, such as gpu2,10.0.0.0/24")
-      ->option_text("LIST");
-  for (CLI::App* const command : {serve, doctor}) {
-    command
-        ->add_option("--config", flags.config,
-                     "A TOML file of the server's settings [config.toml in its folder]")
-        ->option_text("FILE");
-  }
-  serve->add_flag("--print-config", flags.print_config, "Check and print the settings, and exit");
-  serve->add_flag("--stop-at-end-of-input", flags.stop_at_end_of_input)->group("");
-  status->add_flag("--json", flags.json, "Print JSON");
-  for (CLI::App* const command : {serve, doctor, worker}) {
-    command
-        ->add_option("--devices", flags.settings.devices,
-                     "cpu:N or cuda:0,1 [every GPU, else one CPU]")
-        ->option_text("LIST");
-  }
-  for (CLI::App* const command : {serve, worker}) {
-    command
-        ->add_option("--threads", flags.settings.threads,
-                     "For each session's ops on the CPU [all cores]")
-        ->check(CLI::Range(0, 1024))
-        ->option_text("N");
-  }
-  for (CLI::App* const command : {serve, invite}) {
-    command->add_option("--advertise", flags.settings.advertise, "The address to put in links")
-        ->option_text("HOST[:PORT]");
-    command
-        ->add_option("--memory", flags.settings.memory,
-                     "A session's limit on each device, such as 8GiB")
-        ->option_text("SIZE");
-  }
-  for (CLI::App* const command : {invite, revoke})
-    command->add_option("NAME", flags.name)->required();
-  for (CLI::App* const command : {serve, doctor, invite, revoke, status}) {
-    command->add_option("--state", flags.state, "The server's folder [~/.local/state/teletensor]")
-        ->option_text("DIR");
-  }
-  CLI11_PARSE(app, argc, argv);
-
-  if (*serve) {
-    run_serve(flags);
-  } else if (*worker) {
-    run_worker({parse_devices(flags.settings.devices.value_or("auto")),
-                flags.settings.threads.value_or(0)});
-  } else if (*doctor) {
-    const ServeSettings settings = flags.settings.over(flags.config_file());
-    return server::doctor(parse_devices(settings.devices.value_or("auto"))) ? 0 : 1;
-  } else if (*invite) {
-    server::invite(flags.state_folder(), parse_user_name(flags.name), flags.settings.memory_bytes(),
-                   flags.settings.advertised());
-  } else if (*revoke) {
-    server::revoke(flags.state_folder(), parse_user_name(flags.name));
-  } else if (*status) {
-    return print_status(flags.state_folder(), flags.json) ? 0 : 1;
-  } else {
-    std::cerr << app.help();
-    return 2;
-  }
-  return 0;
-}
 
 }  // namespace
 }  // namespace teletensor::server
 
 int main(int argc, char** argv) {
   try {
-    return teletensor::server::run(argc, argv);
+    return teletensor::server::CommandLine().run(argc, argv);
   } catch (const kj::Exception& error) {
     std::cerr << "teletensor: " << error.getDescription().cStr() << '\n';
   } catch (const std::exception& error) {

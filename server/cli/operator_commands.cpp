@@ -1,14 +1,11 @@
 #include "server/cli/operator_commands.h"
 
-#include <spdlog/fmt/fmt.h>
-#include <spdlog/fmt/ranges.h>
-
 #include <iostream>
-#include <nlohmann/json.hpp>
+#include <thread>
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
-#include "shared/base/error.h"
+#include "shared/base/settings.h"
 #include "shared/net/link.h"
 
 namespace teletensor::server {
@@ -16,77 +13,131 @@ namespace {
 
 using namespace std::chrono_literals;
 using nlohmann::json;
+using Request = wire::OperatorRequest::Builder;
 
 // The running server's status after the request; an empty object if none runs.
-json ask_server(const StateFolder& state, bool end_revoked_sessions) {
+json ask_server(const StateFolder& state, const std::function<void(Request)>& fill) {
   Descriptor socket = state.connect_as_operator();
   if (!socket) return json::object();
   net::EventLoop loop;
   Channel channel(loop, std::move(socket));
-  channel.send<wire::OperatorRequest>([&](wire::OperatorRequest::Builder request) {
-    if (end_revoked_sessions) request.setEndRevokedSessions();
-  });
+  channel.send<wire::OperatorRequest>(fill);
   try {
-    Packet reply = loop.run(loop.within(4s, channel.receive()));
-    return json::parse(reply.get<wire::OperatorReply>().getJson().cStr());
+    Packet packet = loop.run(loop.within(4s, channel.receive()));
+    const auto reply = packet.get<wire::OperatorReply>();
+    if (reply.getRefusal().size() > 0) throw Error(ErrorKind::kValue, reply.getRefusal().cStr());
+    return json::parse(reply.getJson().cStr());
   } catch (const kj::Exception& error) {
     throw Error(ErrorKind::kSilence, "the running server did not answer (",
                 error.getDescription().cStr(), "); see its log, or restart it");
   }
 }
 
-void print_table(const json& status) {
-  if (status["running"]) {
-    fmt::print("teletensor {} is serving {} on {} (process {})\n",
-               status["version"].get<std::string>(),
-               fmt::join(status["devices"].get<std::vector<std::string>>(), ", "),
-               status["listen"].get<std::string>(), status["pid"].get<int>());
-  } else {
-    fmt::print("no server is running on {}; start one with `teletensor serve`\n",
-               status["state"].get<std::string>());
+json ask_running_server(const StateFolder& state, const std::function<void(Request)>& fill) {
+  json status = ask_server(state, fill);
+  if (!status.empty()) return status;
+  throw Error(ErrorKind::kValue, "no server is running on ", printable(state.path().native()),
+              "; name its folder with --state");
+}
+
+// "cuda:1,3" or "cpu:0,2" are those devices, and "all" is none in particular.
+std::vector<std::string> parse_granted_devices(const std::string& text) {
+  std::vector<std::string> names;
+  std::string kind = "cuda";
+  for (std::string item : split_list(lowercase(text))) {
+    if (item == "all" || item == "auto" || item == "default") return {};
+    if (item.starts_with("cpu:") || item.starts_with("cuda:")) {
+      kind = item.substr(0, item.find(':'));
+      item.erase(0, kind.size() + 1);
+    }
+    if (item.empty()) continue;
+    const std::optional<std::uint64_t> index = parse_number(item);
+    names.push_back(concat(kind, ":", index.value_or(0)));
+    if (!index || std::ranges::count(names, names.back()) > 1) names.clear();
+    if (names.empty()) break;
   }
-  if (!status["users"].empty()) fmt::print("\n{:<20} {:>5}  {}\n", "USER", "LINKS", "MEMORY LIMIT");
-  for (const json& user : status["users"]) {
-    const std::uint64_t limit = user["memory_limit_bytes"];
-    fmt::print("{:<20} {:>5}  {}\n", user["name"].get<std::string>(), user["links"].get<int>(),
-               limit == 0 ? "-" : format_bytes(limit));
-  }
-  constexpr std::string_view kRow = "{:<16}  {:<20} {:>8} {:>10} {:>12}  {}\n";
-  if (status["sessions"].empty()) return;
-  fmt::print("\n");
-  fmt::print(kRow, "SESSION", "USER", "SECONDS", "MEMORY", "OPS", "FROM");
-  for (const json& session : status["sessions"]) {
-    fmt::print(kRow, session["id"].get<std::string>(), session["user"].get<std::string>(),
-               session["seconds"].get<std::uint64_t>(), format_bytes(session["memory_bytes"]),
-               session["ops"].get<std::uint64_t>(), session["peer"].get<std::string>());
-  }
+  if (!names.empty()) return names;
+  throw Error(ErrorKind::kValue, "--devices: '", printable(text),
+              "' is not a list of different devices; write it like cuda:0,2, or all");
+}
+
+std::chrono::seconds parse_time_flag(std::string_view flag, const std::string& text) try {
+  return parse_duration(text);
+} catch (const Error& error) {
+  throw Error(ErrorKind::kValue, flag, ": ", error.what());
 }
 
 }  // namespace
 
-void invite(const StateFolder& state, const std::string& name,
-            std::optional<std::uint64_t> memory_limit_bytes,
-            const std::optional<net::Endpoint>& address) {
+void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
+            const std::optional<std::string>& expires) {
+  ServeSettings others = flags;
+  const std::optional<std::string> granted = std::exchange(others.typed["devices"], std::nullopt);
+  others.check_flags();
+  const std::vector<std::string> devices = parse_granted_devices(granted.value_or("all"));
+  if (const json served = devices.empty() ? json() : status_of(state).value("devices", json());
+      served.is_array()) {
+    for (const std::string& device : devices) {
+      if (std::find(served.begin(), served.end(), device) != served.end()) continue;
+      throw Error(ErrorKind::kValue, "--devices: the server has no ", device,
+                  "; `teletensor status` lists its devices");
+    }
+  }
+  const bool forever = lowercase(strip_pasted(expires.value_or("never"))) == "never";
+  const std::int64_t expires_at =
+      forever
+          ? 0
+          : seconds_since_1970() + 1 + parse_time_flag("--expires", expires.value_or("")).count();
+
+  const std::optional<net::Endpoint> address = flags.public_address("advertise");
   const std::optional<net::Endpoint> advertised = state.read().address;
   const net::Endpoint usual = advertised.value_or(net::Endpoint{"127.0.0.1", net::kDefaultPort});
-  net::Link link{.endpoint = address.value_or(usual), .pin = state.key().pin()};
+  net::Link link{.endpoint = address.value_or(usual), .pin = state.pin_for_links()};
   if (link.endpoint.port == 0) link.endpoint.port = usual.port;
   if (!advertised && !address) {
     std::cerr << "teletensor: no server has started on " << printable(state.path().native())
               << " yet, so this link names " << usual << "; --advertise HOST:PORT changes that\n";
   }
-  link.token = state.invite(name, memory_limit_bytes);
-  std::cout << link.reveal() << '\n';
+  link.token = state.invite(name, [&](User& user) {
+    for (const LimitField& field : kLimitFields) {
+      if (const std::string text = flags.get(field.key); !text.empty())
+        user.limits.*field.member = field.parse(text);
+    }
+    if (granted) user.devices = devices;
+    if (expires) user.expires_at = expires_at;
+  });
+  std::cout << link.reveal() << '\n' << std::flush;
+  if (expires) ask_server(state, [](Request request) { request.setFollowState(); });
 }
 
 void revoke(const StateFolder& state, const std::string& name) {
   state.revoke(name);
   std::cerr << "teletensor: revoked every link of " << name << '\n';
-  ask_server(state, /*end_revoked_sessions=*/true);
+  ask_server(state, [](Request request) { request.setFollowState(); });
 }
 
-bool print_status(const StateFolder& state, bool as_json) {
-  json status = ask_server(state, /*end_revoked_sessions=*/false);
+void kick(const StateFolder& state, const std::string& session) {
+  ask_running_server(state, [&](Request request) { request.setKick(session); });
+}
+
+void drain(const StateFolder& state, const std::string& deadline) {
+  const std::chrono::seconds limit = parse_time_flag("--deadline", deadline);
+  const json status =
+      ask_running_server(state, [&](Request request) { request.setDrain(limit.count()); });
+  std::cerr << "teletensor: waiting up to " << format_duration(limit) << " for "
+            << status["sessions"].size() << " sessions to end\n";
+  // The server ends them at the deadline, and has 10 s for that.
+  const auto give_up = std::chrono::steady_clock::now() + limit + 15s;
+  while (state.is_claimed()) {
+    if (std::chrono::steady_clock::now() > give_up)
+      throw Error(ErrorKind::kSilence, "the server has not stopped; see its log, or end process ",
+                  status["pid"].get<int>());
+    std::this_thread::sleep_for(50ms);
+  }
+}
+
+json status_of(const StateFolder& state) {
+  json status = ask_server(state, [](Request) {});
   const bool running = !status.empty();
   const Records records = state.read();
   status["running"] = running;
@@ -95,16 +146,16 @@ bool print_status(const StateFolder& state, bool as_json) {
   if (!running) status["sessions"] = json::array();
   status["users"] = json::array();
   for (const User& user : records.users) {
-    status["users"].push_back({{"name", printable(user.name)},
-                               {"links", user.token_hashes.size()},
-                               {"memory_limit_bytes", user.memory_limit_bytes}});
+    json entry = {{"name", user.name},
+                  {"links", user.token_hashes.size()},
+                  {"devices", user.devices},
+                  {"expires_at", user.expires_at}};
+    const Limits limits = limits_in_force(user.name, user.limits, records.defaults);
+    for (const LimitField& field : kLimitFields)
+      entry[field.stored_key] = (limits.*field.member).value_or(0);
+    status["users"].push_back(entry);
   }
-  if (as_json) {
-    std::cout << status.dump(2, ' ', false, json::error_handler_t::replace) << '\n';
-  } else {
-    print_table(status);
-  }
-  return running;
+  return status;
 }
 
 }  // namespace teletensor::server

@@ -2,20 +2,21 @@
 // standard output and remarks to standard error.
 #pragma once
 
-#include <optional>
+#include <nlohmann/json.hpp>
 
-#include "server/supervisor/state_folder.h"
+#include "server/cli/serve_settings.h"
 
 namespace teletensor::server {
 
-// `address` overrides the one that the server advertises; its port may be 0 to keep the server's.
-void invite(const StateFolder& state, const std::string& name,
-            std::optional<std::uint64_t> memory_limit_bytes,
-            const std::optional<net::Endpoint>& address);
-
+// The flags are the user's limits and devices, and an address in place of the server's own.
+void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
+            const std::optional<std::string>& expires);
 void revoke(const StateFolder& state, const std::string& name);
+void kick(const StateFolder& state, const std::string& session);
+// Returns when the server has stopped.
+void drain(const StateFolder& state, const std::string& deadline);
 
-// Returns whether a server is running.
-bool print_status(const StateFolder& state, bool as_json);
+// What `status --json` prints.
+nlohmann::json status_of(const StateFolder& state);
 
 }  // namespace teletensor::server

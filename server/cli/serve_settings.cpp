@@ -1,15 +1,15 @@
 #include "server/cli/serve_settings.h"
 
+#include <algorithm>
 #include <fstream>
 
-#include "shared/backends/backend.h"
+#include "server/worker/sandbox.h"
 #include "shared/base/settings.h"
 
 namespace teletensor::server {
 namespace {
 
 constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
-constexpr unsigned kMaxThreads = 1024;
 
 net::Endpoint parse_endpoint(const std::string& text, std::uint16_t default_port) {
   try {
@@ -33,13 +33,27 @@ net::Endpoint parse_public(const std::string& text) {
 
 Allowlist parse_peers(const std::string& text) { return Allowlist(split_list(text)); }
 
-template <class Parse>
-auto parse_flag(std::string_view flag, const std::optional<std::string>& text, const Parse& parse) {
-  try {
-    return text ? std::optional(parse(*text)) : std::nullopt;
-  } catch (const Error& error) {
-    throw Error(ErrorKind::kValue, flag, ": ", error.what());
-  }
+std::optional<net::Endpoint> parse_metrics(const std::string& text) {
+  const std::string typed = lowercase(strip_pasted(text));
+  if (typed == "off" || typed == "none") return std::nullopt;
+  return parse_endpoint(text, kMetricsPort);
+}
+
+bool parse_log_format(const std::string& text) {
+  const std::string typed = lowercase(strip_pasted(text));
+  if (typed != "text" && typed != "json")
+    throw Error(ErrorKind::kValue, "'", printable(typed), "' is not text or json");
+  return typed == "json";
+}
+
+void check_path(const std::string& text) {
+  if (text.empty()) throw Error(ErrorKind::kValue, "it is empty; name a file");
+}
+
+void check_from(const std::string& source, const SettingField& field, const std::string& text) try {
+  field.check(text);
+} catch (const Error& error) {
+  throw Error(ErrorKind::kValue, source, ": ", error.what());
 }
 
 std::string read_config(const ConfigFile& file) {
@@ -58,60 +72,137 @@ std::string read_config(const ConfigFile& file) {
 
 }  // namespace
 
+std::string SettingField::flag() const {
+  std::string name = "--" + key;
+  std::ranges::replace(name, '_', '-');
+  return name;
+}
+
+std::string SettingField::variable() const {
+  std::string name = "TELETENSOR_" + key;
+  for (char& letter : name) letter = char(std::toupper(letter));
+  return name;
+}
+
+const std::vector<SettingField>& setting_fields() {
+  static const std::vector<SettingField> kFields = [] {
+    std::vector<SettingField> fields = {
+        {"listen", "HOST:PORT", "Where to listen; port 0 picks a free port [127.0.0.1:7447]",
+         parse_listen},
+        {"advertise", "HOST[:PORT]", "The address to put in links", parse_public},
+        {"peer_address", "HOST[:PORT]", "Where other servers reach this one", parse_public},
+        {"peers", "LIST", "The servers that this one may dial, such as gpu2,10.0.0.0/24",
+         parse_peers},
+        {"devices", "LIST", "cpu:N or cuda:0,1 [every GPU, else one CPU]", parse_devices},
+        {"isolation", "MODE", "How workers are confined: auto, uid or off [auto]", parse_isolation},
+        {"certificate", "FILE", "A chain of certificates, for links that need no pin", check_path},
+        {"private_key", "FILE", "The certificate's key [in the same file]", check_path},
+        {"metrics", "HOST:PORT", "Where /metrics and /health are, or off [127.0.0.1:9447]",
+         parse_metrics},
+        {"log_format", "FORMAT", "text or json [text]", parse_log_format},
+    };
+    for (const LimitField& limit : kLimitFields) {
+      fields.push_back({limit.key, std::array{"SIZE", "N", "TIME"}.at(std::size_t(limit.unit)),
+                        limit.help, [&limit](const std::string& text) { limit.parse(text); }});
+    }
+    return fields;
+  }();
+  return kFields;
+}
+
+std::filesystem::path expand_home(const std::string& path) {
+  const char* const home = std::getenv("HOME");
+  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
+}
+
+void ServeSettings::check_flags() const {
+  for (const SettingField& field : setting_fields()) {
+    const auto found = typed.find(field.key);
+    if (found != typed.end() && found->second) check_from(field.flag(), field, get(field.key));
+  }
+}
+
 ServeSettings ServeSettings::over(const ConfigFile& file) const {
-  const Settings found(
-      read_config(file), printable(file.path.native()),
-      {"listen", "advertise", "peer_address", "peers", "devices", "memory", "threads"});
+  check_flags();
+  std::vector<std::string_view> keys;
+  for (const SettingField& field : setting_fields()) keys.emplace_back(field.key);
+  const Settings found(read_config(file), printable(file.path.native()), keys);
   ServeSettings merged = *this;
-  // A value is checked here, where its line is known.
-  const auto take = [&](const std::string& key, std::optional<std::string>& value,
-                        const auto& parse) {
-    if (found.parsed(key, parse) && !value) value = found.text(key);
-  };
-  take("listen", merged.listen, parse_listen);
-  take("advertise", merged.advertise, parse_public);
-  take("peer_address", merged.peer_address, parse_public);
-  take("peers", merged.peers, parse_peers);
-  take("devices", merged.devices, parse_devices);
-  take("memory", merged.memory, parse_bytes);
-  if (const auto count = found.number("threads", kMaxThreads); !threads) merged.threads = count;
+  for (const SettingField& field : setting_fields()) {
+    std::optional<std::string>& value = merged.typed[field.key];
+    const char* const variable = std::getenv(field.variable().c_str());
+    if (const std::string text(strip_pasted(variable != nullptr ? variable : ""));
+        !value && !text.empty()) {
+      check_from(field.variable(), field, text);
+      value = text;
+    }
+    // A value is checked here, where its line is known.
+    const auto in_file = found.parsed(field.key, [&](const std::string& text) {
+      field.check(text);
+      return field.form == "FILE" ? (file.path.parent_path() / expand_home(text)).native() : text;
+    });
+    if (!value) value = in_file;
+  }
   return merged;
 }
 
-Allowlist ServeSettings::allowlist() const {
-  return parse_flag("--peers", peers, parse_peers).value_or(Allowlist());
+std::string ServeSettings::get(const std::string& key, const std::string& otherwise) const {
+  const auto found = typed.find(key);
+  return found != typed.end() ? found->second.value_or(otherwise) : otherwise;
 }
 
-std::optional<std::uint64_t> ServeSettings::memory_bytes() const {
-  return parse_flag("--memory", memory, parse_bytes);
+Allowlist ServeSettings::allowlist() const { return parse_peers(get("peers")); }
+
+Limits ServeSettings::limits() const {
+  Limits limits;
+  for (const LimitField& field : kLimitFields)
+    limits.*field.member = field.parse(get(field.key, "default"));
+  return limits;
 }
 
-std::optional<net::Endpoint> ServeSettings::advertised() const {
-  return parse_flag("--advertise", advertise, parse_public);
+std::optional<net::Endpoint> ServeSettings::public_address(const std::string& key) const {
+  return get(key).empty() ? std::nullopt : std::optional(parse_public(get(key)));
 }
 
-ServeOptions ServeSettings::options() const {
-  parse_flag("--devices", devices, parse_devices);
-  return {.listen = parse_flag("--listen", listen, parse_listen)
-                        .value_or(net::Endpoint{"127.0.0.1", net::kDefaultPort}),
-          .advertise = advertised(),
-          .peer_address = parse_flag("--peer-address", peer_address, parse_public),
-          .peers = [list = allowlist()] { return list; },
-          .worker_arguments = {"worker", "--devices", devices.value_or("auto"), "--threads",
-                               concat(threads.value_or(0))},
-          .memory_limit_bytes = memory_bytes().value_or(0)};
+std::vector<std::filesystem::path> ServeSettings::secrets(const StateFolder& state) const {
+  std::vector<std::filesystem::path> paths = {state.path()};
+  if (const std::string key = get("private_key", get("certificate")); !key.empty())
+    paths.push_back(std::filesystem::absolute(expand_home(key)));
+  return paths;
+}
+
+ServeOptions ServeSettings::options(const StateFolder& state) const {
+  if (get("certificate").empty() && !get("private_key").empty())
+    throw Error(ErrorKind::kValue, "there is a private_key but no certificate; give both");
+  ServeOptions options{.listen = parse_listen(get("listen", "127.0.0.1")),
+                       .advertise = public_address("advertise"),
+                       .peer_address = public_address("peer_address"),
+                       .peers = [list = allowlist()] { return list; },
+                       .worker_arguments = {"worker", "--devices=" + get("devices", "auto"),
+                                            concat("--threads=", limits().threads.value_or(0)),
+                                            "--isolation=" + get("isolation", "auto")},
+                       .limits = limits(),
+                       .certificate = {expand_home(get("certificate")),
+                                       expand_home(get("private_key", get("certificate")))},
+                       .metrics_required = !get("metrics").empty(),
+                       .json_log = parse_log_format(get("log_format", "text"))};
+  options.metrics =
+      parse_metrics(get("metrics", options.listen.port == 0 ? "127.0.0.1:0" : "127.0.0.1"));
+  for (const std::filesystem::path& secret : secrets(state))
+    options.worker_arguments.push_back("--hide=" + secret.native());
+  return options;
 }
 
 std::string ServeSettings::to_toml() const {
   std::string text;
-  for (const auto& [key, value] : {std::pair("listen", listen), std::pair("advertise", advertise),
-                                   std::pair("peer_address", peer_address),
-                                   std::pair("devices", devices), std::pair("memory", memory)}) {
-    if (value) text += concat(key, " = ", toml_quoted(*value), "\n");
+  for (const SettingField& field : setting_fields()) {
+    const std::string value = get(field.key);
+    if (field.key == "peers" || value.empty()) continue;
+    text += concat(field.key, " = ",
+                   field.form == "N" && parse_number(value) ? value : toml_quoted(value), "\n");
   }
-  if (threads) text += concat("threads = ", *threads, "\n");
   std::string list;
-  for (const std::string& peer : split_list(peers.value_or("")))
+  for (const std::string& peer : split_list(get("peers")))
     list += (list.empty() ? "" : ", ") + toml_quoted(peer);
   return concat(text, "peers = [", list, "]\n");
 }

@@ -1,5 +1,7 @@
-// The settings of `teletensor serve`, which flags and the config file both give, as they are typed.
+// The settings of `teletensor serve`, as flags, the environment and the config file give them.
 #pragma once
+
+#include <map>
 
 #include "server/supervisor/supervisor.h"
 
@@ -10,26 +12,41 @@ struct ConfigFile {
   bool required = false;
 };
 
-struct ServeSettings {
-  // These, and the file's for those that are unset.
-  ServeSettings over(const ConfigFile& file) const;
+struct SettingField {
+  std::string flag() const;
+  std::string variable() const;
 
-  // These check the values, and name the flag of one that is wrong.
-  ServeOptions options() const;
+  std::string key;
+  std::string form;  // Of its value, for --help.
+  std::string help;
+  // Throws if the value is wrong.
+  std::function<void(const std::string&)> check;
+};
+
+const std::vector<SettingField>& setting_fields();
+
+struct ServeSettings {
+  // These, then the environment's for those that are unset, and then the file's. It checks them
+  // all, and says where a wrong one came from.
+  ServeSettings over(const ConfigFile& file) const;
+  // Names the flag of one that is wrong.
+  void check_flags() const;
+
+  std::string get(const std::string& key, const std::string& otherwise = {}) const;
+  ServeOptions options(const StateFolder& state) const;
+  Limits limits() const;
   Allowlist allowlist() const;
-  std::optional<std::uint64_t> memory_bytes() const;
-  std::optional<net::Endpoint> advertised() const;
+  std::optional<net::Endpoint> public_address(const std::string& key) const;
+  // What no worker may read.
+  std::vector<std::filesystem::path> secrets(const StateFolder& state) const;
 
   // Those that are set, as a config file.
   std::string to_toml() const;
 
-  std::optional<std::string> listen;
-  std::optional<std::string> advertise;
-  std::optional<std::string> peer_address;
-  std::optional<std::string> peers;  // With commas between.
-  std::optional<std::string> devices;
-  std::optional<std::string> memory;
-  std::optional<unsigned> threads;
+  std::map<std::string, std::optional<std::string>> typed;  // By key.
 };
+
+// A shell leaves the tilde of --state=~/folder alone.
+std::filesystem::path expand_home(const std::string& path);
 
 }  // namespace teletensor::server

@@ -68,19 +68,12 @@ class Gate::Server final : public wire::Gate::Server {
       }
     };
     try {
-      const Records records = gate_.state_.read();
-      const User* const user = records.user_with(net::sha256(net::as_view(request.getToken())));
-      if (user == nullptr) {
-        spdlog::warn("refused {}: unknown or revoked token", visit_.peer);
-        throw Error(ErrorKind::kValue,
-                    "the rendezvous does not accept the token in global_address: it is wrong or "
-                    "was revoked; ask its operator for a new link");
-      }
+      const std::string user = user_with(
+          request.getToken(), "the rendezvous does not accept the token in global_address");
       const std::chrono::milliseconds timeout = wire::read_timeout(request.getTimeoutMs());
       let_stay(timeout);
       return visit_.meeting
-          .wrap(gate_.rendezvous_.meet(user->name, request.getGroup(),
-                                       wire::read(request.getEntry()),
+          .wrap(gate_.rendezvous_.meet(user, request.getGroup(), wire::read(request.getEntry()),
                                        wire::read(request.getConfig()), timeout))
           .then(kj::mv(answer));
     } catch (const Error& error) {
@@ -89,7 +82,58 @@ class Gate::Server final : public wire::Gate::Server {
     }
   }
 
+  kj::Promise<void> fate(FateContext context) override {
+    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    context.getResults().setReason(
+        gate_.sessions_.fate(net::sha256(net::as_view(context.getParams().getSecret()))));
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> sessions(SessionsContext context) override {
+    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    const auto request = context.getParams();
+    try {
+      const std::string user =
+          user_with(request.getToken(), "the server does not accept the link's token");
+      Sessions& sessions = gate_.sessions_;
+      let_stay(kHandshakeTime);
+      kj::Promise<void> ended = request.getEnd().size() == 0
+                                    ? kj::READY_NOW
+                                    : sessions.end(request.getEnd().cStr(), user,
+                                                   "you ended it with `teletensor sessions`");
+      return visit_.meeting.wrap(kj::mv(ended)).then([context, user, &sessions]() mutable {
+        list(sessions, user, context.getResults());
+      });
+    } catch (const Error& error) {
+      wire::write(context.getResults().initFailure(), error);
+      return kj::READY_NOW;
+    }
+  }
+
  private:
+  static void list(const Sessions& sessions, const std::string& user,
+                   wire::Gate::SessionsResults::Builder out) {
+    std::vector<const SessionRecord*> own = sessions.all();
+    std::erase_if(own, [&](const SessionRecord* record) { return record->user != user; });
+    auto list = out.initSessions(own.size());
+    for (unsigned i = 0; i < list.size(); ++i) {
+      list[i].setId(own[i]->id);
+      list[i].setAddress(own[i]->peer);
+      list[i].setSeconds(own[i]->age().count());
+      list[i].setMemoryBytes(own[i]->memory().total_bytes());
+      list[i].setConnected(own[i]->worker->is_connected());
+    }
+  }
+
+  std::string user_with(capnp::Data::Reader token, std::string_view refusal) const {
+    const Records records = gate_.state_.read();
+    const User* const user = records.user_with(net::sha256(net::as_view(token)));
+    if (user != nullptr && !has_passed(user->expires_at)) return user->name;
+    spdlog::warn("refused {}: unknown, revoked or expired token", visit_.peer);
+    throw Error(ErrorKind::kValue, refusal,
+                ": it is wrong or was revoked, or has expired; ask its operator for a new link");
+  }
+
   void let_stay(std::chrono::milliseconds time) {
     visit_.stay = time;
     gate_.strangers_.remove(&visit_);
@@ -103,17 +147,20 @@ class Gate::Server final : public wire::Gate::Server {
       admission.setUnknownToken();
       return kj::READY_NOW;
     }
+    if (has_passed(user->expires_at)) {
+      spdlog::warn("refused {}: the invitation of {} has expired", visit_.peer, user->name);
+      admission.setExpired();
+      return kj::READY_NOW;
+    }
     let_stay(kTicketTime);
-    const std::uint64_t limit = user->memory_limit_bytes != 0 ? user->memory_limit_bytes
-                                                              : gate_.default_memory_limit_bytes_;
-    return gate_.sessions_
-        .open({.user = user->name, .token_hash = token_hash, .peer = visit_.peer}, limit)
+    return gate_.sessions_.open(records, *user, token_hash, visit_.peer)
         .then(
-            [admission](const Ticket& ticket) mutable {
+            [admission, server_pin = gate_.key_.pin()](const Ticket& ticket) mutable {
               auto out = admission.initTicket();
               out.setServerName(ticket.server_name);
               out.setSecret(net::as_data(ticket.secret));
               out.setPin(net::as_data(ticket.pin));
+              out.setServerPin(net::as_data(server_pin));
             },
             [admission](kj::Exception&& error) mutable {
               admission.setUnavailable(error.getDescription());
@@ -125,12 +172,10 @@ class Gate::Server final : public wire::Gate::Server {
 };
 
 Gate::Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
-           std::uint64_t default_memory_limit_bytes)
-    : loop_(loop),
-      state_(state),
-      sessions_(sessions),
-      default_memory_limit_bytes_(default_memory_limit_bytes),
-      tls_(state.key()) {}
+           const CertificateFiles& certificate)
+    : loop_(loop), state_(state), sessions_(sessions), key_(state.key()) {
+  if (!certificate.chain.empty()) certificate_.emplace(certificate);
+}
 
 void Gate::accept(Descriptor socket, const net::Endpoint& peer) {
   // The oldest makes way, so that idle sockets can't keep a real client out.
@@ -165,9 +210,11 @@ kj::Promise<void> Gate::read_hello(Visit& visit) {
 }
 
 kj::Promise<void> Gate::route(Visit& visit) {
-  if (sessions_.hand_over(net::server_name_in(visit.hello), visit.socket->number(), visit.hello))
-    return kj::READY_NOW;
-  auto stream = kj::heap<net::TlsStream>(kj::mv(visit.socket), tls_);
+  const std::string name(net::server_name_in(visit.hello));
+  if (sessions_.hand_over(name, visit.socket->number(), visit.hello)) return kj::READY_NOW;
+  const bool certified = name == wire::CERTIFIED_NAME.get().cStr();
+  auto stream = kj::heap<net::TlsStream>(kj::mv(visit.socket),
+                                         certified && certificate_ ? certificate_->tls() : tls_);
   stream->limit_input(kMaxVisitBytes);
   auto handshake = stream->accept(std::move(visit.hello));
   return handshake.then([this, &visit, stream = kj::mv(stream)]() mutable {

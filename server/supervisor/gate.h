@@ -5,6 +5,7 @@
 #include <list>
 
 #include "server/cluster/rendezvous.h"
+#include "server/supervisor/certificate.h"
 #include "server/supervisor/sessions.h"
 #include "shared/net/tls_stream.h"
 
@@ -13,7 +14,7 @@ namespace teletensor::server {
 class Gate {
  public:
   Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
-       std::uint64_t default_memory_limit_bytes);
+       const CertificateFiles& certificate);
 
   void accept(Descriptor socket, const net::Endpoint& peer);
 
@@ -27,8 +28,9 @@ class Gate {
   net::EventLoop& loop_;
   const StateFolder& state_;
   Sessions& sessions_;
-  std::uint64_t default_memory_limit_bytes_;
-  net::TlsContext tls_;
+  net::PrivateKey key_;
+  net::TlsContext tls_{key_};
+  std::optional<Certificate> certificate_;
   Rendezvous rendezvous_{loop_};
   // The visits that have not shown a good token, oldest first.
   std::list<Visit*> strangers_;

@@ -38,22 +38,22 @@ struct Acceptor {
   std::function<void(Descriptor, const net::Address&)> serve;
 };
 
-std::string_view remedy_for(int error) {
+std::string remedy_for(int error, std::string_view flag) {
   if (error == EADDRINUSE)
-    return "stop the program that has that port, or pick another with --listen";
-  if (error == EACCES) return "pick a port above 1023 with --listen";
-  return "give --listen one of this machine's own addresses, or 0.0.0.0 for all of them";
+    return concat("stop the program that has that port, or pick another with ", flag);
+  if (error == EACCES) return concat("pick a port above 1023 with ", flag);
+  return concat("give ", flag, " one of this machine's own addresses, or 0.0.0.0 for all of them");
 }
 
 }  // namespace
 
-Listening listen_on(net::EventLoop& loop, const net::Endpoint& endpoint) {
+Listening listen_on(net::EventLoop& loop, const net::Endpoint& endpoint, std::string_view flag) {
   net::Address address;
   try {
     address = loop.run(loop.within(4s, net::resolve(loop, endpoint))).front();
   } catch (const kj::Exception& error) {
     throw Error(ErrorKind::kValue, "can't listen on ", endpoint, ": ",
-                error.getDescription().cStr(), "; ", remedy_for(0));
+                error.getDescription().cStr(), "; ", remedy_for(0, flag));
   }
   Descriptor socket = net::open_tcp_socket(address);
   const int on = 1;
@@ -67,7 +67,7 @@ Listening listen_on(net::EventLoop& loop, const net::Endpoint& endpoint) {
       getsockname(socket.get(), address.get(), &address.length) != 0) {
     const int error = errno;
     throw Error(ErrorKind::kRuntime, "can't listen on ", endpoint, ": ", describe_errno(error),
-                "; ", remedy_for(error));
+                "; ", remedy_for(error, flag));
   }
   return {std::move(socket), address.endpoint()};
 }
@@ -97,10 +97,7 @@ std::string reachable_host() {
     }
     uv_free_interface_addresses(first, count);
   }
-  std::size_t size = host.size();
-  if (host.front() == '\0')
-    net::check_uv(uv_os_gethostname(host.data(), &size), "find this host's name");
-  return host.data();
+  return host.front() != '\0' ? host.data() : net::host_name();
 }
 
 }  // namespace teletensor::server

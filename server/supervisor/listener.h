@@ -12,7 +12,7 @@ struct Listening {
   net::Endpoint endpoint;  // With the port that was picked, if 0 was asked for.
 };
 
-Listening listen_on(net::EventLoop& loop, const net::Endpoint& endpoint);
+Listening listen_on(net::EventLoop& loop, const net::Endpoint& endpoint, std::string_view flag);
 
 // Never resolves.
 kj::Promise<void> accept_each(net::EventLoop& loop, Descriptor listener,

@@ -4,12 +4,20 @@
 
 #include <algorithm>
 
+#include "server/cache/cache_file.h"
 #include "shared/base/error.h"
+#include "shared/net/rpc_connection.h"
+#include "shared/ops/bytes.h"
 
 namespace teletensor::server {
 namespace {
 
 using namespace std::chrono_literals;
+
+constexpr std::size_t kMaxFates = 1024;
+constexpr auto kCheckInterval = 250ms;
+// The ranks of one job connect within this time, and must agree on which device is which.
+constexpr auto kTogetherTime = 10s;
 
 std::string server_name_of(const SessionRecord& record) {
   return record.id + ".teletensor.invalid";
@@ -21,9 +29,29 @@ std::string peer_name_of(const SessionRecord& record) {
 
 }  // namespace
 
-Sessions::Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments,
+Sessions::Sessions(net::EventLoop& loop, const StateFolder& state,
+                   std::vector<std::string> worker_arguments, const Limits& defaults,
                    Dialler& dialler)
-    : loop_(loop), worker_arguments_(std::move(worker_arguments)), dialler_(dialler) {}
+    : loop_(loop),
+      state_(state),
+      worker_arguments_(std::move(worker_arguments)),
+      defaults_(defaults),
+      dialler_(dialler) {
+  tasks_.add(enforce_limits());
+}
+
+std::vector<const SessionRecord*> Sessions::all() const {
+  std::vector<const SessionRecord*> sessions;
+  for (const SessionRecord& record : records_) {
+    if (!record.id.empty()) sessions.push_back(&record);
+  }
+  return sessions;
+}
+
+bool Sessions::is_worker(int pid) const {
+  return std::ranges::any_of(
+      records_, [pid](const SessionRecord& record) { return record.worker->pid() == pid; });
+}
 
 SessionRecord& Sessions::spare() {
   if (!records_.empty() && records_.back().id.empty()) return records_.back();
@@ -33,7 +61,7 @@ SessionRecord& Sessions::spare() {
   tasks_.add(record->worker->exited()
                  .then([this, record](const std::string& reason) {
                    if (!record->id.empty()) {
-                     spdlog::info("session {} of {} ended: {}", record->id, record->user, reason);
+                     bury(*record, reason);
                    } else if (!closing_ && !record->worker->pin().empty()) {
                      spdlog::warn("lost the spare worker: {}", reason);
                    }
@@ -46,51 +74,176 @@ SessionRecord& Sessions::spare() {
   return *record;
 }
 
-std::vector<std::string> Sessions::warm_up() {
+void Sessions::bury(const SessionRecord& record, const std::string& reason) {
+  spdlog::info("session {} of {} ended: {}", record.id, record.user, reason);
+  record.ledger->close_row(record.row);
+  if (fates_.size() == kMaxFates) fates_.pop_front();
+  fates_.emplace_back(record.secret_hash, reason);
+  Totals& totals = ended_by_user_[record.user];
+  ++totals.sessions;
+  totals.usage += record.worker->usage();
+}
+
+std::string Sessions::fate(std::string_view secret_hash) const {
+  for (const auto& [hash, reason] : fates_) {
+    if (net::secrets_equal(hash, secret_hash)) return reason;
+  }
+  return "session expired, or the server has restarted";
+}
+
+const WorkerProcess& Sessions::warm_up() {
   WorkerProcess& worker = *spare().worker;
   try {
     loop_.run(worker.ready());
   } catch (const kj::Exception& error) {
     throw Error(ErrorKind::kRuntime, error.getDescription().cStr());
   }
-  if (!worker.why_no_libtorch().empty())
-    spdlog::warn("PyTorch clients will be refused: {}", printable(worker.why_no_libtorch()));
-  return worker.devices();
+  devices_ = worker.devices();
+  return worker;
 }
 
-kj::Promise<Ticket> Sessions::open(SessionRecord request, std::uint64_t memory_limit_bytes) {
-  if (closing_) return net::disconnected("it is shutting down");
-  const auto in_use = [](const SessionRecord& record) { return !record.id.empty(); };
-  if (std::cmp_greater_equal(std::ranges::count_if(records_, in_use), kMaxSessions)) {
-    return net::disconnected(concat("it already has ", kMaxSessions, " sessions"));
+std::optional<std::string> Sessions::refusal(const SessionRecord& wanted) const {
+  if (closing_) return "it is shutting down";
+  if (draining_) return "it is draining, and will then stop";
+  if (wanted.devices.empty()) return "it serves none of the devices that your invitation names";
+  const std::vector<const SessionRecord*> open = all();
+  if (open.size() >= kMaxSessions) return concat("it already has ", kMaxSessions, " sessions");
+  const auto own = std::ranges::count_if(open, [&](const SessionRecord* record) {
+    return record->user == wanted.user && !record->worker->is_ending();
+  });
+  const std::uint64_t limit = wanted.limits.sessions.value_or(0);
+  if (limit == 0 || std::cmp_less(own, limit)) return std::nullopt;
+  return concat("you have ", own, " of your ", limit,
+                " sessions, which `teletensor sessions` lists and ends");
+}
+
+std::vector<std::uint32_t> Sessions::devices_for(const User& user) const {
+  std::vector<std::uint32_t> positions;
+  for (const std::string& name : user.devices.empty() ? devices_ : user.devices) {
+    const auto found = std::ranges::find(devices_, name);
+    if (found != devices_.end()) positions.push_back(found - devices_.begin());
+  }
+  return positions;
+}
+
+void Sessions::open_row(SessionRecord& record) const {
+  std::array<bool, kMaxSessions> taken{};
+  for (const SessionRecord* const other : all()) {
+    if (other->user != record.user) continue;
+    record.ledger = other->ledger;
+    taken.at(other->row) = true;
+  }
+  if (!record.ledger) record.ledger = std::make_shared<Ledger>(Ledger::create());
+  record.row = std::ranges::find(taken, false) - taken.begin();
+  const auto number = ByteReader(net::random_bytes(8)).get_fixed<std::uint64_t>();
+  record.id = format_session_id(number);
+  record.ledger->open_row(record.row, number);
+}
+
+kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
+                                   const std::string& token_hash, const std::string& peer) {
+  const std::string secret = net::random_bytes(32);
+  SessionRecord wanted{.user = user.name,
+                       .token_hash = token_hash,
+                       .secret_hash = net::sha256(secret),
+                       .peer = peer,
+                       .started = std::chrono::steady_clock::now(),
+                       .limits = limits_in_force(user.name, user.limits, defaults_),
+                       .expires_at = user.expires_at,
+                       .devices = devices_for(user)};
+  if (const std::optional<std::string> why = refusal(wanted)) {
+    spdlog::warn("refused {} of {}: {}", peer, user.name, *why);
+    return net::disconnected(*why);
+  }
+  bool keep_order = !user.devices.empty();
+  for (const SessionRecord* const other : all()) {
+    const std::vector<std::uint32_t>& order = other->worker->device_order();
+    if (keep_order || other->user != user.name || other->age() > kTogetherTime ||
+        !std::ranges::is_permutation(order, wanted.devices))
+      continue;
+    wanted.devices = order;
+    keep_order = true;
   }
   SessionRecord& record = spare();
-  request.id = to_hex(net::random_bytes(8));
-  request.started = std::chrono::steady_clock::now();
-  request.worker = std::move(record.worker);
-  record = std::move(request);
+  open_row(wanted);
+  wanted.worker = std::move(record.worker);
+  record = std::move(wanted);
   spdlog::info("session {} of {} started from {} in process {}", record.id, record.user,
                record.peer, record.worker->pid());
-
-  // The worker reads this once it has loaded, and from then on gives up by itself if nobody comes.
-  Ticket ticket{server_name_of(record), net::random_bytes(32), {}};
-  record.worker->start({ticket.secret, memory_limit_bytes, concat(dialler_.own_address()),
-                        peer_name_of(record), std::bind_front(&Sessions::dial, this)});
+  start(record, secret, &user - records.users.data(), keep_order);
   // Loading the next spare takes a core for a while, so the new session's handshake goes first.
   tasks_.add(loop_.after(100ms).then([this] {
-    if (!closing_) spare();
+    if (!closing_ && !draining_) spare();
   }));
-  return record.worker->ready().then([&worker = *record.worker, ticket]() mutable {
-    ticket.pin = worker.pin();
-    return ticket;
-  });
+  return record.worker->ready().then(
+      [&worker = *record.worker, ticket = Ticket{server_name_of(record), secret}]() mutable {
+        ticket.pin = worker.pin();
+        return ticket;
+      });
+}
+
+// The worker reads this once it has loaded, and from then on gives up by itself if nobody comes.
+void Sessions::start(const SessionRecord& record, const std::string& secret,
+                     std::size_t user_number, bool keep_order) {
+  const Limits& limits = record.limits;
+  try {
+    if (const std::uint64_t size_bytes = limits.cache_bytes.value_or(0))
+      record.worker->give_cache(CacheFile::open(state_.cache_path(record.user)), size_bytes);
+  } catch (const Error& error) {
+    spdlog::warn("session {} has no cache: {}", record.id, error.what());
+  }
+  const auto fill = [&](wire::SessionStart::Builder start) {
+    start.setSecret(net::as_data(secret));
+    start.setPeerAddress(concat(dialler_.own_address()));
+    start.setPeerName(peer_name_of(record));
+    start.setLedgerRow(record.row);
+    start.setDevices(kj::arrayPtr(record.devices.data(), record.devices.size()));
+    auto loads = start.initLoads(record.devices.size());
+    for (const SessionRecord* const other : all()) {
+      for (unsigned i = 0; i < loads.size(); ++i)
+        loads.set(i, loads[i] + other->memory().held_bytes.at(record.devices[i]));
+    }
+    start.setKeepOrder(keep_order);
+    start.setMemoryBytes(limits.memory_bytes.value_or(0));
+    start.setThreads(limits.threads.value_or(0));
+    start.setFirstCore(user_number * start.getThreads());
+    start.setLingerSeconds(limits.linger_seconds.value_or(0));
+    start.setIdleSeconds(limits.idle_seconds.value_or(0));
+  };
+  record.worker->start(fill, record.ledger->descriptor(), std::bind_front(&Sessions::dial, this));
+}
+
+kj::Promise<void> Sessions::enforce_limits() {
+  struct Use {
+    std::uint64_t total_bytes = 0;
+    std::uint64_t most_bytes = 0;
+    const SessionRecord* largest = nullptr;
+  };
+  std::map<std::string, Use> by_user;
+  for (const SessionRecord* const record : all()) {
+    if (has_passed(record->expires_at)) record->worker->end("your invitation has expired");
+    if (record->limits.host_memory_bytes == 0 || record->worker->is_ending()) continue;
+    Use& use = by_user[record->user];
+    const std::uint64_t bytes = record->worker->host_memory_bytes();
+    use = bytes >= use.most_bytes ? Use{use.total_bytes + bytes, bytes, record}
+                                  : Use{use.total_bytes + bytes, use.most_bytes, use.largest};
+  }
+  for (const auto& [user, use] : by_user) {
+    const std::uint64_t limit = use.largest->limits.host_memory_bytes.value_or(0);
+    if (use.total_bytes <= limit) continue;
+    use.largest->worker->end(
+        concat("your sessions took ", format_bytes(use.total_bytes),
+               " of host memory, over your limit of ", format_bytes(limit),
+               ", and this one took the most; ask for a larger --host-memory"));
+  }
+  return loop_.after(kCheckInterval).then([this] { return enforce_limits(); });
 }
 
 bool Sessions::hand_over(std::string_view server_name, int socket, std::string_view already_read) {
-  for (const SessionRecord& record : records_) {
-    const bool from_peer = peer_name_of(record) == server_name;
-    if (record.id.empty() || (!from_peer && server_name_of(record) != server_name)) continue;
-    record.worker->hand_over(socket, already_read, from_peer);
+  for (const SessionRecord* const record : all()) {
+    const bool from_peer = peer_name_of(*record) == server_name;
+    if (!from_peer && server_name_of(*record) != server_name) continue;
+    record->worker->hand_over(socket, already_read, from_peer);
     return true;
   }
   return false;
@@ -107,12 +260,52 @@ kj::Promise<Descriptor> Sessions::dial(const std::string& address, const std::st
   return dialler_.dial(address);
 }
 
-void Sessions::end_revoked(const Records& records) {
-  for (const SessionRecord& record : records_) {
-    if (!record.id.empty() && records.user_with(record.token_hash) == nullptr) {
+kj::Promise<void> Sessions::end(std::string_view id, const std::optional<std::string>& user,
+                                const std::string& reason) {
+  const std::string start = lowercase(strip_pasted(id));
+  std::vector<const SessionRecord*> chosen = all();
+  std::erase_if(chosen, [&](const SessionRecord* record) {
+    return (user && record->user != *user) || start.empty() ||
+           (start != "all" && !record->id.starts_with(start));
+  });
+  if (start != "all" && chosen.size() != 1) {
+    throw Error(ErrorKind::kValue,
+                chosen.empty() ? "no session's id starts" : "several sessions' ids start",
+                " with '", printable(start.substr(0, 16)), "'; `teletensor ",
+                user ? "sessions" : "status", "` lists them");
+  }
+  kj::Vector<kj::Promise<void>> gone;
+  for (const SessionRecord* const record : chosen) {
+    record->worker->end(reason);
+    gone.add(record->worker->exited().ignoreResult());
+  }
+  // By a later turn their records are gone too.
+  return kj::joinPromises(gone.releaseAsArray()).then([this] { return loop_.after(1ms); });
+}
+
+void Sessions::follow(const Records& records) {
+  for (SessionRecord& record : records_) {
+    if (record.id.empty()) continue;
+    if (const User* const user = records.user_with(record.token_hash)) {
+      record.expires_at = user->expires_at;
+    } else {
       record.worker->end("the operator revoked this link");
     }
   }
+}
+
+kj::Promise<void> Sessions::drain(std::chrono::seconds deadline) {
+  draining_ = true;
+  spdlog::info("draining, for up to {}", format_duration(deadline));
+  for (const SessionRecord* const record : all())
+    record->worker->tell(
+        concat("it will stop within ", format_duration(deadline), "; save your work"));
+  return until_none().exclusiveJoin(loop_.after(deadline));
+}
+
+kj::Promise<void> Sessions::until_none() {
+  if (all().empty()) return kj::READY_NOW;
+  return loop_.after(kCheckInterval).then([this] { return until_none(); });
 }
 
 kj::Promise<void> Sessions::end_all(const std::string& reason) {

@@ -2,22 +2,35 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <list>
+#include <map>
 
 #include "server/cluster/dialler.h"
+#include "server/ipc/ledger.h"
 #include "server/supervisor/state_folder.h"
 #include "server/supervisor/worker_process.h"
 
 namespace teletensor::server {
 
-inline constexpr std::size_t kMaxSessions = 64;
-
 struct SessionRecord {
+  // Of a session, and not the spare.
+  const Ledger::Row& memory() const { return ledger->row(row); }
+  std::chrono::seconds age() const {
+    return std::chrono::floor<std::chrono::seconds>(std::chrono::steady_clock::now() - started);
+  }
+
   std::string id;  // Empty while the worker is the spare.
   std::string user;
   std::string token_hash;
+  std::string secret_hash;
   std::string peer;
   std::chrono::steady_clock::time_point started;
+  Limits limits;
+  std::int64_t expires_at = 0;         // As in User.
+  std::vector<std::uint32_t> devices;  // As they were offered to the worker.
+  std::shared_ptr<const Ledger> ledger;
+  std::size_t row = 0;
   std::unique_ptr<WorkerProcess> worker;
 };
 
@@ -27,34 +40,69 @@ struct Ticket {
   std::string pin;
 };
 
+// What the sessions that have ended have added up to.
+struct Totals {
+  std::uint64_t sessions = 0;
+  WorkerProcess::Usage usage;
+};
+
 class Sessions {
  public:
-  Sessions(net::EventLoop& loop, std::vector<std::string> worker_arguments, Dialler& dialler);
+  Sessions(net::EventLoop& loop, const StateFolder& state,
+           std::vector<std::string> worker_arguments, const Limits& defaults, Dialler& dialler);
 
-  // Waits for the first worker, and returns the names of its devices.
-  std::vector<std::string> warm_up();
+  // Waits for the first worker.
+  const WorkerProcess& warm_up();
+  const std::vector<std::string>& devices() const { return devices_; }
 
-  // `request` has everything but the id, the time and the worker. Fails with the reason if no
-  // session can start.
-  kj::Promise<Ticket> open(SessionRecord request, std::uint64_t memory_limit_bytes);
+  // The user is one of the records'. Fails with the reason if no session can start.
+  kj::Promise<Ticket> open(const Records& records, const User& user, const std::string& token_hash,
+                           const std::string& peer);
 
   // Passes a connection to the worker that its TLS server name leads to, if there is one.
   bool hand_over(std::string_view server_name, int socket, std::string_view already_read);
+  // Why the session whose secret has that hash has ended.
+  std::string fate(std::string_view secret_hash) const;
 
-  void end_revoked(const Records& records);
+  // Ends those whose ids start with that text, or with "all" each, among the user's if one is
+  // named. Throws unless an id matches just one. Resolves when they are gone.
+  kj::Promise<void> end(std::string_view id, const std::optional<std::string>& user,
+                        const std::string& reason);
+  // Ends those whose links are gone, and takes on new expiry times.
+  void follow(const Records& records);
+  // Refuses new sessions, and tells the clients. Resolves when they have all ended.
+  kj::Promise<void> drain(std::chrono::seconds deadline);
+  bool is_draining() const { return draining_; }
   // Resolves when every worker is gone.
   kj::Promise<void> end_all(const std::string& reason);
 
-  const std::list<SessionRecord>& all() const { return records_; }
+  // Without the spare.
+  std::vector<const SessionRecord*> all() const;
+  bool is_worker(int pid) const;
+  const std::map<std::string, Totals>& ended_by_user() const { return ended_by_user_; }
 
  private:
   SessionRecord& spare();
+  void bury(const SessionRecord& record, const std::string& reason);
+  std::optional<std::string> refusal(const SessionRecord& wanted) const;
+  std::vector<std::uint32_t> devices_for(const User& user) const;
+  void open_row(SessionRecord& record) const;
+  void start(const SessionRecord& record, const std::string& secret, std::size_t user_number,
+             bool keep_order);
+  kj::Promise<void> enforce_limits();
+  kj::Promise<void> until_none();
   kj::Promise<Descriptor> dial(const std::string& address, const std::string& server_name);
 
   net::EventLoop& loop_;
+  const StateFolder& state_;
   std::vector<std::string> worker_arguments_;
+  Limits defaults_;
   Dialler& dialler_;
+  std::vector<std::string> devices_;
   std::list<SessionRecord> records_;
+  std::deque<std::pair<std::string, std::string>> fates_;  // The latest, by the secret's hash.
+  std::map<std::string, Totals> ended_by_user_;
+  bool draining_ = false;
   bool closing_ = false;
   net::Bell emptied_;
   net::Tasks tasks_;

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 constexpr const char* kKeyFile = "server.key";
 constexpr const char* kRecordsFile = "state.json";
 constexpr const char* kOperatorSocket = "operator.sock";
@@ -37,15 +37,37 @@ Error damaged(const fs::path& path, std::string_view why) {
                "; restore it from a backup, or delete it and invite every user again");
 }
 
+Limits parse_limits(const json& object) {
+  Limits limits;
+  for (const LimitField& field : kLimitFields) {
+    if (object.contains(field.stored_key))
+      limits.*field.member = object.at(field.stored_key).get<std::uint64_t>();
+  }
+  return limits;
+}
+
+json to_json(const Limits& limits) {
+  json object = json::object();
+  for (const LimitField& field : kLimitFields) {
+    if (const Limits::Value& value = limits.*field.member) object[field.stored_key] = *value;
+  }
+  return object;
+}
+
 Records parse_records(const json& file) {
-  Records records;
+  Records records{.certified = file.value("certified", false),
+                  .defaults = parse_limits(file.value("defaults", json::object()))};
   if (file.contains("address")) {
     records.address = net::Endpoint::parse(file.at("address").get<std::string>());
   }
   for (const json& entry : file.at("users").get<std::vector<json>>()) {
     User& user = records.users.emplace_back();
-    user.name = entry.at("name");
-    user.memory_limit_bytes = entry.at("memory_limit_bytes");
+    user.name = parse_user_name(entry.at("name").get<std::string>());
+    user.limits = parse_limits(entry);
+    // Version 1 had only this limit, and 0 for the server's.
+    if (file.at("version") == 1 && user.limits.memory_bytes == 0) user.limits.memory_bytes.reset();
+    user.devices = entry.value("devices", std::vector<std::string>());
+    user.expires_at = entry.value("expires_at", std::int64_t{0});
     for (const std::string& hex : entry.at("token_sha256").get<std::vector<std::string>>()) {
       const auto hash = from_hex(hex);
       if (!hash) throw Error(ErrorKind::kValue, "a token's hash is not hexadecimal");
@@ -56,14 +78,20 @@ Records parse_records(const json& file) {
 }
 
 json to_json(const Records& records) {
-  json file = {{"version", kFormatVersion}, {"users", json::array()}};
+  json file = {{"version", kFormatVersion},
+               {"certified", records.certified},
+               {"defaults", to_json(records.defaults)},
+               {"users", json::array()}};
   if (records.address) file["address"] = concat(*records.address);
   for (const User& user : records.users) {
     json hashes = json::array();
     for (const std::string& hash : user.token_hashes) hashes.push_back(to_hex(hash));
-    file["users"].push_back({{"name", user.name},
-                             {"memory_limit_bytes", user.memory_limit_bytes},
-                             {"token_sha256", hashes}});
+    json entry = to_json(user.limits);
+    entry.update({{"name", user.name},
+                  {"token_sha256", hashes},
+                  {"devices", user.devices},
+                  {"expires_at", user.expires_at}});
+    file["users"].push_back(entry);
   }
   return file;
 }
@@ -91,6 +119,17 @@ const User* Records::user_with(std::string_view token_hash) const {
     }
   }
   return found;
+}
+
+const User& Records::user_named(const std::string& name) const {
+  const auto found = std::ranges::find(users, name, &User::name);
+  if (found != users.end()) return *found;
+  throw Error(ErrorKind::kValue, "there is no user ", name,
+              "; `teletensor status` lists the users, and --state names the server's folder");
+}
+
+std::int64_t seconds_since_1970() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::seconds(1);
 }
 
 std::string parse_user_name(std::string_view text) {
@@ -154,6 +193,11 @@ Descriptor StateFolder::claim() const {
               printable(path_.native()), "; stop it, or give this one its own with --state");
 }
 
+bool StateFolder::is_claimed() const {
+  const Descriptor lock(open((path_ / "serve.lock").c_str(), O_RDONLY | O_CLOEXEC));
+  return lock && flock(lock.get(), LOCK_SH | LOCK_NB) != 0;
+}
+
 std::optional<std::string> StateFolder::read_file(const char* name) const {
   std::ifstream file(path_ / name, std::ios::binary);
   if (!file && errno == ENOENT) return std::nullopt;
@@ -198,12 +242,12 @@ Records StateFolder::read() const {
   try {
     const json file = json::parse(*text);
     version = file.at("version");
-    if (version == kFormatVersion) return parse_records(file);
+    if (version >= 1 && version <= kFormatVersion) return parse_records(file);
   } catch (const std::exception& error) {
     throw damaged(path_ / kRecordsFile, error.what());
   }
   throw Error(ErrorKind::kVersion, printable((path_ / kRecordsFile).native()),
-              " has format version ", version, ", but this teletensor reads version ",
+              " has format version ", version, ", but this teletensor reads up to version ",
               kFormatVersion, "; upgrade it");
 }
 
@@ -215,28 +259,27 @@ void StateFolder::update(const std::function<void(Records&)>& change) const {
 }
 
 std::string StateFolder::invite(const std::string& name,
-                                std::optional<std::uint64_t> memory_limit_bytes) const {
+                                const std::function<void(User&)>& change) const {
   std::string token = net::random_bytes(net::kTokenBytes);
   update([&](Records& records) {
     auto user = std::ranges::find(records.users, name, &User::name);
     if (user == records.users.end()) user = records.users.insert(user, User{name});
+    change(*user);
+    if (has_passed(user->expires_at)) {
+      user->token_hashes.clear();
+      user->expires_at = 0;
+    }
     user->token_hashes.push_back(net::sha256(token));
-    if (memory_limit_bytes) user->memory_limit_bytes = *memory_limit_bytes;
   });
   return token;
 }
 
 void StateFolder::revoke(const std::string& name) const {
-  const auto remove = [&](Records& records) {
-    if (std::erase_if(records.users, [&](const User& user) { return user.name == name; }) > 0)
-      return;
-    throw Error(ErrorKind::kValue, "there is no user ", name, " in ", printable(path_.native()),
-                "; `teletensor status` lists the users");
-  };
-  // Tried on a copy first, so that a mistyped --state doesn't create a folder.
-  Records copy = read();
-  remove(copy);
-  update(remove);
+  read().user_named(name);  // First, so that a mistyped --state doesn't create a folder.
+  update([&](Records& records) {
+    std::erase_if(records.users, [&](const User& user) { return user.name == name; });
+  });
+  unlink(cache_path(name).c_str());
 }
 
 Descriptor StateFolder::listen_for_operator() const {

@@ -1,6 +1,6 @@
-// What a server keeps on disk: its key, its users and the address for its links. The folder and its
-// files are private to the account that runs the server. Each write replaces a file whole, so
-// `invite` and `revoke` can run beside a server, and a crash never leaves half a file.
+// What a server keeps on disk: its key, its users, their caches and the address for its links. The
+// folder and its files are private to the account that runs the server. Each write replaces a file
+// whole, so `invite` and `revoke` can run beside a server, and a crash never leaves half a file.
 #pragma once
 
 #include <filesystem>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "server/supervisor/limits.h"
 #include "shared/base/descriptor.h"
 #include "shared/net/crypto.h"
 #include "shared/net/endpoint.h"
@@ -18,15 +19,26 @@ namespace teletensor::server {
 struct User {
   std::string name;
   std::vector<std::string> token_hashes;  // One for each link that was made.
-  std::uint64_t memory_limit_bytes = 0;   // 0: the server's default.
+  Limits limits;
+  std::vector<std::string> devices;  // Such as "cuda:1". With none, all of the server's.
+  std::int64_t expires_at = 0;       // In seconds since 1970, or 0 for never.
 };
+
+std::int64_t seconds_since_1970();
+inline bool has_passed(std::int64_t time) { return time != 0 && time <= seconds_since_1970(); }
 
 struct Records {
   // The user that holds the token with this hash. Takes as long whichever one matches.
   const User* user_with(std::string_view token_hash) const;
 
+  // Throws if there is none.
+  const User& user_named(const std::string& name) const;
+
   std::vector<User> users;
-  std::optional<net::Endpoint> address;  // What the server last advertised; none before its start.
+  // As of the server's last start, for the commands that run beside it.
+  std::optional<net::Endpoint> address;
+  bool certified = false;
+  Limits defaults;
 };
 
 // Trims and lower-cases a name, and refuses one that could be mistaken for anything but a name.
@@ -44,17 +56,25 @@ class StateFolder {
 
   // Makes the key on first use.
   net::PrivateKey key() const;
+  // Empty if the server has a certificate.
+  std::string pin_for_links() const { return read().certified ? "" : key().pin(); }
+
+  std::filesystem::path cache_path(const std::string& user) const {
+    return path_ / "cache" / (user + ".chunks");
+  }
 
   Records read() const;
   void update(const std::function<void(Records&)>& change) const;
 
-  // Adds the user if need be, and returns a new token. Earlier tokens stay valid.
-  std::string invite(const std::string& name,
-                     std::optional<std::uint64_t> memory_limit_bytes) const;
+  // Adds the user if need be, and returns a new token. Earlier tokens stay valid, unless they have
+  // expired and `change` doesn't renew them.
+  std::string invite(const std::string& name, const std::function<void(User&)>& change) const;
+  // It also removes the user's cache.
   void revoke(const std::string& name) const;
 
   // Claims the folder for one server, until the descriptor closes.
   Descriptor claim() const;
+  bool is_claimed() const;
 
   // The socket on which the running server answers its operator. Connecting gives no descriptor if
   // no server runs.

@@ -12,6 +12,7 @@
 #include "schema/local.capnp.h"
 #include "server/supervisor/gate.h"
 #include "server/supervisor/listener.h"
+#include "server/supervisor/metrics.h"
 #include "shared/base/error.h"
 #include "shared/net/link.h"
 
@@ -47,32 +48,74 @@ class StopRequests {
   std::optional<net::Socket> input_;
 };
 
-json describe_sessions(const Sessions& sessions) {
-  json list = json::array();
-  for (const SessionRecord& record : sessions.all()) {
-    if (record.id.empty()) continue;
-    list.push_back({{"id", record.id},
-                    {"user", record.user},
-                    {"peer", record.peer},
-                    {"pid", record.worker->pid()},
-                    {"seconds", (std::chrono::steady_clock::now() - record.started) / 1s},
-                    {"ops", record.worker->ops()},
-                    {"memory_bytes", record.worker->memory_bytes()}});
-  }
-  return list;
-}
+// Answers the commands that an operator runs beside the server.
+class OperatorDesk {
+ public:
+  OperatorDesk(net::EventLoop& loop, const StateFolder& state, Sessions& sessions, json constants)
+      : loop_(loop), state_(state), sessions_(sessions), constants_(std::move(constants)) {}
 
-kj::Promise<void> answer_operator(kj::Own<Channel> channel, const StateFolder& state,
-                                  Sessions& sessions, const json& constants) {
-  kj::Promise<Packet> request = channel->receive();
-  return request.then([&, channel = kj::mv(channel)](Packet packet) mutable {
-    if (packet.get<wire::OperatorRequest>().isEndRevokedSessions())
-      sessions.end_revoked(state.read());
-    json status = constants;
-    status["sessions"] = describe_sessions(sessions);
-    channel->send<wire::OperatorReply>(
-        [&](wire::OperatorReply::Builder reply) { reply.setJson(status.dump()); });
-  });
+  void accept(Descriptor socket) {
+    // Landlock doesn't keep a worker that may make sockets from this one.
+    ucred caller{};
+    socklen_t size = sizeof caller;
+    if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &caller, &size) != 0 ||
+        sessions_.is_worker(caller.pid))
+      return;
+    auto own = kj::heap<Channel>(loop_, std::move(socket));
+    Channel& channel = *own;
+    auto answered = channel.receive().then([this, &channel](Packet packet) {
+      try {
+        return obey(packet.get<wire::OperatorRequest>()).then([this, &channel] {
+          answer(channel, "");
+        });
+      } catch (const Error& error) {
+        answer(channel, error.what());
+        return kj::Promise<void>(kj::READY_NOW);
+      }
+    });
+    tasks_.add(loop_.within(5s, kj::mv(answered)).attach(kj::mv(own)));
+  }
+
+  kj::Promise<void> drained() { return drained_.next(); }
+
+ private:
+  kj::Promise<void> obey(wire::OperatorRequest::Reader request) {
+    if (request.isKick())
+      return sessions_.end(request.getKick().cStr(), std::nullopt, "the operator ended it");
+    if (request.isFollowState()) sessions_.follow(state_.read());
+    if (request.isDrain())
+      tasks_.add(sessions_.drain(std::chrono::seconds(request.getDrain())).then([this] {
+        drained_.ring();
+      }));
+    return kj::READY_NOW;
+  }
+
+  void answer(Channel& channel, const std::string& refusal) const {
+    json status = constants_;
+    status["draining"] = sessions_.is_draining();
+    status["sessions"] = describe_sessions(sessions_);
+    channel.send<wire::OperatorReply>([&](wire::OperatorReply::Builder reply) {
+      reply.setJson(status.dump(-1, ' ', false, json::error_handler_t::replace));
+      reply.setRefusal(refusal);
+    });
+  }
+
+  net::EventLoop& loop_;
+  const StateFolder& state_;
+  Sessions& sessions_;
+  json constants_;
+  net::Bell drained_;
+  net::Tasks tasks_;
+};
+
+std::optional<Listening> listen_for_metrics(net::EventLoop& loop, const ServeOptions& options) {
+  try {
+    if (options.metrics) return listen_on(loop, *options.metrics, "--metrics");
+  } catch (const Error& error) {
+    if (options.metrics_required) throw;
+    spdlog::warn("there will be no metrics: {}", error.what());
+  }
+  return std::nullopt;
 }
 
 // What the operator has given, or else the address that is listened on.
@@ -85,10 +128,14 @@ net::Endpoint public_address(const std::optional<net::Endpoint>& given, const Se
 }
 
 // Records the address for `invite`, and on the first start prints the owner's link.
-void publish(const StateFolder& state, const net::Endpoint& address) {
+void publish(const StateFolder& state, const net::Endpoint& address, const ServeOptions& options) {
   const std::optional<net::Endpoint> previous = state.read().address;
-  const std::string token = previous ? "" : state.invite("owner", std::nullopt);
-  state.update([&](Records& records) { records.address = address; });
+  const std::string token = previous ? "" : state.invite("owner", [](User&) {});
+  state.update([&](Records& records) {
+    records.address = address;
+    records.certified = !options.certificate.chain.empty();
+    records.defaults = options.limits;
+  });
   if (previous) {
     if (*previous != address)
       spdlog::warn("earlier links name {}; edit them to match", concat(*previous));
@@ -96,7 +143,7 @@ void publish(const StateFolder& state, const net::Endpoint& address) {
     return;
   }
   spdlog::info("the owner's link follows; it is a secret, and is not shown again");
-  std::cout << net::Link{token, address, state.key().pin()}.reveal() << '\n' << std::flush;
+  std::cout << net::Link{token, address, state.pin_for_links()}.reveal() << '\n' << std::flush;
 }
 
 // A worker has two for each other worker of each group, and inherits this limit.
@@ -115,18 +162,27 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   state.read();  // A damaged file stops the server here, rather than each client later.
   net::EventLoop loop;
   StopRequests stop(loop, options.stop_at_end_of_input);
-  Listening port = listen_on(loop, options.listen);
+  Listening port = listen_on(loop, options.listen, "--listen");
   const net::Endpoint address = public_address(options.advertise, options, port.endpoint);
   Dialler dialler(loop, public_address(options.peer_address, options, port.endpoint),
                   options.peers);
-  Sessions sessions(loop, options.worker_arguments, dialler);
-  Gate gate(loop, state, sessions, options.memory_limit_bytes);
-  const std::vector<std::string> devices = sessions.warm_up();
-  const json constants = {{"version", TELETENSOR_VERSION},
-                          {"pid", getpid()},
-                          {"listen", concat(port.endpoint)},
-                          {"peer_address", concat(dialler.own_address())},
-                          {"devices", devices}};
+  std::optional<Listening> metrics = listen_for_metrics(loop, options);
+  Sessions sessions(loop, state, options.worker_arguments, options.limits, dialler);
+  Gate gate(loop, state, sessions, options.certificate);
+  const WorkerProcess& spare = sessions.warm_up();
+  const std::vector<std::string>& devices = sessions.devices();
+  if (!spare.why_no_libtorch().empty())
+    spdlog::warn("PyTorch clients will be refused: {}", printable(spare.why_no_libtorch()));
+  spdlog::info("workers are isolated by: {}", spare.protections());
+  if (!spare.weaknesses().empty()) spdlog::warn("isolation: {}", spare.weaknesses());
+  OperatorDesk desk(loop, state, sessions,
+                    {{"version", TELETENSOR_VERSION},
+                     {"pid", getpid()},
+                     {"listen", concat(port.endpoint)},
+                     {"peer_address", concat(dialler.own_address())},
+                     {"metrics", metrics ? json(concat(metrics->endpoint)) : json()},
+                     {"isolation", spare.protections()},
+                     {"devices", devices}});
 
   net::Tasks tasks;
   tasks.add(
@@ -134,10 +190,13 @@ void serve(const StateFolder& state, const ServeOptions& options) {
         gate.accept(std::move(socket), peer.endpoint());
       }));
   tasks.add(
-      accept_each(loop, state.listen_for_operator(), [&](Descriptor socket, const net::Address&) {
-        auto channel = kj::heap<Channel>(loop, std::move(socket));
-        tasks.add(loop.within(5s, answer_operator(kj::mv(channel), state, sessions, constants)));
-      }));
+      accept_each(loop, state.listen_for_operator(),
+                  [&](Descriptor socket, const net::Address&) { desk.accept(std::move(socket)); }));
+  if (metrics) {
+    spdlog::info("metrics are at http://{}/metrics, and a health check at /health",
+                 concat(metrics->endpoint));
+    tasks.add(serve_metrics(loop, std::move(metrics->socket), sessions));
+  }
   spdlog::info("serving {} on {}; links name {}; the state is in {}", fmt::join(devices, ", "),
                concat(port.endpoint), concat(address), printable(state.path().native()));
   if (dialler.own_address() != address)
@@ -145,9 +204,9 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   if (port.endpoint.host == "127.0.0.1" || port.endpoint.host == "::1") {
     spdlog::info("only this machine and tunnels to it can connect; --listen 0.0.0.0 admits others");
   }
-  publish(state, address);
+  publish(state, address, options);
 
-  loop.run(stop.next());
+  loop.run(stop.next().exclusiveJoin(desk.drained()));
   spdlog::info("stopping");
   loop.run(sessions.end_all("the server is shutting down").exclusiveJoin(loop.after(10s)));
 }

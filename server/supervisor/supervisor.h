@@ -5,9 +5,12 @@
 #include <optional>
 
 #include "server/cluster/allowlist.h"
+#include "server/supervisor/certificate.h"
 #include "server/supervisor/state_folder.h"
 
 namespace teletensor::server {
+
+inline constexpr std::uint16_t kMetricsPort = 9447;
 
 struct ServeOptions {
   net::Endpoint listen;
@@ -16,11 +19,15 @@ struct ServeOptions {
   // Is asked before each dial, so that the operator can change it without a restart.
   std::function<Allowlist()> peers;
   std::vector<std::string> worker_arguments;
-  std::uint64_t memory_limit_bytes = 0;
+  Limits limits;
+  CertificateFiles certificate;
+  std::optional<net::Endpoint> metrics;
+  bool metrics_required = false;  // Otherwise it serves on if their port is taken.
+  bool json_log = false;
   bool stop_at_end_of_input = false;
 };
 
-// Returns after SIGTERM, SIGINT or SIGHUP, when every worker is gone.
+// Returns after SIGTERM, SIGINT, SIGHUP or a drain, when every worker is gone.
 void serve(const StateFolder& state, const ServeOptions& options);
 
 }  // namespace teletensor::server

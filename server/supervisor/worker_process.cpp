@@ -5,7 +5,8 @@
 #include <csignal>
 #include <cstring>
 
-#include "schema/local.capnp.h"
+#include "server/ipc/ledger.h"
+#include "server/ipc/process_memory.h"
 #include "server/worker/worker.h"
 #include "shared/base/error.h"
 #include "shared/net/rpc_connection.h"
@@ -17,13 +18,38 @@ using namespace std::chrono_literals;
 
 constexpr auto kStartTime = 120s;
 constexpr auto kExitTime = 1s;
+// A worker that ends by itself may first finish caching.
+constexpr auto kOwnExitTime = 5s;
+constexpr std::size_t kMaxReasonChars = 2048;
 constexpr std::size_t kMaxDials = 64;
 
 uv_stdio_container_t inherit(int descriptor) {
   return {.flags = UV_INHERIT_FD, .data = {.fd = descriptor}};
 }
 
+// This process's, without what may be a link or another secret. It ends in null.
+std::vector<char*> workers_environment() {
+  std::vector<char*> kept;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string name =
+        lowercase(std::string_view(*entry).substr(0, std::strcspn(*entry, "=")));
+    const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
+    if (std::ranges::none_of(std::array{"token", "secret", "passw", "_key", "credential"}, has) &&
+        std::strstr(*entry, "teletensor://") == nullptr && name != "teletensor_server")
+      kept.push_back(*entry);
+  }
+  kept.push_back(nullptr);
+  return kept;
+}
+
 }  // namespace
+
+WorkerProcess::Usage& WorkerProcess::Usage::operator+=(const Usage& other) {
+  ops += other.ops;
+  sent_bytes += other.sent_bytes;
+  received_bytes += other.received_bytes;
+  return *this;
+}
 
 WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> arguments)
     : loop_(loop) {
@@ -41,6 +67,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
   std::array<uv_stdio_container_t, kWorkerChannelDescriptor + 1> stdio = {
       uv_stdio_container_t{.flags = UV_IGNORE}, inherit(STDERR_FILENO), inherit(STDERR_FILENO),
       inherit(theirs.get())};
+  std::vector<char*> environment = workers_environment();
   const uv_process_options_t options = {
       .exit_cb =
           [](uv_process_t* process, std::int64_t status, int signal) {
@@ -53,6 +80,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
       // Still this very build if the file has since been replaced.
       .file = "/proc/self/exe",
       .args = argv.data(),
+      .env = environment.data(),
       // Ctrl-C in the server's terminal must reach only the supervisor.
       .flags = UV_PROCESS_DETACHED,
       .stdio_count = static_cast<int>(stdio.size()),
@@ -91,15 +119,22 @@ kj::Promise<void> WorkerProcess::listen() {
         devices_.push_back(concat(device.getKind().cStr(), ":", device.getIndex()));
       }
       why_no_libtorch_ = message.getReady().getWhyNoLibtorch();
+      protections_ = message.getReady().getProtections();
+      weaknesses_ = message.getReady().getWeaknesses();
       became_ready_->fulfill();
     } else if (message.isUsage()) {
-      ops_ = message.getUsage().getOps();
-      memory_bytes_ = message.getUsage().getMemoryBytes();
+      const auto usage = message.getUsage();
+      usage_ = {usage.getOps(), usage.getSentBytes(), usage.getReceivedBytes()};
+      connected_ = usage.getConnected();
+    } else if (message.isOrder() && device_order_.empty() &&
+               message.getOrder().size() <= kMaxDevices) {
+      for (const std::uint32_t position : message.getOrder()) device_order_.push_back(position);
     } else if (message.isFailed()) {
       reason_ = message.getFailed();
     } else if (message.isEnding()) {
-      reason_ = message.getEnding();
-    } else if (message.isDial() && session_.dial) {
+      if (!doomed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
+      doom(kOwnExitTime);
+    } else if (message.isDial() && dial_) {
       const auto request = message.getDial();
       dial(request.getNumber(), request.getAddress(), request.getServerName());
     }
@@ -117,15 +152,33 @@ kj::Promise<std::string> WorkerProcess::exited() {
   return gone_.addBranch().then([this] { return describe_exit(); });
 }
 
-void WorkerProcess::start(SessionStart session) {
-  session_ = std::move(session);
-  channel_->send<wire::ToWorker>([&](wire::ToWorker::Builder message) {
-    auto start = message.initStart();
-    start.setSecret(net::as_data(session_.secret));
-    start.setMemoryLimitBytes(session_.memory_limit_bytes);
-    start.setPeerAddress(session_.peer_address);
-    start.setPeerName(session_.peer_name);
-  });
+// What it shares with other processes, such as its libraries, doesn't count.
+std::uint64_t WorkerProcess::host_memory_bytes() const {
+  const std::string status = concat("/proc/", pid(), "/status");
+  return running_ ? bytes_listed(status, "RssAnon") + bytes_listed(status, "RssShmem") +
+                        bytes_listed(status, "VmSwap")
+                  : 0;
+}
+
+void WorkerProcess::give_cache(const Descriptor& file, std::uint64_t capacity_bytes) {
+  channel_->send<wire::ToWorker>(
+      [&](wire::ToWorker::Builder message) { message.setCache(capacity_bytes); }, file.get());
+}
+
+void WorkerProcess::start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger,
+                          Dial dial) {
+  dial_ = std::move(dial);
+  channel_->send<wire::ToWorker>(
+      [&](wire::ToWorker::Builder message) { fill(message.initStart()); }, ledger);
+}
+
+void WorkerProcess::tell(const std::string& notice) {
+  channel_->send<wire::ToWorker>(
+      [&](wire::ToWorker::Builder message) { message.setNotice(notice); });
+}
+
+void WorkerProcess::doom(std::chrono::seconds after) {
+  if (!std::exchange(doomed_, true)) tasks_.add(loop_.after(after).then([this] { kill(); }));
 }
 
 void WorkerProcess::hand_over(int socket, std::string_view already_read, bool from_peer) {
@@ -151,14 +204,14 @@ void WorkerProcess::dial(std::uint64_t number, const std::string& address,
   };
   if (dials_ == kMaxDials) return answer({}, "");
   ++dials_;
-  tasks_.add(kj::evalNow([&] { return session_.dial(address, server_name); })
+  tasks_.add(kj::evalNow([&] { return dial_(address, server_name); })
                  .then([answer](Descriptor socket) { answer(socket, ""); },
                        [answer](kj::Exception&& error) { answer({}, error.getDescription()); })
                  .attach(kj::defer([this] { --dials_; })));
 }
 
 void WorkerProcess::end(const std::string& reason) {
-  reason_ = reason;
+  if (!std::exchange(doomed_, true)) reason_ = reason;
   if (pin_.empty()) kill();  // Still loading, so it has no client and is not listening.
   channel_->send<wire::ToWorker>([&](wire::ToWorker::Builder message) { message.setEnd(reason); });
   tasks_.add(loop_.after(kExitTime).then([this] { kill(); }));

@@ -5,22 +5,26 @@
 #include <string>
 #include <vector>
 
+#include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
 
 namespace teletensor::server {
 
-struct SessionStart {
-  std::string secret;
-  std::uint64_t memory_limit_bytes = 0;
-  std::string peer_address;
-  std::string peer_name;
-  // Connects to another worker, or fails with the reason why not.
-  std::function<kj::Promise<Descriptor>(const std::string& address, const std::string& server_name)>
-      dial;
-};
-
 class WorkerProcess {
  public:
+  // Connects to another worker, or fails with the reason why not.
+  using Dial = std::function<kj::Promise<Descriptor>(const std::string& address,
+                                                     const std::string& server_name)>;
+
+  // As the worker last said. Bytes are to and from its client.
+  struct Usage {
+    Usage& operator+=(const Usage& other);
+
+    std::uint64_t ops = 0;
+    std::uint64_t sent_bytes = 0;
+    std::uint64_t received_bytes = 0;
+  };
+
   // Starts this same program with `arguments`. Destroying the handle kills the process.
   WorkerProcess(net::EventLoop& loop, std::vector<std::string> arguments);
   ~WorkerProcess();
@@ -30,7 +34,10 @@ class WorkerProcess {
   // Resolves when the process is gone, with why, for the log.
   kj::Promise<std::string> exited();
 
-  void start(SessionStart session);
+  void give_cache(const Descriptor& file, std::uint64_t capacity_bytes);
+  void start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger, Dial dial);
+  // Has the worker pass it on to its client.
+  void tell(const std::string& notice);
   void hand_over(int socket, std::string_view already_read, bool from_peer);
   // Has the worker tell its client why and exit, and kills it if it hasn't within a second.
   void end(const std::string& reason);
@@ -40,12 +47,19 @@ class WorkerProcess {
   const std::string& pin() const { return pin_; }
   const std::vector<std::string>& devices() const { return devices_; }
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }
-  std::uint64_t ops() const { return ops_; }
-  std::uint64_t memory_bytes() const { return memory_bytes_; }
+  const std::string& protections() const { return protections_; }
+  const std::string& weaknesses() const { return weaknesses_; }
+  const std::vector<std::uint32_t>& device_order() const { return device_order_; }
+  const Usage& usage() const { return usage_; }
+  std::uint64_t host_memory_bytes() const;
+  bool is_running() const { return running_; }
+  bool is_connected() const { return connected_; }
+  bool is_ending() const { return doomed_ || !running_; }
 
  private:
   kj::Promise<void> listen();
   void dial(std::uint64_t number, const std::string& address, const std::string& server_name);
+  void doom(std::chrono::seconds after);
   std::string describe_exit() const;
 
   net::EventLoop& loop_;
@@ -59,10 +73,14 @@ class WorkerProcess {
   std::string pin_;
   std::vector<std::string> devices_;
   std::string why_no_libtorch_;
-  std::uint64_t ops_ = 0;
-  std::uint64_t memory_bytes_ = 0;
+  std::string protections_;
+  std::string weaknesses_;
+  std::vector<std::uint32_t> device_order_;
+  Usage usage_;
+  bool connected_ = true;
   std::string reason_;
-  SessionStart session_;
+  bool doomed_ = false;
+  Dial dial_;
   std::size_t dials_ = 0;
 
   kj::Own<kj::PromiseFulfiller<void>> became_ready_;

@@ -25,28 +25,27 @@ Backends::Backends(const BackendOptions& options) try {
   const BackendOptions chosen{devices_, options.threads};
   // First, so that the process gets the builds of NVIDIA's libraries that PyTorch expects.
   try {
-    libtorch_ = load_backend("libtorch", chosen);
+    load_backend("libtorch", chosen);
   } catch (const Error& error) {
     why_no_libtorch_ = error.what();
   }
-  if (devices_.front().kind == "cuda") {
-    native_ = load_backend("cuda", chosen);
-    return;
-  }
+  const std::string& kind = devices_.front().kind;
   try {
-    native_ = load_backend("cpu", chosen);
+    load_backend(kind, chosen);
+    native_ = kind;
   } catch (const Error&) {
-    // The plain loops are the last resort.
-    if (!libtorch_) native_ = std::make_unique<host::HostBackend>(devices_.size());
+    if (kind != "cpu") throw;
   }
 } catch (const Error& error) {
   throw Error(error.kind(), error.what(),
               options.devices.empty() ? ". To serve the CPU instead, pass --devices cpu:1" : "");
 }
 
-Backend& Backends::choose(bool native) {
-  if (native && native_) return *native_;
-  if (libtorch_) return *libtorch_;
+std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& options) const {
+  if (native && !native_.empty()) return load_backend(native_, options);
+  if (why_no_libtorch_.empty()) return load_backend("libtorch", options);
+  // The plain loops are the last resort.
+  if (native) return std::make_unique<host::HostBackend>(options.devices.size());
   throw Error(
       ErrorKind::kUnsupported,
       "it has no PyTorch, so it serves only the C++ library's native devices: ", why_no_libtorch_);

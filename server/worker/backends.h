@@ -17,14 +17,15 @@ class Backends {
   // Empty if the server has LibTorch.
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }
 
-  // Throws if the server lacks it. On CPUs, LibTorch can stand in for the native one.
-  Backend& choose(bool native);
+  // A backend on some of those devices. Throws if the server lacks it. On CPUs, LibTorch can stand
+  // in for the native one.
+  std::unique_ptr<Backend> make(bool native, const BackendOptions& options) const;
 
  private:
   std::vector<DeviceName> devices_;
-  std::unique_ptr<Backend> libtorch_;
+
   std::string why_no_libtorch_;
-  std::unique_ptr<Backend> native_;
+  std::string native_;  // The plugin's name, if there is one.
 };
 
 }  // namespace teletensor::server

@@ -204,9 +204,9 @@ void Collectives::wait_for_lane() {
 }
 
 void Collectives::wait_for_orphans(DeviceId device, std::uint64_t size_bytes) {
-  if (storages_.has_room(device, size_bytes)) return;
+  if (storages_.quota().has_room(device, size_bytes)) return;
   wait_until([&] {
-    return storages_.has_room(device, size_bytes) ||
+    return storages_.quota().has_room(device, size_bytes) ||
            std::ranges::all_of(calls_, [](const auto& call) {
              return call.first->orphans.empty() || call.first->may_need_stream;
            });

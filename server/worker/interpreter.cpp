@@ -22,13 +22,14 @@ std::uint64_t output_bytes(const Signature& signature) {
 
 }  // namespace
 
-Interpreter::Interpreter(Backend& backend, std::uint64_t memory_limit_bytes, Cluster& cluster,
+Interpreter::Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster,
                          Collectives::Settle settle)
     : backend_(backend),
       device_count_(backend.devices().size()),
-      storages_(backend, memory_limit_bytes),
-      collectives_(cluster, backend, storages_, failures_, std::move(settle)) {
-  backend.limit_memory(memory_limit_bytes);
+      storages_(backend, quota),
+      collectives_(cluster, backend, storages_, failures_, std::move(settle)),
+      filler_(backend, cache) {
+  backend.limit_memory(quota.limit_bytes());
 }
 
 template <class Action>
@@ -43,7 +44,8 @@ Cause Interpreter::attempt(const Action& action) {
   }
 }
 
-void Interpreter::execute(std::string_view code, std::string_view data) {
+void Interpreter::execute(std::string_view code, std::string_view data, bool data_is_cached) {
+  data_is_cached_ = data_is_cached;
   collectives_.retire_ended();
   ByteReader instructions(code);
   ByteReader payload(data);
@@ -63,7 +65,11 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       return;
     }
     case Opcode::kFree:
-      attempt([&] { collectives_.free(storages_.at(decode_id(code))); });
+      attempt([&] {
+        Storage& storage = storages_.at(decode_id(code));
+        filler_.before_free(storage);
+        collectives_.free(storage);
+      });
       return;
     case Opcode::kWrite: {
       const StorageId id = decode_id(code);
@@ -94,6 +100,7 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       return;
     case Opcode::kStart: {
       const std::uint64_t report = code.get_uint();
+      filler_.finish_all();
       collectives_.start(report, code.get_bytes());
       return;
     }
@@ -137,8 +144,10 @@ void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_vi
     if (cause) {
       failures_.skip_update(storage, cause);
     } else if (!bytes.empty()) {
+      filler_.before_change(storage, offset_bytes);
       backend_.write(*storage.buffer, offset_bytes, bytes);
       storage.written = true;
+      filler_.note_upload(storage, offset_bytes, bytes.size(), data_is_cached_, ops());
     }
   });
 }
@@ -214,6 +223,7 @@ Cause Interpreter::bind_tensors() {
   }
   for (const auto& [id, argument, view, storage] : tensors_) {
     storages_.provide_memory(*storage);  // Only one that is being cured can lack it.
+    if (argument->flags.access != Access::kRead) filler_.before_change(*storage);
     const bool empty = argument->layout().extent_bytes() == 0;
     *view = empty ? View{} : View{storage->buffer.get(), view->offset};
   }
@@ -227,10 +237,11 @@ Cause Interpreter::invoke(Definition& definition) {
   try {
     if (Cause cause = bind_tensors()) return cause;
     if (!definition.kernel) definition.kernel = backend_.prepare(signature);
-    storages_.require_room(signature.device, size_bytes);
+    storages_.quota().claim(signature.device, size_bytes);
     definition.kernel->run(call_);
   } catch (const std::exception&) {
     call_.outputs.clear();
+    storages_.quota().account(signature.device, 0);
     const Error error = current_error();
     if (error.kind() == ErrorKind::kSessionEnded) throw;  // The op only happened to notice.
     throw Error(error.kind(), error.what(), "\nin ", signature.describe());
@@ -280,6 +291,7 @@ void Interpreter::synchronize() {
 }
 
 void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  filler_.note_readback();
   throw_pending_failure();
   Storage& storage = storages_.at(id);
   collectives_.wait_for(storage, offset_bytes, into.size(), /*writes=*/false);
@@ -287,6 +299,14 @@ void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char>
   if (storage.poison) throw poisoned_by(storage.poison);
   check_range(storage, offset_bytes, into.size());
   if (!into.empty()) backend_.read(*storage.buffer, offset_bytes, into);
+}
+
+std::vector<Result> Interpreter::memory(DeviceId device) {
+  if (std::size_t(device) >= device_count_)
+    throw Error(ErrorKind::kProtocol, "there is no such device");
+  throw_pending_failure();
+  const auto [free_bytes, total_bytes] = storages_.quota().memory(device);
+  return {std::int64_t(free_bytes), std::int64_t(total_bytes)};
 }
 
 std::vector<Result> Interpreter::ask(std::string_view instruction) {
@@ -314,7 +334,7 @@ std::vector<Result> Interpreter::ask(std::string_view instruction) {
   for (const Result& result : call_.results) {
     const auto* const layout = std::get_if<Layout>(&result);
     if (layout == nullptr) continue;
-    storages_.require_room(device, layout->extent_bytes());
+    storages_.quota().claim(device, layout->extent_bytes());
     Storage& storage = *outputs_[next];
     storage.size_bytes = layout->extent_bytes();
     storage.written = true;

@@ -1,12 +1,13 @@
 // Carries out a session's batches on a backend, in order. Everything that a client sent is checked
 // here before a backend sees it. An op's failure is kept for the next wait; the waits throw it. An
 // error that ends the session is thrown at once, and the interpreter must not be used after one.
-// Used by one thread at a time, except the counters.
+// Used by one thread at a time, except `ops` and `is_caching`.
 #pragma once
 
 #include <atomic>
 #include <deque>
 
+#include "server/cache/filler.h"
 #include "server/worker/collectives.h"
 #include "shared/ops/bytes.h"
 
@@ -19,18 +20,20 @@ inline bool ends_session(const Error& error) {
 
 class Interpreter {
  public:
-  Interpreter(Backend& backend, std::uint64_t memory_limit_bytes, Cluster& cluster,
+  // The cache may be null.
+  Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster,
               Collectives::Settle settle);
 
-  void execute(std::string_view code, std::string_view data);
+  void execute(std::string_view code, std::string_view data, bool data_is_cached = false);
 
   // The waits.
   void synchronize();
   void read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   std::vector<Result> ask(std::string_view instruction);
+  std::vector<Result> memory(DeviceId device);
 
   std::uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
-  std::uint64_t used_bytes() const { return storages_.used_bytes(); }
+  bool is_caching() const { return !filler_.is_idle(); }
 
  private:
   struct Definition {
@@ -73,6 +76,8 @@ class Interpreter {
   StorageTable storages_;
   Failures failures_;
   Collectives collectives_;
+  CacheFiller filler_;
+  bool data_is_cached_ = false;
   std::deque<Definition> definitions_;
   std::size_t definition_bytes_ = 0;
   std::atomic<std::uint64_t> ops_ = 0;

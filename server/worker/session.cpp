@@ -1,5 +1,9 @@
 #include "server/worker/session.h"
 
+#include <capnp/orphan.h>
+
+#include <future>
+
 #include "shared/collective/wire.h"
 
 namespace teletensor::server {
@@ -7,9 +11,10 @@ namespace {
 
 // The batch that takes a client past its credit may be of the largest size.
 constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CODE_BYTES);
-// Replies are made only this far ahead of the socket. That bounds what a client which never reads
-// can cost, and a download's chunks are still in the processor's cache when they are encrypted.
+// Replies are made only this far ahead of the socket, so that a download's chunks are still in the
+// processor's cache when they are encrypted.
 constexpr std::size_t kMaxUnsentBytes = 2 * wire::CHUNK_BYTES;
+constexpr std::size_t kSmallReadBytes = 4096;
 
 void write_result(wire::Result::Builder out, const Result& result) {
   if (const auto* const layout = std::get_if<Layout>(&result)) {
@@ -30,93 +35,139 @@ void write_result(wire::Result::Builder out, const Result& result) {
 
 }  // namespace
 
-// A batch, as views into its call's messages. Cap'n Proto keeps those until the call returns, even
-// if the client cancels it or disconnects, so the executor reads and fills them in place.
-struct Session::Job {
-  SubmitContext context;
+// A `submit` that has not returned. Cap'n Proto keeps its messages until it does, even if the
+// client cancels it or disconnects.
+struct Session::Call {
+  Submission context;
   kj::Own<kj::PromiseFulfiller<void>> done;
+};
+
+struct Session::Job {
+  void answer(Call& call) const {
+    constexpr std::uint64_t kReceiptWords = 16;
+    const bool small = read_into.size() <= kSmallReadBytes;
+    auto receipt =
+        call.context.getResults({{kReceiptWords + (small ? read_into.size() / 8 : 0), 0}})
+            .initReceipt();
+    const capnp::Data::Reader bytes = net::as_data({read_into.data(), read_into.size()});
+    if (failure) {
+      wire::write(receipt.initFailure(), *failure);
+    } else if (!small) {
+      receipt.adoptData(
+          capnp::Orphanage::getForMessageContaining(receipt).referenceExternalData(bytes));
+    } else if (bytes.size() > 0) {
+      receipt.setData(bytes);
+    }
+    if (!results.empty()) {
+      auto list = receipt.initResults(results.size());
+      for (unsigned i = 0; i < list.size(); ++i) write_result(list[i], results[i]);
+    }
+    call.done->fulfill();
+  }
+
+  std::uint64_t number = 0;
+  // Until it has run: the call that brought it, which the views are into, and one from a later
+  // connection.
+  std::optional<Call> first;
+  std::optional<Call> repeat;
   std::string_view code;
   std::string_view data;
+  net::ChunkDigest cached{};
+  std::uint32_t cached_length = 0;
   wire::Batch::Wait::Which wait = wire::Batch::Wait::NONE;
   std::string_view ask;
+  DeviceId device{};
   StorageId read_storage{};
   std::uint64_t read_offset = 0;
-  std::uint32_t read_length = 0;
-  std::span<char> read_into;
+    std::size_t read_length = 0;
+  std::span<char> read_into;  // From its start.
   std::uint64_t cost_bytes = 0;
 
+  bool finished = false;
   std::optional<Error> failure;
   std::vector<Result> results;
 };
 
-Session::Session(Interpreter& interpreter, Executor& executor, net::RpcConnection& client, End end)
-    : interpreter_(interpreter), executor_(executor), client_(client), end_(std::move(end)) {
-  tasks_.add(start_jobs_as_replies_leave());
+class Session::Server final : public wire::Session::Server {
+ public:
+  explicit Server(Session& session) : session_(session), connection_(session.connections_) {}
+
+ protected:
+  kj::Promise<void> submit(SubmitContext context) override {
+    if (connection_ != session_.connections_) return net::disconnected("the session has moved");
+    return session_.submit(context);
+  }
+
+  kj::Promise<void> close(CloseContext /*context*/) override {
+    session_.hooks_.close();
+    return kj::READY_NOW;
+  }
+
+ private:
+  Session& session_;
+  std::uint64_t connection_;
+};
+
+Session::Session(Interpreter& interpreter, Executor& executor, Outbox& outbox, CacheFile* cache,
+                 Hooks hooks)
+    : interpreter_(interpreter),
+      executor_(executor),
+      outbox_(outbox),
+      cache_(cache),
+      hooks_(std::move(hooks)),
+      reads_(kMaxQueuedBytes) {}
+
+Session::~Session() = default;
+
+wire::Session::Client Session::connect(net::RpcConnection& client, std::uint64_t acknowledged) {
+  ++connections_;
+  acknowledge(acknowledged);
+  submitted_ = received_ - jobs_.size();
+  client_ = &client;
+  watching_replies_ = start_jobs_as_replies_leave().eagerlyEvaluate(nullptr);
+  start_jobs();
+  return kj::heap<Server>(*this);
 }
 
-Session::~Session() noexcept(false) = default;
-
-void Session::admit(Job& job) {
-  const wire::Batch::Reader batch = job.context.getParams().getBatch();
-  job.code = net::as_view(batch.getCode());
-  job.data = net::as_view(batch.getData());
-  const auto wait = batch.getWait();
-  job.wait = wait.which();
-  if (wait.isAsk()) job.ask = net::as_view(wait.getAsk());
-  if (wait.isRead()) {
-    job.read_storage = StorageId(wait.getRead().getStorage());
-    job.read_offset = wait.getRead().getOffset();
-    job.read_length = wait.getRead().getLength();
-  }
-  job.cost_bytes = wire::BATCH_OVERHEAD_BYTES + job.code.size() + job.data.size() + job.ask.size() +
-                   job.read_length;
-
-  if (batch.getNumber() != ++last_number_) {
-    throw Error(ErrorKind::kProtocol, "batch ", batch.getNumber(), " came in place of ",
-                last_number_);
-  }
-  if (job.wait > wire::Batch::Wait::ASK) throw Error(ErrorKind::kProtocol, "a wait is unknown");
-  if (std::max(job.code.size(), job.ask.size()) > wire::MAX_CODE_BYTES ||
-      std::max<std::size_t>(job.data.size(), job.read_length) > wire::CHUNK_BYTES) {
-    throw Error(ErrorKind::kProtocol, "a batch is too large");
-  }
-  queued_bytes_ += job.cost_bytes;
-  if (queued_bytes_ > kMaxQueuedBytes) {
-    throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
-  }
+void Session::disconnect() {
+  client_ = nullptr;
+  watching_replies_ = nullptr;
+  start_jobs();
 }
 
-void Session::run(Job& job) {
-  if (broken_) return;
-  try {
-    interpreter_.execute(job.code, job.data);
-    if (job.wait == wire::Batch::Wait::SYNCHRONIZE) {
-      interpreter_.synchronize();
-    } else if (job.wait == wire::Batch::Wait::READ) {
-      interpreter_.read(job.read_storage, job.read_offset, job.read_into);
-    } else if (job.wait == wire::Batch::Wait::ASK) {
-      job.results = interpreter_.ask(job.ask);
-    }
-  } catch (const Error& error) {
-    job.failure = error;
-  } catch (const std::exception& error) {
-    job.failure = Error(ErrorKind::kProtocol, error.what());
+bool Session::is_busy() const { return !jobs_.empty() && !jobs_.back()->finished; }
+
+void Session::acknowledge(std::uint64_t number) {
+  for (; !jobs_.empty() && jobs_.front()->finished && jobs_.front()->number <= number;
+              jobs_.pop_front()) {
+    queued_bytes_ -= jobs_.front()->cost_bytes;
+    reads_.give_back(jobs_.front()->read_into);
   }
-  if (job.failure && ends_session(*job.failure)) broken_ = true;
+
 }
 
-void Session::refuse(const std::string& why) {
-  broken_ = true;
-  end_("the client broke the protocol: " + why);
-}
-
-kj::Promise<void> Session::submit(SubmitContext context) {
+kj::Promise<void> Session::submit(Submission context) {
   auto pair = kj::newPromiseAndFulfiller<void>();
-  auto job = kj::heap<Job>(Job{context, kj::mv(pair.fulfiller)});
+  Call call{context, kj::mv(pair.fulfiller)};
   try {
-    admit(*job);
-    waiting_.push_back(kj::mv(job));
-    start_jobs();
+    const wire::Batch::Reader batch = context.getParams().getBatch();
+    const std::uint64_t number = batch.getNumber();
+    if (number != ++submitted_)
+      throw Error(ErrorKind::kProtocol, "batch ", number, " came in place of ", submitted_);
+    acknowledge(batch.getAcknowledged());
+    if (number > received_) {
+      auto job = std::make_unique<Job>(Job{number, kj::mv(call)});
+      admit(*job, batch);
+      jobs_.push_back(std::move(job));
+      ++received_;
+      start_jobs();
+    } else if (received_ - number >= jobs_.size()) {
+      throw Error(ErrorKind::kProtocol, "batch ", number, " came after it was acknowledged");
+    } else if (Job& job = *jobs_[jobs_.size() - 1 - (received_ - number)]; job.finished) {
+      job.answer(call);
+    } else {
+      job.repeat = kj::mv(call);
+    }
   } catch (const Error& error) {
     refuse(error.what());
   } catch (const kj::Exception& error) {
@@ -125,22 +176,45 @@ kj::Promise<void> Session::submit(SubmitContext context) {
   return kj::mv(pair.promise);
 }
 
+void Session::admit(Job& job, wire::Batch::Reader batch) {
+  job.code = net::as_view(batch.getCode());
+  job.data = net::as_view(batch.getData());
+  job.cached_length = batch.getCachedLength();
+  net::as_view(batch.getCached()).copy(job.cached.data(), job.cached.size());
+  const auto wait = batch.getWait();
+  job.wait = wait.which();
+  if (wait.isAsk()) job.ask = net::as_view(wait.getAsk());
+  if (wait.isMemory()) job.device = DeviceId(wait.getMemory());
+  const std::size_t read_length = wait.isRead() ? wait.getRead().getLength() : 0;
+  const std::size_t data_length = job.data.size() + job.cached_length;
+  job.cost_bytes =
+      wire::BATCH_OVERHEAD_BYTES + job.code.size() + data_length + job.ask.size() + read_length;
+
+  if (job.wait > wire::Batch::Wait::MEMORY) throw Error(ErrorKind::kProtocol, "a wait is unknown");
+  if (std::max(job.code.size(), job.ask.size()) > wire::MAX_CODE_BYTES ||
+      std::max(data_length, read_length) > wire::CHUNK_BYTES) {
+    throw Error(ErrorKind::kProtocol, "a batch is too large");
+  }
+  queued_bytes_ += job.cost_bytes;
+  if (queued_bytes_ > kMaxQueuedBytes) {
+    throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
+  }
+  if (!wait.isRead()) return;
+  job.read_storage = StorageId(wait.getRead().getStorage());
+  job.read_offset = wait.getRead().getOffset();
+  job.read_length = read_length;
+}
+
 void Session::start_jobs() {
-  constexpr std::uint64_t kReceiptWords = 16;
-  while (!waiting_.empty() && reading_bytes_ + client_.unsent_bytes() < kMaxUnsentBytes) {
-    kj::Own<Job> job = kj::mv(waiting_.front());
-    waiting_.pop_front();
-    auto receipt =
-        job->context.getResults({{kReceiptWords + (job->read_length / 8), 0}}).initReceipt();
-    if (job->read_length > 0) {
-      job->read_into = {receipt.initData(job->read_length).asChars().begin(), job->read_length};
-    }
-    reading_bytes_ += job->read_length;
-    kj::Promise<void> ran = executor_.run([this, &job = *job] { run(job); });
-    tasks_.add(ran.then([this, job = kj::mv(job)]() mutable {
-      finish(*job);
+  while (started_ < received_ &&
+         reading_bytes_ + (client_ != nullptr ? client_->unsent_bytes() : 0) < kMaxUnsentBytes) {
+    Job& job = *jobs_[jobs_.size() - (received_ - started_++)];
+        job.read_into = reads_.take(job.read_length);
+    reading_bytes_ += job.read_into.size();
+    tasks_.add(executor_.run([this, &job] { run(job); }).then([this, &job] {
+      finish(job);
       // By then the reply counts as unsent.
-      return kj::evalLast([this, length = job->read_length] {
+      return kj::evalLast([this, length = job.read_into.size()] {
         reading_bytes_ -= length;
         start_jobs();
       });
@@ -149,35 +223,70 @@ void Session::start_jobs() {
 }
 
 kj::Promise<void> Session::start_jobs_as_replies_leave() {
-  return client_.unsent_taken().then([this] {
+  return client_->unsent_taken().then([this] {
     start_jobs();
     return start_jobs_as_replies_leave();
   });
 }
 
-void Session::finish(Job& job) {
-  queued_bytes_ -= job.cost_bytes;
-  auto receipt = job.context.getResults().getReceipt();
-  if (job.failure) {
-    wire::write(receipt.initFailure(), *job.failure);
-    if (job.failure->kind() == ErrorKind::kProtocol)
-      refuse(receipt.getFailure().getMessage().asReader());
-    if (job.failure->kind() == ErrorKind::kSessionEnded) end_(job.failure->what());
-  }
-  if (!job.results.empty()) {
-    auto results = receipt.initResults(job.results.size());
-    for (unsigned i = 0; i < results.size(); ++i) write_result(results[i], job.results[i]);
-  }
-  if (broken_) {
-    job.done->reject(net::disconnected("the session has ended"));
-  } else {
-    job.done->fulfill();
-  }
+// Puts the chunk in `chunk_`, and says whether the cache had it. The wait for the client ends with
+// the process, at the linger time.
+bool Session::load_cached(const Job& job) {
+  chunk_.resize(job.cached_length);
+  if (cache_ != nullptr && cache_->load(job.cached, chunk_)) return true;
+  const auto fetched = std::make_shared<std::promise<std::string>>();
+  std::future<std::string> bytes = fetched->get_future();
+  hooks_.post([this, fetched, number = job.number] {
+    outbox_.send([fetched, number](wire::Listener::Client& client) {
+      auto request = client.fetchRequest();
+      request.setBatch(number);
+      return request.send().then([fetched](capnp::Response<wire::Listener::FetchResults> answer) {
+        fetched->set_value(
+            std::string(net::as_view(answer.getData()).substr(0, wire::CHUNK_BYTES)));
+      });
+    });
+  });
+  chunk_ = bytes.get();
+  return false;
 }
 
-kj::Promise<void> Session::close(CloseContext /*context*/) {
-  end_("the client closed it");
-  return kj::READY_NOW;
+void Session::run(Job& job) {
+  if (stopped_) return;
+  try {
+    const bool is_cached = job.cached_length > 0 && load_cached(job);
+    interpreter_.execute(job.code, job.cached_length > 0 ? chunk_ : job.data, is_cached);
+    if (job.wait == wire::Batch::Wait::SYNCHRONIZE) {
+      interpreter_.synchronize();
+    } else if (job.wait == wire::Batch::Wait::READ) {
+      interpreter_.read(job.read_storage, job.read_offset, job.read_into);
+    } else if (job.wait == wire::Batch::Wait::ASK) {
+      job.results = interpreter_.ask(job.ask);
+    } else if (job.wait == wire::Batch::Wait::MEMORY) {
+      job.results = interpreter_.memory(job.device);
+    }
+  } catch (const Error& error) {
+    job.failure = error;
+  } catch (const std::exception& error) {
+    job.failure = Error(ErrorKind::kProtocol, error.what());
+  }
+  if (job.failure && ends_session(*job.failure)) stopped_ = true;
+}
+
+void Session::refuse(const std::string& why) {
+  stopped_ = true;
+  hooks_.end("the client broke the protocol: " + why);
+}
+
+void Session::finish(Job& job) {
+  if (job.failure && job.failure->kind() == ErrorKind::kProtocol) refuse(job.failure->what());
+  if (job.failure && job.failure->kind() == ErrorKind::kSessionEnded)
+    hooks_.end(job.failure->what());
+  job.finished = !stopped_;
+  std::optional<Call>& latest = job.repeat ? job.repeat : job.first;
+  if (latest && job.finished) job.answer(*latest);
+  if (latest && !job.finished) latest->done->reject(net::disconnected("the session has ended"));
+  job.first.reset();
+  job.repeat.reset();
 }
 
 }  // namespace teletensor::server

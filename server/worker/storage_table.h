@@ -1,12 +1,11 @@
-// A session's storages: their memory, what it adds up to, and what failures have done to them.
-// Used by the executor's thread, except `used_bytes` and `new_memory`.
+// A session's storages: their memory, and what failures have done to them. Used by the executor's
+// thread, except `new_memory`.
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
 
-#include "shared/backends/backend.h"
+#include "server/worker/quota.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -34,6 +33,9 @@ struct Storage {
   std::uint64_t born_in_incident = 0;
   std::uint64_t held_in_incident = 0;
   std::vector<Loan> loans;  // See Collectives.
+  // See CacheFiller.
+  bool uploaded = false;
+  std::uint64_t uncached_end_bytes = 0;
 };
 
 // Throws unless those bytes are inside the storage.
@@ -41,32 +43,24 @@ void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t len
 
 class StorageTable {
  public:
-  // A limit of 0 is no limit.
-  StorageTable(Backend& backend, std::uint64_t limit_bytes);
+  StorageTable(Backend& backend, const Quota& quota);
 
   // Adds a storage that has no memory yet. It stays at its address until it is freed.
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
   Storage& at(StorageId id);
   void free(Storage& storage);
 
-  // Whether the device's limit leaves room for that much more. The second throws if not.
-  bool has_room(DeviceId device, std::uint64_t size_bytes) const;
-  void require_room(DeviceId device, std::uint64_t size_bytes) const;
+  const Quota& quota() const { return quota_; }
   void give_memory(Storage& storage, std::unique_ptr<Buffer> buffer);
   // Allocates a storage's memory, if it lacks it.
   void provide_memory(Storage& storage);
   // Counts against the limit from now on, so it must become a storage's.
   std::unique_ptr<Buffer> new_memory(DeviceId device, std::uint64_t size_bytes);
 
-  std::uint64_t used_bytes() const;
-
  private:
-  void account(DeviceId device, std::int64_t change_bytes);
-
   Backend& backend_;
+  const Quota& quota_;
   std::deque<Storage> by_id_;
-  std::vector<std::atomic<std::uint64_t>> used_bytes_by_device_;
-  std::uint64_t limit_bytes_;
 };
 
 }  // namespace teletensor::server

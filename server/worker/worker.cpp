@@ -6,28 +6,30 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "server/worker/allotment.h"
 #include "server/worker/backends.h"
+#include "server/worker/door.h"
 #include "server/worker/session.h"
 #include "shared/collective/wire.h"
 #include "shared/net/mailbox.h"
-#include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kHandshakeTime = 10s;
 constexpr auto kAttachTime = 30s;
 constexpr auto kHeartbeatInterval = 1s;
-constexpr auto kLingerTime = 15min;
+// A client that has been silent this long counts as disconnected, and later gets no more
+// heartbeats.
+constexpr auto kAbsentTime = 10s;
+constexpr auto kHeartbeatsTime = 60s;
+constexpr auto kAnswerTime = 15min;
 constexpr auto kFarewellTime = 500ms;
-constexpr std::size_t kMaxStrangers = 8;
-constexpr std::size_t kMaxUnansweredReports = 65536;
-constexpr std::uint64_t kMaxStrangerBytes = std::uint64_t{64} << 10;
-constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
+// For the cache to catch up, when a client closes right after an upload.
+constexpr std::chrono::milliseconds kCachingTime = 3s;
+constexpr std::size_t kMaxUnansweredCalls = 65536;
 
 void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices) {
   for (unsigned i = 0; i < out.size(); ++i) {
@@ -38,12 +40,19 @@ void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<Dev
 
 class Worker {
  public:
-  Worker(net::EventLoop& loop, Channel& supervisor, Backends& backends)
-      : loop_(loop), supervisor_(supervisor), backends_(backends), executor_(loop) {
+  Worker(net::EventLoop& loop, Channel& supervisor, const Backends& backends, unsigned threads,
+         const Sandbox& sandbox)
+      : loop_(loop),
+        supervisor_(supervisor),
+        backends_(backends),
+        threads_(threads),
+        executor_(loop) {
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto ready = message.initReady();
       ready.setPin(net::as_data(key_.pin()));
       ready.setWhyNoLibtorch(backends_.why_no_libtorch());
+      ready.setProtections(sandbox.protections());
+      ready.setWeaknesses(sandbox.weaknesses());
       write_devices(ready.initDevices(backends_.devices().size()), backends_.devices());
     });
   }
@@ -51,16 +60,22 @@ class Worker {
   kj::Promise<void> obey_supervisor() {
     return supervisor_.receive().then([this](Packet packet) {
       const auto message = packet.get<wire::ToWorker>();
-      if (message.isStart()) {
-        start(message.getStart());
+      Descriptor attached = packet.take_descriptor();
+      if (message.isCache()) {
+        cache_ = std::make_unique<CacheFile>(std::move(attached), message.getCache());
+      } else if (message.isStart()) {
+        start(message.getStart(), Ledger(std::move(attached)));
       } else if (message.isConnection()) {
-        accept(packet.take_descriptor(), std::string(net::as_view(message.getConnection())));
+        if (attached && allotment_)
+          door_.accept(std::move(attached), std::string(net::as_view(message.getConnection())));
       } else if (message.isPeerConnection()) {
-        cluster_.accept(packet.take_descriptor(),
+        cluster_.accept(std::move(attached),
                         std::string(net::as_view(message.getPeerConnection())));
       } else if (message.isDialled()) {
-        cluster_.dialled(message.getDialled().getNumber(), packet.take_descriptor(),
+        cluster_.dialled(message.getDialled().getNumber(), std::move(attached),
                          message.getDialled().getRefusal());
+      } else if (message.isNotice()) {
+        tell(message.getNotice());
       } else {
         end(message.getEnd());
       }
@@ -69,106 +84,158 @@ class Worker {
   }
 
  private:
-  // A connection that has been routed here, which anyone who saw the session's name can arrange.
-  struct Visitor {
-    std::optional<net::RpcConnection> rpc;
-  };
-
   class Entrance final : public wire::Entrance::Server {
    public:
-    Entrance(Worker& worker, Visitor& visitor) : worker_(worker), visitor_(visitor) {}
+    Entrance(Worker& worker, std::weak_ptr<Door::Visitor> visitor)
+        : worker_(worker), visitor_(std::move(visitor)) {}
 
    protected:
     kj::Promise<void> attach(AttachContext context) override {
       const auto request = context.getParams();
-      if (!net::secrets_equal(net::as_view(request.getSecret()), worker_.secret_) ||
-          worker_.client_ != nullptr || !visitor_.rpc) {
-        return net::disconnected("the ticket is not valid");
-      }
+      const std::shared_ptr<Door::Visitor> visitor = visitor_with(request.getSecret());
+      if (!visitor || worker_.session_) return invalid();
       try {
-        Backend& backend =
-            worker_.backends_.choose(request.getBackend() != wire::Entrance::Backend::LIBTORCH);
-        worker_.interpreter_ =
-            std::make_unique<Interpreter>(backend, worker_.memory_limit_bytes_, worker_.cluster_,
-                                          std::bind_front(&Worker::settle, &worker_));
+        worker_.open_session(request.getBackend() != wire::Entrance::Backend::LIBTORCH);
       } catch (const Error& error) {
         context.getResults().setRefusal(error.what());
         return kj::READY_NOW;
       }
-      const std::vector<DeviceName>& devices = worker_.backends_.devices();
-      write_devices(context.getResults().initDevices(devices.size()), devices);
-      context.getResults().setPeerAddress(worker_.peer_address_);
-      context.getResults().setPeerName(worker_.peer_name_);
-      context.getResults().setSession(worker_.attach(*visitor_.rpc, request.getListener()));
+      worker_.describe_session(context.getResults());
+      context.getResults().setSession(worker_.connect(*visitor, request.getListener(), 0));
+      return kj::READY_NOW;
+    }
+
+    kj::Promise<void> resume(ResumeContext context) override {
+      const auto request = context.getParams();
+      const std::shared_ptr<Door::Visitor> visitor = visitor_with(request.getSecret());
+      if (!visitor || !worker_.session_) return invalid();
+      worker_.client_knows_ = true;
+      context.getResults().setSession(
+          worker_.connect(*visitor, request.getListener(), request.getAcknowledged()));
+      context.getResults().setReceived(worker_.session_->received());
+      return kj::READY_NOW;
+    }
+
+    kj::Promise<void> close(CloseContext context) override {
+      if (!visitor_with(context.getParams().getSecret())) return invalid();
+      worker_.close();
       return kj::READY_NOW;
     }
 
    private:
+    static kj::Exception invalid() { return net::disconnected("the ticket is not valid"); }
+
+    std::shared_ptr<Door::Visitor> visitor_with(capnp::Data::Reader secret) const {
+      const bool valid =
+          !worker_.ending_ && net::secrets_equal(net::as_view(secret), worker_.allotment_->secret);
+      return valid ? visitor_.lock() : nullptr;
+    }
+
     Worker& worker_;
-    Visitor& visitor_;
+    std::weak_ptr<Door::Visitor> visitor_;
   };
 
-  void start(wire::ToWorker::Start::Reader session) {
-    secret_ = net::as_view(session.getSecret());
-    memory_limit_bytes_ = session.getMemoryLimitBytes();
-    peer_address_ = session.getPeerAddress();
-    peer_name_ = session.getPeerName();
+  void start(wire::SessionStart::Reader start, Ledger ledger) {
+    allotment_ = std::make_unique<Allotment>(start, backends_.devices(), std::move(ledger));
+    supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+      auto order = message.initOrder(allotment_->devices.size());
+      for (unsigned i = 0; i < order.size(); ++i) order.set(i, allotment_->devices[i].position);
+    });
     tasks_.add(loop_.after(kAttachTime).then([this] {
-      if (client_ == nullptr) end("the client did not attach in time");
+      if (!session_) end("the client did not attach in time");
     }));
   }
 
-  void accept(Descriptor socket, std::string already_read) {
-    if (!socket || secret_.empty() || client_ != nullptr || strangers_ == kMaxStrangers) return;
-    auto stream = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop_, std::move(socket)), tls_);
-    stream->limit_input(kMaxStrangerBytes);
-    auto visitor = kj::heap<Visitor>();
-    ++strangers_;
-    auto handshake = stream->accept(std::move(already_read));
-    auto served = handshake.then([this, &visitor = *visitor, stream = kj::mv(stream)]() mutable {
-      return visitor.rpc
-          .emplace(kj::mv(stream), kMaxMessageBytes, kj::heap<Entrance>(*this, visitor))
-          .closed();
-    });
-    const auto is_client = [this, &visitor = *visitor] {
-      return visitor.rpc && client_ == &*visitor.rpc;
-    };
-    // The client's connection is never destroyed: the process exits first.
-    const auto leave = [this, is_client]() -> kj::Promise<void> {
-      if (!is_client()) return kj::READY_NOW;
-      end("the connection closed");
-      return kj::NEVER_DONE;
-    };
-    auto deadline = loop_.after(kHandshakeTime).then([is_client]() -> kj::Promise<void> {
-      return is_client() ? kj::Promise<void>(kj::NEVER_DONE) : kj::READY_NOW;
-    });
-    tasks_.add(served.then(kj::cp(leave), [leave](kj::Exception&&) { return leave(); })
-                   .exclusiveJoin(kj::mv(deadline))
-                   .attach(kj::mv(visitor), kj::defer([this] { --strangers_; })));
+  void open_session(bool native) {
+    const BackendOptions options{allotment_->device_names(),
+                                 allotment_->threads != 0 ? allotment_->threads : threads_};
+    backend_ = backends_.make(native, options);
+    interpreter_ = std::make_unique<Interpreter>(*backend_, allotment_->quota, cache_.get(),
+                                                 cluster_, std::bind_front(&Worker::settle, this));
+    tasks_.add(executor_.run([this] { allotment_->keep_to_cores(); }));
+    session_ = std::make_unique<Session>(
+        *interpreter_, executor_, outbox_, cache_.get(),
+        Session::Hooks{
+            std::bind_front(&Worker::end, this), std::bind_front(&Worker::close, this),
+            [this](std::function<void()> function) { mailbox_.post(std::move(function)); }});
+    tasks_.add(beat());
   }
 
-  wire::Session::Client attach(net::RpcConnection& client, wire::Listener::Client listener) {
-    client_ = &client;
-    client.stream().limit_input(std::numeric_limits<std::uint64_t>::max());
-    listener_ = kj::mv(listener);
-    tasks_.add(beat(0, 0s));
-    return kj::heap<Session>(*interpreter_, executor_, client,
-                             [this](const std::string& reason) { end(reason); });
+  void describe_session(wire::Entrance::AttachResults::Builder out) {
+    write_devices(out.initDevices(allotment_->devices.size()), allotment_->device_names());
+    out.setPeerAddress(allotment_->peer_address);
+    out.setPeerName(allotment_->peer_name);
+    out.setLingerSeconds(allotment_->linger.count());
+    out.setHost(net::host_name());
+    if (cache_) out.setCacheIndex(net::as_data(cache_->take_index()));
   }
 
-  // Silence is counted in beats, so that time which this process spent stopped is not included.
-  kj::Promise<void> beat(std::uint64_t heard_bytes, std::chrono::seconds silence) {
-    return loop_.after(kHeartbeatInterval).then([this, heard_bytes, silence] {
-      supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
-        auto usage = message.initUsage();
-        usage.setOps(interpreter_->ops());
-        usage.setMemoryBytes(interpreter_->used_bytes());
-      });
-      tasks_.add(loop_.within(kLingerTime, listener_.heartbeatRequest().send().ignoreResult()));
-      if (silence >= kLingerTime) end("the client was silent for 15 minutes");
-      const std::uint64_t received_bytes = client_->stream().traffic().received_bytes;
-      return beat(received_bytes,
-                  received_bytes == heard_bytes ? silence + kHeartbeatInterval : 0s);
+  wire::Session::Client connect(Door::Visitor& visitor, wire::Listener::Client listener,
+                                std::uint64_t acknowledged) {
+    client_ = &visitor.rpc.value();  // NOLINT(*-optional-access): a call has come on it
+    heard_bytes_ = 0;
+    silence_ = 0s;
+    door_.admit(visitor);
+    outbox_.connect(kj::mv(listener));
+    return session_->connect(*client_, acknowledged);
+  }
+
+  void lose_client() {
+    client_ = nullptr;
+    session_->disconnect();
+    report_usage();
+  }
+
+  // Time is counted in beats, so that what this process spent stopped is not included.
+  kj::Promise<void> beat() {
+    return loop_.after(kHeartbeatInterval).then([this] {
+      const std::uint64_t bytes =
+          client_ != nullptr ? client_->stream().received_bytes() : heard_bytes_;
+      silence_ = std::exchange(heard_bytes_, bytes) == bytes ? silence_ + kHeartbeatInterval : 0s;
+      const bool active = std::exchange(batches_, session_->received()) != session_->received() ||
+                          session_->is_busy();
+      idleness_ = active ? 0s : idleness_ + kHeartbeatInterval;
+      client_knows_ |= batches_ > 0;
+      if (silence_ >= allotment_->linger) {
+        end(concat("session expired, after ", format_duration(allotment_->linger),
+                   " with no word from its client"));
+      } else if (!client_knows_ && silence_ >= 2 * kAttachTime) {
+        end("the client did not finish attaching");
+      } else if (allotment_->idle != 0s && idleness_ >= allotment_->idle) {
+        end(concat("it was idle for ", format_duration(allotment_->idle), ", which is your limit"));
+      }
+      report_usage();
+      if (client_ != nullptr && silence_ < kHeartbeatsTime) send_heartbeat();
+      return beat();
+    });
+  }
+
+  void send_heartbeat() {
+    auto request = outbox_.listener().heartbeatRequest();
+    if (cache_) request.setCacheIndex(net::as_data(cache_->take_index()));
+    tasks_.add(loop_.within(
+        kAnswerTime,
+        request.send().then([this](capnp::Response<wire::Listener::HeartbeatResults> answer) {
+          client_knows_ = true;
+          session_->acknowledge(answer.getAcknowledged());
+        })));
+  }
+
+  void report_usage() {
+    supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+      auto usage = message.initUsage();
+      usage.setOps(interpreter_->ops());
+      usage.setConnected(client_ != nullptr && silence_ < kAbsentTime);
+      usage.setSentBytes(door_.traffic().sent_bytes);
+      usage.setReceivedBytes(door_.traffic().received_bytes);
+    });
+  }
+
+  void tell(const std::string& text) {
+    outbox_.send([text](wire::Listener::Client& client) {
+      auto request = client.noticeRequest();
+      request.setText(text);
+      return request.send().ignoreResult();
     });
   }
 
@@ -184,44 +251,67 @@ class Worker {
 
   void settle(std::uint64_t report, const collective::Completion& completion) {
     mailbox_.post([this, report, completion] {
-      if (++unanswered_reports_ > kMaxUnansweredReports) end("the client ignores its reports");
-      auto request = listener_.settledRequest();
-      request.setReport(report);
-      wire::write(request.initOutcome(), completion);
-      tasks_.add(
-          request.send().ignoreResult().attach(kj::defer([this] { --unanswered_reports_; })));
+      if (outbox_.size() >= kMaxUnansweredCalls) return end("the client ignores its reports");
+      outbox_.send([report, completion](wire::Listener::Client& client) {
+        auto request = client.settledRequest();
+        request.setReport(report);
+        wire::write(request.initOutcome(), completion);
+        return request.send().ignoreResult();
+      });
     });
   }
 
+  void close() { leave("the client closed it", kCachingTime); }
+  void end(const std::string& reason) { leave(reason, 0ms); }
+
   // Says why to whoever can still hear, and exits without waiting for the op in progress.
-  void end(const std::string& reason) {
+  void leave(const std::string& reason, std::chrono::milliseconds caching_time) {
     if (std::exchange(ending_, true)) return;
     supervisor_.send<wire::FromWorker>(
         [&](wire::FromWorker::Builder message) { message.setEnding(reason); });
-    if (client_ == nullptr) std::_Exit(0);
-    auto farewell = listener_.endedRequest();
+    if (!session_) std::_Exit(0);
+    session_->stop();
+    auto farewell = outbox_.listener().endedRequest();
     farewell.setReason(reason);
     tasks_.add(loop_.within(kFarewellTime, farewell.send().ignoreResult())
-                   .then([] { std::_Exit(0); }, [](kj::Exception&&) { std::_Exit(0); }));
+                   .catch_([](kj::Exception&&) {})
+                   .then([this, caching_time] { return exit_once_cached(caching_time); }));
+  }
+
+  kj::Promise<void> exit_once_cached(std::chrono::milliseconds time_left) {
+    constexpr auto kStep = 20ms;
+    if (time_left <= 0ms || !interpreter_->is_caching()) std::_Exit(0);
+    return loop_.after(kStep).then(
+        [this, rest = time_left - kStep] { return exit_once_cached(rest); });
   }
 
   net::EventLoop& loop_;
   Channel& supervisor_;
-  Backends& backends_;
+  const Backends& backends_;
+  unsigned threads_;
   net::PrivateKey key_ = net::PrivateKey::generate();
-  net::TlsContext tls_{key_};
-  std::string secret_;
-  std::uint64_t memory_limit_bytes_ = 0;
-  std::string peer_address_;
-  std::string peer_name_;
   net::Mailbox mailbox_{loop_};
   Cluster cluster_{key_, std::bind_front(&Worker::dial, this)};
-  std::size_t unanswered_reports_ = 0;
-  std::unique_ptr<Interpreter> interpreter_;
+  Door door_{loop_, key_,
+             [this](const std::weak_ptr<Door::Visitor>& visitor) -> capnp::Capability::Client {
+               return kj::heap<Entrance>(*this, visitor);
+             },
+             std::bind_front(&Worker::lose_client, this)};
   Executor executor_;
-  std::size_t strangers_ = 0;
+  Outbox outbox_;
+
+  std::unique_ptr<CacheFile> cache_;
+  std::unique_ptr<Allotment> allotment_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Interpreter> interpreter_;
+  std::unique_ptr<Session> session_;
+
   net::RpcConnection* client_ = nullptr;
-  wire::Listener::Client listener_ = nullptr;
+  bool client_knows_ = false;  // That it has a session, and so can come back to it.
+  std::uint64_t heard_bytes_ = 0;
+  std::chrono::seconds silence_{};
+  std::uint64_t batches_ = 0;
+  std::chrono::seconds idleness_{};
   bool ending_ = false;
   net::Tasks tasks_;
 };
@@ -235,11 +325,14 @@ void keep_freed_memory() {
 
 }  // namespace
 
-void run_worker(const BackendOptions& options) {
+void run_worker(const BackendOptions& options, Isolation isolation,
+                const std::vector<std::filesystem::path>& secrets) {
   // The closed channel also says that the supervisor is gone, but a stopped worker can't see that.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_NAME, "teletensor");  // Or `top` would list it as "exe".
+  std::signal(SIGXFSZ, SIG_IGN);     // A cache that may not grow is only full.
   keep_freed_memory();
+  Sandbox sandbox(isolation, options.devices, secrets);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;
@@ -250,7 +343,8 @@ void run_worker(const BackendOptions& options) {
         [&](wire::FromWorker::Builder message) { message.setFailed(error.what()); });
     std::_Exit(1);
   }
-  Worker worker(loop, supervisor, *backends);
+  sandbox.close();
+  Worker worker(loop, supervisor, *backends, options.threads, sandbox);
   loop.run(worker.obey_supervisor().catch_([](kj::Exception&&) {}));
   std::_Exit(0);
 }

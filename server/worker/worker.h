@@ -3,13 +3,14 @@
 // session ends, which returns all of its memory.
 #pragma once
 
-#include "shared/backends/backend.h"
+#include "server/worker/sandbox.h"
 
 namespace teletensor::server {
 
 // Where the supervisor puts the worker's end of their channel.
 inline constexpr int kWorkerChannelDescriptor = 3;
 
-[[noreturn]] void run_worker(const BackendOptions& options);
+[[noreturn]] void run_worker(const BackendOptions& options, Isolation isolation,
+                             const std::vector<std::filesystem::path>& secrets);
 
 }  // namespace teletensor::server

@@ -3,14 +3,31 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace teletensor {
 namespace {
 
 std::optional<std::string> as_text(const toml::node& node) {
   if (const auto* const whole = node.as_integer()) return concat(whole->get());
+  if (const auto* const truth = node.as_boolean()) return truth->get() ? "on" : "off";
   if (const auto* const text = node.as_string()) return std::string(strip_pasted(text->get()));
   return std::nullopt;
+}
+
+// How many characters must be added, dropped or changed to make the one into the other.
+std::size_t distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t best =
+          std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
+      diagonal = std::exchange(row[i], best);
+    }
+  }
+  return row.back();
 }
 
 toml::table parse_toml(std::string_view text, std::string_view source) {
@@ -38,7 +55,11 @@ Settings::Settings(std::string_view toml, std::string source,
     if (std::ranges::find(known, key) == known.end()) {
       std::string names;
       for (const std::string_view name : known) names += concat(names.empty() ? "" : ", ", name);
-      throw refusal(key, "there is no such setting; use " + names + ", with no [section]");
+      const std::string_view nearest = std::ranges::min(known, {}, [&](std::string_view name) {
+        return distance(std::string_view(key).substr(0, 100), name);
+      });
+      throw refusal(key, concat("there is no such setting; the nearest is ", nearest, ". Use ",
+                                names, ", with no [section]"));
     }
     const auto scalar = [&](const toml::node& item) {
       if (auto value = as_text(item)) return *value;

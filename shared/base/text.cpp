@@ -58,22 +58,64 @@ std::optional<std::uint64_t> parse_number(std::string_view text) {
   return number;
 }
 
-std::uint64_t parse_bytes(std::string_view text) {
+namespace {
+
+// A number, and the word after it in lower case. `refuse` makes the error for a reason.
+template <class Refuse>
+std::pair<double, std::string> parse_quantity(std::string_view text, const Refuse& refuse) {
   const std::string typed = lowercase(strip_pasted(text));
-  const auto refuse = [&](std::string_view why) {
-    return Error(ErrorKind::kValue, "the size '", printable(strip_pasted(text)), "' ", why,
-                 "; write it like 8GiB or 500MB");
-  };
   const std::size_t digits = std::min(typed.find_first_not_of("0123456789."), typed.size());
   std::istringstream number(typed.substr(0, digits));
   number.imbue(std::locale::classic());
   double count = 0;
   if (!(number >> count) || !number.eof()) throw refuse("does not start with a number");
-
   const std::string_view unit = strip_pasted(std::string_view(typed).substr(digits));
   if (unit.empty()) throw refuse("has no unit");
+  return {count, std::string(unit)};
+}
+
+}  // namespace
+
+std::chrono::seconds parse_duration(std::string_view text) {
+  const auto refuse = [&](std::string_view why) {
+    return Error(ErrorKind::kValue, "the time '", printable(strip_pasted(text)), "' ", why,
+                 "; write it like 90s, 15min, 12h or 30d");
+  };
+  constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({{"seconds", 1},
+                                                                              {"secs", 1},
+                                                                              {"minutes", 60},
+                                                                              {"mins", 60},
+                                                                              {"hours", 3600},
+                                                                              {"hrs", 3600},
+                                                                              {"days", 86400},
+                                                                              {"weeks", 604800}});
+  const auto [count, unit] = parse_quantity(text, refuse);
+  for (const auto& [name, seconds] : kUnits) {
+    if (!name.starts_with(unit)) continue;
+    if (count * seconds < 1 || count * seconds > 0x1p31) throw refuse("is out of range");
+    return std::chrono::seconds(std::llround(count * seconds));
+  }
+  throw refuse("has an unknown unit");
+}
+
+std::string format_duration(std::chrono::seconds time) {
+  const auto seconds = double(time.count());
+  const auto in = [&](double unit, std::string_view name) {
+    return concat(std::round(seconds / unit * 10) / 10, name);
+  };
+  if (seconds < 120) return in(1, " s");
+  if (seconds < 7200) return in(60, " min");
+  return seconds < 172800 ? in(3600, " h") : in(86400, " days");
+}
+
+std::uint64_t parse_bytes(std::string_view text) {
+  const auto refuse = [&](std::string_view why) {
+    return Error(ErrorKind::kValue, "the size '", printable(strip_pasted(text)), "' ", why,
+                 "; write it like 8GiB or 500MB");
+  };
+  const auto [count, unit] = parse_quantity(text, refuse);
   const std::size_t power = std::string_view("bkmgt").find(unit.front());
-  const std::string_view suffix = unit.substr(1);
+  const std::string suffix = unit.substr(1);
   const bool known_suffix =
       suffix.empty() || (power > 0 && (suffix == "b" || suffix == "ib" || suffix == "i"));
   if (power == std::string_view::npos || !known_suffix) {

@@ -1,6 +1,7 @@
 // Reading values as people type them, and writing them for people to read.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <sstream>
@@ -33,6 +34,12 @@ std::uint64_t parse_bytes(std::string_view text);
 
 // "1.5 GiB".
 std::string format_bytes(std::uint64_t bytes);
+
+// "90s", "15 min", "12h", "1.5 days".
+std::chrono::seconds parse_duration(std::string_view text);
+
+// "45 s", "15 min", "1.5 h", "30 days".
+std::string format_duration(std::chrono::seconds time);
 
 std::string to_hex(std::string_view bytes);
 std::optional<std::string> from_hex(std::string_view hex);

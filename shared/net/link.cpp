@@ -7,6 +7,8 @@ namespace {
 
 constexpr std::string_view kScheme = "teletensor://";
 
+constexpr std::string_view kCertified = "ca";
+
 template <class... Parts>
 Error malformed(const Parts&... why) {
   return Error(ErrorKind::kBadLink, "malformed link: ", why...,
@@ -39,7 +41,8 @@ Link Link::parse(std::string_view text) {
 
   Link link;
   link.token = parse_hex_part(rest.substr(0, at), kTokenBytes, "token");
-  link.pin = parse_hex_part(rest.substr(hash + 1), kPinBytes, "pin");
+  if (rest.substr(hash + 1) != kCertified)
+    link.pin = parse_hex_part(rest.substr(hash + 1), kPinBytes, "pin");
   std::string_view address = rest.substr(at + 1, hash - at - 1);
   if (address.ends_with('/')) address.remove_suffix(1);
   try {
@@ -52,7 +55,8 @@ Link Link::parse(std::string_view text) {
 }
 
 std::string Link::reveal() const {
-  return concat(kScheme, to_hex(token), "@", endpoint, "#", to_hex(pin));
+  return concat(kScheme, to_hex(token), "@", endpoint, "#",
+                is_certified() ? std::string(kCertified) : to_hex(pin));
 }
 
 }  // namespace teletensor::net

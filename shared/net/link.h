@@ -19,6 +19,9 @@ struct Link {
   // Holds the token, so it is for the link's user only: never for a log.
   std::string reveal() const;
 
+  // Whether it ends in #ca: an authority's certificate vouches for the server, in place of a pin.
+  bool is_certified() const { return pin.empty(); }
+
   bool operator==(const Link&) const = default;
 
   std::string token;

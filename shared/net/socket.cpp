@@ -120,6 +120,13 @@ kj::Promise<std::vector<Address>> resolve(EventLoop& loop, const Endpoint& endpo
   return await_lookup(loop, std::move(pending));
 }
 
+std::string host_name() {
+  std::array<char, UV_MAXHOSTNAMESIZE> name{};
+  std::size_t size = name.size();
+  check_uv(uv_os_gethostname(name.data(), &size), "find this host's name");
+  return name.data();
+}
+
 Descriptor open_tcp_socket(const Address& address) {
   Descriptor socket(::socket(address.storage.ss_family, SOCK_STREAM, 0));
   if (socket) fcntl(socket.get(), F_SETFD, FD_CLOEXEC);

@@ -54,6 +54,9 @@ struct Address {
 
 kj::Promise<std::vector<Address>> resolve(EventLoop& loop, const Endpoint& endpoint);
 
+// This machine's.
+std::string host_name();
+
 // A TCP socket that programs started later don't inherit.
 Descriptor open_tcp_socket(const Address& address);
 

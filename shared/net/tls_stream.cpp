@@ -3,11 +3,12 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509.h>
+#include <openssl/x509v3.h>
 
 #include <algorithm>
 #include <cerrno>
 
-#include "shared/base/text.h"
+#include "shared/base/error.h"
 
 namespace teletensor::net {
 namespace {
@@ -43,6 +44,25 @@ TlsContext::TlsContext(const PrivateKey& key) : TlsContext() {
                     SSL_CTX_use_certificate(get(), x509) == 1 &&
                     SSL_CTX_use_PrivateKey(get(), key.get()) == 1,
                 "make a certificate");
+}
+
+TlsContext::TlsContext(const std::string& chain_path, const std::string& key_path) : TlsContext() {
+  const auto check = [](int status, std::string_view what, const std::string& path) {
+    if (status == 1) return;
+    const std::string why =
+        access(path.c_str(), R_OK) != 0 ? describe_errno(errno) : take_openssl_error();
+    throw Error(ErrorKind::kFile, "can't use the ", what, " '", printable(path), "': ", why,
+                "; the certificate and its private key must be PEM files, with no passphrase");
+  };
+  SSL_CTX_set_default_passwd_cb(get(), [](char*, int, int, void*) { return -1; });
+  check(SSL_CTX_use_certificate_chain_file(get(), chain_path.c_str()), "certificate", chain_path);
+  check(SSL_CTX_use_PrivateKey_file(get(), key_path.c_str(), SSL_FILETYPE_PEM), "private key",
+        key_path);
+  check(SSL_CTX_check_private_key(get()), "private key", key_path);
+}
+
+void TlsContext::trust_authorities() const {
+  check_openssl(SSL_CTX_set_default_verify_paths(get()) == 1, "load the certificate authorities");
 }
 
 const BIO_METHOD* TlsStream::bio_method() {
@@ -97,8 +117,11 @@ bool TlsStream::refill() {
       std::clamp<std::size_t>(traffic_->received_bytes, kRecordBytes, kBytesPerSystemCall));
   const ssize_t count = ::recv(socket_->number(), input_.data(), input_.size(), 0);
   if (count < 0 && would_block(errno)) return false;
-  if (count > 0) traffic_->received_bytes += count;
-  if (count > 0 && traffic_->received_bytes <= input_limit_bytes_) {
+  if (count > 0) {
+    traffic_->received_bytes += count;
+    received_bytes_ += count;
+  }
+  if (count > 0 && received_bytes_ <= input_limit_bytes_) {
     unread_ = {input_.data(), static_cast<std::size_t>(count)};
     return true;
   }
@@ -149,6 +172,19 @@ void TlsStream::request_peer_key() {
 std::string TlsStream::peer_pin() const {
   const X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
   return certificate != nullptr ? pin_of(X509_get0_pubkey(certificate)) : "";
+}
+
+// OpenSSL checks the chain even when it has been told to go on regardless.
+std::optional<std::string> TlsStream::distrust(const std::string& host) const {
+  X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
+  if (certificate == nullptr) return "it has none";
+  if (const long verdict = SSL_get_verify_result(ssl_.get()); verdict != X509_V_OK)
+    return X509_verify_cert_error_string(verdict);
+  if (X509_check_ip_asc(certificate, host.c_str(), 0) == 1 ||
+      X509_check_host(certificate, host.data(), host.size(), X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS,
+                      nullptr) == 1)
+    return std::nullopt;
+  return "it is not for " + host;
 }
 
 kj::Promise<size_t> TlsStream::tryRead(void* buffer, size_t min_bytes, size_t max_bytes) {

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "shared/net/crypto.h"
@@ -24,6 +25,11 @@ class TlsContext {
   TlsContext();
   // For an end that presents the key, in a certificate that it signs itself.
   explicit TlsContext(const PrivateKey& key);
+  // For one that presents a chain of certificates. Both are PEM files.
+  TlsContext(const std::string& chain_path, const std::string& key_path);
+
+  // Loads this system's authorities, for TlsStream::distrust.
+  void trust_authorities() const;
 
   SSL_CTX* get() const { return context_.get(); }
 
@@ -50,7 +56,11 @@ class TlsStream final : public kj::AsyncIoStream {
   void request_peer_key();
 
   std::string peer_pin() const;
+  // Why the peer's certificate doesn't prove that it is that host, if it doesn't.
+  std::optional<std::string> distrust(const std::string& host) const;
   const Traffic& traffic() const { return *traffic_; }
+  // On this connection alone.
+  std::uint64_t received_bytes() const { return received_bytes_; }
 
   kj::Promise<void> write_started() { return write_started_.next(); }
 
@@ -88,6 +98,7 @@ class TlsStream final : public kj::AsyncIoStream {
 
   std::string input_;
   std::string_view unread_;  // The part of it that OpenSSL has not taken.
+  std::uint64_t received_bytes_ = 0;
   std::uint64_t input_limit_bytes_ = std::numeric_limits<std::uint64_t>::max();
   bool may_receive_ = true;  // False once the loop should have a turn before the next recv.
   bool input_ended_ = false;

@@ -216,11 +216,14 @@ class CudaFaults : public CudaOps {
     if (!gpus_are_simulated()) GTEST_SKIP() << "only simulated GPUs fail on demand";
   }
 
-  // How many of the simulator's files have a name that starts so.
-  static std::ptrdiff_t count_files(std::string_view start) {
+  // How many of the simulator's files have that in their names.
+  static std::ptrdiff_t count_files(std::string_view part) {
+    const char* const folder = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
     return std::ranges::count_if(
-        std::filesystem::recursive_directory_iterator(std::filesystem::temp_directory_path()),
-        [&](const auto& file) { return file.path().filename().native().starts_with(start); });
+        std::filesystem::directory_iterator(folder != nullptr ? folder : "/dev/shm"),
+        [&](const auto& file) {
+          return file.path().filename().native().find(part) != std::string::npos;
+        });
   }
 
   static std::vector<Pending> sums(const std::vector<Peer>& peers, std::int64_t length) {

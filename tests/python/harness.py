@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 import teletensor
+from slow_link import SlowLink
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(shutil.which("teletensor")).parents[1]
@@ -130,3 +131,9 @@ def cost_of(device, action):
     before = teletensor.stats(device)
     action()
     return teletensor.stats(device) - before
+
+
+def through_relay(link, **speed):
+    """The relay, and the link by way of it."""
+    relay = SlowLink(parts(link).port, **speed)
+    return relay, edited(link, port=relay.port)

@@ -39,7 +39,11 @@ def run_checks(checks, own, folder):
 def launch_checks(module, folder, servers):
     result = subprocess.run(
         torchrun(module.RANKS, module.__file__, folder, *(s.link for s in servers)),
-        env={**os.environ, "SERVER_STATES": os.pathsep.join(str(s.state) for s in servers)},
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "SERVER_STATES": os.pathsep.join(str(s.state) for s in servers),
+        },
         capture_output=True,
         text=True,
         timeout=280,

@@ -53,9 +53,8 @@ def test_a_link_made_before_the_first_start_works(tmp_path):
 def test_inviting_again_changes_the_limit_and_keeps_links(server):
     first = invite(server.state, "ana", "--memory", "1 gb")
     invite(server.state, "Ana", "--memory", "2g")
-    assert {"name": "ana", "links": 2, "memory_limit_bytes": 2 << 30} in status(server.state)[
-        "users"
-    ]
+    _, ana = status(server.state)["users"]
+    assert (ana["name"], ana["links"], ana["memory_limit_bytes"]) == ("ana", 2, 2 << 30)
     assert torch.ones(2, device=teletensor.connect(first)).sum().item() == 2
 
 
@@ -118,6 +117,15 @@ def test_links_carry_an_address_that_others_can_dial():
         (["invite", "../\x1b[2J"], "letters"),
         (["invite", "ana", "--memory", "8"], "no unit"),
         (["revoke", "nobody"], "no user nobody"),
+        (["invite", 'a"b'], "letters"),
+        (["invite", "ana", "--linger", "15"], "--linger: the time '15' has no unit"),
+        (["invite", "ana", "--linger", "none"], "3s or more"),
+        (["invite", "ana", "--expires", "2 fortnights"], "unknown unit"),
+        (["invite", "ana", "--devices", "cuda:0,0"], "different devices"),
+        (["serve", "--log-format", "xml"], "text or json"),
+        (["serve", "--listen", "127.0.0.1:0", "--certificate", "absent.pem"], "no such file"),
+        (["kick", "abc"], "no server is running"),
+        (["cache", "add", "model.safetensors", "--user", "nobody"], "no user nobody"),
     ],
 )
 def test_bad_arguments_name_their_cause(tmp_path, arguments, cause):
@@ -132,8 +140,24 @@ def test_a_state_file_is_read_as_editors_save_it_and_never_overwritten_if_unread
     clean = file.read_bytes()
     file.write_bytes(b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n"))
     assert status(tmp_path)["users"][0]["name"] == "ana"
-    newer = json.dumps({**json.loads(clean), "version": 2}).encode()
+    newer = json.dumps({**json.loads(clean), "version": 3}).encode()
     for content, cause in [(clean[:40], "damaged"), (newer, "upgrade")]:
         file.write_bytes(content)
         assert cause in failure("invite", "ben", "--state", tmp_path)
         assert file.read_bytes() == content
+
+
+def test_a_state_file_of_version_1_opens_whole(tmp_path):
+    token = "ab" * 16
+    hashes = [hashlib.sha256(bytes.fromhex(token)).hexdigest()]
+    users = [
+        {"name": "ana", "memory_limit_bytes": 1 << 20, "token_sha256": hashes},
+        {"name": "ben", "memory_limit_bytes": 0, "token_sha256": []},
+    ]
+    (tmp_path / "state.json").write_text(json.dumps({"version": 1, "users": users}))
+    with serving(tmp_path, "--listen", "127.0.0.1:0", "--memory", "1GiB") as process:
+        link = edited(process.stdout.readline().strip(), token=token)
+        assert torch.remote.mem_get_info(teletensor.connect(link))[1] == 1 << 20
+        limits = {user["name"]: user["memory_limit_bytes"] for user in status(tmp_path)["users"]}
+        assert limits == {"ana": 1 << 20, "ben": 1 << 30, "owner": 1 << 30}
+    assert json.loads((tmp_path / "state.json").read_text())["version"] == 2

@@ -38,7 +38,9 @@ def test_flags_override_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("content", "why"),
     [
-        ("\npeer = 'gpu2'", "line 2: peer: there is no such setting; use listen,"),
+        ("\npeer = 'gpu2'", "line 2: peer: there is no such setting; the nearest is peers"),
+        ("host_memroy = '1g'", "the nearest is host_memory"),
+        ("\n\nmemory = 8", "line 3: memory: the size '8' has no unit"),
         ("[server]\nthreads = 2", "with no [section]"),
         ("peers = []\nPeers = []", "it is given twice"),
         ("peers = ['a']\npeers = ['b']", "line 2"),
@@ -73,3 +75,12 @@ def test_the_state_folders_own_file_is_read_and_a_tunnel_is_no_peer_address(tmp_
         now = status(tmp_path)
         assert now["address"] == "tunnel:9"
         assert now["peer_address"] == now["listen"] != "127.0.0.1:7447"
+
+
+def test_the_environment_is_over_the_file_and_under_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("TELETENSOR_THREADS", "5")
+    monkeypatch.setenv("TELETENSOR_MEMORY", ' "8 GB" ')
+    printed = tomllib.loads(settings_of(tmp_path, CLEAN, "--threads=3").stdout)
+    assert (printed["threads"], printed["memory"]) == (3, "8 GB")
+    monkeypatch.setenv("TELETENSOR_LINGER", "soon")
+    assert "TELETENSOR_LINGER: the time 'soon'" in settings_of(tmp_path, CLEAN).stderr

@@ -11,7 +11,6 @@ import torch
 import teletensor
 from harness import (
     ON_GPU,
-    edited,
     eventually,
     finish,
     gone,
@@ -22,7 +21,6 @@ from harness import (
     status,
     worker_of,
 )
-from slow_link import SlowLink
 
 needs_recoverable_errors = pytest.mark.skipif(ON_GPU, reason="a CUDA assert ends the session")
 
@@ -165,15 +163,6 @@ def test_a_frozen_worker_is_reported_and_may_come_back(server):
     worker.resume()
     time.sleep(1.5)
     assert x.tolist() == [1, 1]
-
-
-def test_a_cut_link_is_an_error(server):
-    relay = SlowLink(parts(server.link).port)
-    x = torch.ones(2, device=teletensor.connect(edited(server.link, port=relay.port)))
-    relay.cut()
-    with pytest.raises(teletensor.SessionEndedError):
-        x.cpu()
-    eventually(lambda: not status(server.state)["sessions"])
 
 
 def test_long_work_is_not_silence_and_other_threads_run_meanwhile(server):

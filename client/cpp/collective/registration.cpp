@@ -244,7 +244,7 @@ bool is_available(const Device& device) {
 std::vector<CollectiveConfig> configs_for(const std::vector<Device>& devices,
                                           const CollectiveConfig& base) {
   const auto node_of = [](const Device& device) {
-    return is_remote(device) ? connection_of(*Inside::state(device))->link().pin : "";
+    return is_remote(device) ? connection_of(*Inside::state(device))->welcome().server_pin : "";
   };
   std::map<std::string, std::uint32_t> devices_by_node;
   for (const Device& device : devices) {

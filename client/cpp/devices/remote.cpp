@@ -55,15 +55,16 @@ class RemoteKernel final : public Kernel {
 };
 
 client::ConnectionOptions connection_options(const RemoteOptions& options) {
-  if (options.silence_limit < std::chrono::seconds(2)) {
+  if (options.silence_limit && *options.silence_limit < std::chrono::seconds(2)) {
     throw Error(ErrorKind::kValue,
                 "the silence limit must be at least 2 s, since a server is heard from once a "
                 "second; use a Deadline for less");
   }
   const auto notify = [log = options.log](client::Event event, std::string_view message) {
-    const LogLevel level = event == client::Event::kLost     ? LogLevel::kError
-                           : event == client::Event::kSilent ? LogLevel::kWarning
-                                                             : LogLevel::kInfo;
+    const LogLevel level = event == client::Event::kLost ? LogLevel::kError
+                           : event == client::Event::kSilent || event == client::Event::kNotice
+                               ? LogLevel::kWarning
+                               : LogLevel::kInfo;
     try {
       if (log) log(level, message);
     } catch (...) {  // NOLINT(bugprone-empty-catch): a broken log must not take the session with it

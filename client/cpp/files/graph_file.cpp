@@ -1,6 +1,6 @@
 #include "client/cpp/files/graph_file.h"
 
-#include "client/cpp/files/file.h"
+#include "shared/files/file.h"
 #include "shared/net/crypto.h"
 #include "shared/ops/call_writer.h"
 #include "shared/ops/core/table.h"

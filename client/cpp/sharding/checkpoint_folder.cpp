@@ -4,10 +4,10 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
-#include "client/cpp/files/safetensors_index.h"
 #include "client/cpp/ops/checks.h"
 #include "client/cpp/transfer.h"
 #include "shared/collective/roster.h"
+#include "shared/files/safetensors_index.h"
 
 namespace teletensor::detail {
 namespace {

@@ -43,6 +43,13 @@ void block(const std::function<bool()>& wait_briefly) {
   block_interruptibly(wait_briefly);
 }
 
+// Whatever ends a session is raised as an exception, and needs no line.
+void tell_user(client::Event event, std::string_view message) {
+  using enum client::Event;
+  if (event == kSilent || event == kRecovered || event == kNotice)
+    tell_in_python(concat("teletensor: ", message, "\n"));
+}
+
 // Where `count` new devices go: in place of the link's own ended ones, else at the end, else in
 // place of any that have ended.
 std::size_t find_room(const std::vector<std::shared_ptr<Device>>& devices, const net::Link& link,
@@ -113,12 +120,14 @@ const std::shared_ptr<client::Connection>& Device::live_connection() const {
   return connection;
 }
 
-c10::DeviceIndex connect(const net::Link& link, std::chrono::milliseconds silence_limit) {
+c10::DeviceIndex connect(const net::Link& link,
+                         std::optional<std::chrono::milliseconds> silence_limit) {
   for (const auto& device : all_devices()) {
     if (device->connection->link() == link && !device->stream().ended()) return device->index;
   }
   const auto connection = std::make_shared<client::Connection>(
-      link, client::ConnectionOptions{.silence_limit = silence_limit, .blocker = block});
+      link, client::ConnectionOptions{
+                .notify = tell_user, .silence_limit = silence_limit, .blocker = block});
   const std::size_t count = connection->devices().size();
 
   const std::scoped_lock lock(table().mutex);

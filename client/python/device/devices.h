@@ -33,7 +33,8 @@ struct Device : std::enable_shared_from_this<Device> {
 
 // Returns the index of the server's first device. A link whose session is alive gives the same
 // devices again; one whose session has ended gets its old indices back.
-c10::DeviceIndex connect(const net::Link& link, std::chrono::milliseconds silence_limit);
+c10::DeviceIndex connect(const net::Link& link,
+                         std::optional<std::chrono::milliseconds> silence_limit);
 
 // Ends every session, as the process exits.
 void close_all();

@@ -1,6 +1,7 @@
 // The extension module `teletensor._C`, and the device's other contacts with Python.
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 
@@ -16,6 +17,7 @@ namespace teletensor::device {
 namespace {
 
 unsigned long main_thread = 0;
+std::atomic<int> lines_pipe = -1;
 
 // Carries the Python error that is set now through PyTorch's C++ frames. Needs the GIL.
 [[noreturn]] void throw_python_error() {
@@ -58,10 +60,16 @@ std::shared_ptr<Device> at(int index) {
   });
 }
 
-int connect_to(const std::string& link, double silence_limit_s) {
-  const auto limit = std::chrono::duration_cast<std::chrono::milliseconds>(
-      std::chrono::duration<double>(silence_limit_s));
+int connect_to(const std::string& link, std::optional<double> silence_limit_s) {
+  std::optional<std::chrono::milliseconds> limit;
+  if (silence_limit_s) limit = std::chrono::milliseconds(std::int64_t(*silence_limit_s * 1000));
   return raising_in_python([&] { return connect(net::Link::parse(link), limit); });
+}
+
+py::tuple mem_get_info(int index) {
+  const std::shared_ptr<Device> device = at(index);
+  const auto [free, total] = raising_in_python([&] { return device->stream().memory(device->id); });
+  return py::make_tuple(free, total);
 }
 
 py::tuple stats(int index) {
@@ -74,6 +82,11 @@ void synchronize(int index) {
 }
 
 }  // namespace
+
+// If the pipe is full, nobody is reading the lines anyway.
+void tell_in_python(const std::string& line) {
+  std::ignore = ::write(lines_pipe, line.data(), line.size());
+}
 
 void block_interruptibly(const std::function<bool()>& wait_briefly) {
   std::optional<py::gil_scoped_release> released;
@@ -139,7 +152,9 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("install", install);
   module.def("connect", connect_to);
+  module.def("send_lines_to", [](int pipe) { lines_pipe = pipe; });
   module.def("stats", stats);
+  module.def("mem_get_info", mem_get_info);
   module.def("synchronize", synchronize);
   module.def("device_count", [] { return int{device_count()}; });
   module.def("current_device", [] { return int{current_device()}; });

@@ -11,6 +11,9 @@ namespace teletensor::device {
 // A client::Blocker that releases the GIL, and answers Ctrl-C on the main thread.
 void block_interruptibly(const std::function<bool()>& wait_briefly);
 
+// Has the line written to sys.stderr, which a notebook shows. It returns at once, and needs no GIL.
+void tell_in_python(const std::string& line);
+
 // Throws what PyTorch will show as the Python exception for that kind of error.
 [[noreturn]] void raise_in_python(const Error& error);
 

@@ -7,7 +7,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from teletensor import _C, _printing, remote
+from teletensor import _C, _notices, _printing, remote
 from teletensor.errors import Error, LinkError
 
 _install_lock = threading.Lock()
@@ -31,12 +31,15 @@ class Stats:
         return Stats(*(now - then for now, then in pairs))
 
 
-def connect(link: str | None = None, *, timeout: float = 10.0) -> torch.device:
+def connect(link: str | None = None, *, timeout: float | None = None) -> torch.device:
     """Starts a session and returns the server's first device. Its others take the next indices.
 
     `link` defaults to $TELETENSOR_SERVER. While a link's session is alive, connecting with it again
-    returns the same device. A call that waits for the server raises `ServerSilentError` once the
-    server has been silent for `timeout` seconds; a busy server is not silent.
+    returns the same device.
+
+    If the link drops, the session reconnects, and calls wait for that as long as the server would
+    keep it. With a `timeout` they raise `ServerSilentError` after that many seconds instead. A busy
+    server is not silent.
     """
     if link is None:
         link = os.environ.get("TELETENSOR_SERVER")
@@ -47,12 +50,12 @@ def connect(link: str | None = None, *, timeout: float = 10.0) -> torch.device:
         )
     if not isinstance(link, str):
         raise TypeError(f"a link is a str, such as server.link, not a {type(link).__name__}")
-    if not timeout >= 2:
+    if timeout is not None and not timeout >= 2:
         raise ValueError(
             f"timeout is {timeout} s, but must be 2 or more: a server beats each second"
         )
     _check_device_slot()
-    index = _C.connect(link.encode(errors="replace"), min(timeout, 1e9))
+    index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
     _install()
     return torch.device("remote", index)
 
@@ -80,4 +83,5 @@ def _install() -> None:
         _C.seed_all(torch.initial_seed())  # Honours a torch.manual_seed that came earlier.
         backend_registration.generate_methods_for_privateuse1_backend()
         _printing.install()
+        _notices.install()
         _installed.set()

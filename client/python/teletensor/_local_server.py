@@ -9,7 +9,11 @@ from pathlib import Path
 
 from teletensor.errors import Error
 
-_SETTINGS = ("advertise", "config", "listen", "memory", "peer_address", "peers", "threads")
+_SETTINGS = (
+    *("advertise", "cache", "certificate", "config", "host_memory", "idle", "isolation", "linger"),
+    *("listen", "log_format", "memory", "metrics", "peer_address", "peers", "private_key"),
+    *("sessions", "threads"),
+)
 _START_SECONDS = 130
 _STOP_SECONDS = 15
 
@@ -86,8 +90,9 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
     """
     for name in config.keys() - _SETTINGS:
         raise TypeError(f"local_server has no setting '{name}'; it has {', '.join(_SETTINGS)}")
-    if isinstance(config.get("memory"), int):
-        config["memory"] = f"{config['memory']}B"
+    for name in ("memory", "host_memory", "cache"):
+        if isinstance(config.get(name), int):
+            config[name] = f"{config[name]}B"
     settings = {
         "listen": "127.0.0.1:0",
         **({} if "config" in config else {"peers": "127.0.0.0/8,::1"}),

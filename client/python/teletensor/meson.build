@@ -28,6 +28,7 @@ foreach source : [
   '_connect.py',
   '_distributed.py',
   '_local_server.py',
+  '_notices.py',
   '_printing.py',
   'errors.py',
   'py.typed',

@@ -102,6 +102,14 @@ def memory_allocated(device: DeviceLike = None) -> int:
     return _C.memory_allocated(index_of(device))
 
 
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """The bytes that you may still allocate, and your quota or else the device's size.
+
+    The quota covers all of your sessions. It costs a round trip.
+    """
+    return _C.mem_get_info(index_of(device))
+
+
 def max_memory_allocated(device: DeviceLike = None) -> int:
     return _C.max_memory_allocated(index_of(device))
 

@@ -1,4 +1,4 @@
-// The LibTorch backend on the CPU, and the plugin's export.
+// The LibTorch backend on the CPU, and the plugin's exports.
 
 #include "shared/backends/backend.h"
 
@@ -6,6 +6,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones.h>
 
 #include <cstring>
 
@@ -97,4 +98,10 @@ extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_b
     const teletensor::BackendOptions& options) {
   using namespace teletensor::libtorch;
   return translating_errors([&] { return make_backend(options).release(); });
+}
+
+// MKL opens its libraries for this CPU at the first product and the first vector function.
+extern "C" [[gnu::visibility("default")]] void teletensor_load_late_libraries() {
+  const at::Tensor ones = at::ones({64, 64});
+  ones.mm(ones).erf();
 }

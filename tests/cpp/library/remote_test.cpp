@@ -106,9 +106,9 @@ TEST_F(SessionInAHurry, ASilenceIsReportedAndTheSessionOutlivesIt) {
     EXPECT_EQ(retry_after(ErrorKind::kSilence, "has been silent for 2 s", [&] { values_of(x); }),
               Retry::kLater);
     expect_error(ErrorKind::kSilence, "silent", [&] { future.get(); });
-    EXPECT_TRUE(logs("1 the server at"));
+    EXPECT_TRUE(logs("1 lost the link to"));
   }
-  ASSERT_TRUE(logs("0 the server at"));
+  ASSERT_TRUE(logs("0 the link to"));
   EXPECT_EQ(x.item<int>(), 3);
 }
 

@@ -57,6 +57,31 @@ void round_trip(std::int64_t size_bytes) {
   std::cout << (same ? "same" : "different") << '\n';
 }
 
+// Trains with uploads, readbacks and an all-reduce in each step, and prints a digest of all that it
+// has read.
+void train(const std::string& other_link) {
+  const std::vector devices = {tt::Device::remote(), tt::Device::remote(other_link)};
+  const auto peers = tt::collective::register_peers(devices);
+  tt::manual_seed(0);
+  const tt::nn::Linear layer(256, 256, devices[0]);
+  tt::nn::AdamW optimizer(layer.parameters());
+  std::cout << "ready\n" << std::flush;
+  std::cin.get();
+  std::string seen;
+  for (int step = 0; step < 30; ++step) {
+    const tt::Tensor x = tt::randn({64, 256}, tt::Device::host()).to_device(devices[0]);
+    const auto own = tt::collective::all_reduce(peers[0], x);
+    const auto other = tt::collective::all_reduce(peers[1], tt::ones({64, 256}, devices[1]));
+    const tt::Tensor y = layer(own.wait());
+    auto before = layer.weight.value().to_vector_async<float>();
+    optimizer.step(tt::mean(y * y).backward());
+    const std::vector<float> weights = before.get();
+    seen.append(reinterpret_cast<const char*>(weights.data()), weights.size() * sizeof(float));
+    other.wait();
+  }
+  std::cout << std::hash<std::string>()(seen) << '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -64,6 +89,7 @@ int main(int argc, char** argv) {
   try {
     if (words.at(0) == "copy") copy_file(words.at(1), words.at(2));
     if (words.at(0) == "capture") captured_logits(words.at(1), words.at(2));
+    if (words.at(0) == "train") train(words.at(1));
     if (words.at(0) == "linger") linger();
     if (words.at(0) == "round-trip") round_trip(std::stoll(words.at(1)));
   } catch (const tt::Error& error) {

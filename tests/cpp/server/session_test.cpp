@@ -155,6 +155,21 @@ TEST(Protocol, ARepeatedNumberEndsTheSession) {
                "in place of 2");
 }
 
+TEST(Protocol, AFalseAcknowledgementOrLengthHarmsNothing) {
+  RawSession session;
+  EXPECT_EQ(session.submit_code("\x00\x01\x00\x80\x80\x40"sv), "");
+  const auto read = [](wire::Batch::Builder batch) {
+    batch.setAcknowledged(~std::uint64_t{0});
+    batch.getWait().initRead().setStorage(1);
+    batch.getWait().getRead().setLength(wire::CHUNK_BYTES - 3);
+  };
+  for (int round = 0; round < 4; ++round) EXPECT_EQ(session.submit(read, 20), "");
+  expect_ended(session.submit([](wire::Batch::Builder batch) {
+    batch.setCachedLength(wire::CHUNK_BYTES + 1);
+  }),
+               "too large");
+}
+
 TEST(Protocol, ReadsPastTheCreditEndTheSession) {
   RawSession session;
   EXPECT_EQ(session.submit_code("\x00\x01\x00\x80\x80\x40"sv), "");

@@ -1,4 +1,4 @@
-// NCCL, as messages in the files of a folder, so that its ranks can be in several processes.
+// NCCL, as messages in files, so that its ranks can be in several processes.
 
 #include <nccl.h>
 
@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 #include <memory>
+#include <random>
 #include <span>
 #include <utility>
 
@@ -71,7 +72,10 @@ void complete(const Call& call) {
 
 // NOLINTBEGIN(readability-*): the names are NVIDIA's
 struct ncclComm {
-  path folder;
+  path file(const auto&... parts) const { return concat(prefix, parts...); }
+
+  std::string prefix;
+
   int rank, count, gpu;
   std::map<std::pair<int, int>, int> messages;
   bool joined = false;
@@ -98,7 +102,7 @@ ncclResult_t add(const void* from, int target, void* to, int source, std::size_t
             kReductionOf.at(how)};
   const auto next = [comm](int sender, int receiver, bool incoming) {
     const int number = comm->messages[{incoming ? sender : receiver, incoming}]++;
-    return comm->folder / concat(sender, "-", receiver, "-", number);
+    return comm->file(sender, "-", receiver, "-", number);
   };
   for (int other = 0; other < comm->count; ++other) {
     if (target == other || target == -1) call.sent.push_back(next(comm->rank, other, false));
@@ -122,24 +126,27 @@ const char* ncclGetErrorString(ncclResult_t) { return "a simulated failure"; }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  const std::string pattern = std::filesystem::temp_directory_path() / "nccl-XXXXXX";
+  // Like NCCL's own files, these must be under /dev/shm for a worker to make them.
+  const char* const folder = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
+  std::random_device random;
   *id = {};
-  pattern.copy(id->internal, sizeof id->internal - 1);
-  return mkdtemp(id->internal) != nullptr ? ncclSuccess : ncclSystemError;
+  concat(folder != nullptr ? folder : "/dev/shm", "/nccl-", random(), random(), "-")
+      .copy(id->internal, sizeof id->internal - 1);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int count, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   require(config->blocking == 0, "a communicator can be aborted while it starts");
   *comm = new ncclComm{id.internal, rank, count, current_gpu()};
-  post((*comm)->folder / concat("rank-", rank), concat(current_gpu()));
+  post((*comm)->file("rank-", rank), concat(current_gpu()));
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   *state = ncclInProgress;
   for (int other = 0; !comm->joined && other < comm->count; ++other) {
-    const path file = comm->folder / concat("rank-", other);
+    const path file = comm->file("rank-", other);
     if (!exists(file)) return ncclSuccess;
     require(other == comm->rank || contents(file) != concat(comm->gpu),
             "ranks are on distinct GPUs");
@@ -158,7 +165,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   *comm->aborted = true;
-  post(comm->folder / concat("gone-", comm->rank), "");
+  post(comm->file("gone-", comm->rank), "");
   delete comm;
   return ncclSuccess;
 }

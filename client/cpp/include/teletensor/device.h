@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -79,10 +80,12 @@ struct RemoteOptions {
   // Devices with the same link and backend share a session, which the first one's other options
   // set up. This asks for a session of its own.
   bool own_session = false;
-  // How long the server may be silent before calls that wait for it throw kSilence.
-  std::chrono::milliseconds silence_limit = std::chrono::seconds(10);
-  // Hears when the session starts, falls silent, recovers and ends. It is called on the session's
-  // network thread, so it must be quick, and must not use a device or a tensor.
+  // How long the server may be out of reach before calls that wait for it throw kSilence. Without
+  // it they wait while the session reconnects, for as long as the server would keep it.
+  std::optional<std::chrono::milliseconds> silence_limit;
+  // Hears when the session starts, loses its link, gets it back and ends, and the operator's
+  // notices. It is called on the session's network thread, so it must be quick, and must not use a
+  // device or a tensor.
   std::function<void(LogLevel, std::string_view)> log;
 };
 

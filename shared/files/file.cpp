@@ -1,4 +1,4 @@
-#include "client/cpp/files/file.h"
+#include "shared/files/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -1,0 +1,15 @@
+// The commands that a user runs on a link, from any machine. Results go to standard output.
+#pragma once
+
+#include "shared/net/link.h"
+
+namespace teletensor::client {
+
+// Checks each step from the name to the bandwidth, up to the first that fails. Returns whether all
+// have passed.
+bool check_link(std::string_view link);
+
+// `end` is a session's id or its start, or "all", or empty.
+void print_sessions(const net::Link& link, const std::string& end);
+
+}  // namespace teletensor::client

@@ -1,0 +1,17 @@
+// A Stream's batches, receipts and outcomes, as the schema has them.
+#pragma once
+
+#include "client/connection/stream.h"
+#include "schema/teletensor.capnp.h"
+
+namespace teletensor::client {
+
+// A large payload is not copied, so the batch must outlast the message.
+void write_batch(wire::Batch::Builder out, const Batch& batch);
+// Roughly what that puts in the message itself.
+capnp::MessageSize size_of(const Batch& batch);
+
+Receipt read_receipt(wire::Receipt::Reader in);
+Outcome read_outcome(wire::Outcome::Reader in);
+
+}  // namespace teletensor::client

@@ -1,0 +1,72 @@
+#include "server/worker/allotment.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "shared/backends/gpu_memory.h"
+#include "shared/net/rpc_connection.h"
+
+namespace teletensor::server {
+namespace {
+
+// Idle GPUs differ by less than this.
+constexpr std::uint64_t kLoadStepBytes = std::uint64_t{64} << 20;
+
+// A GPU's load counts other programs too, where the driver tells.
+std::uint64_t load_of(const DeviceName& device, std::uint64_t sessions_bytes) {
+  if (device.kind != "cuda") return sessions_bytes;
+  const GpuInfo& gpu = require_gpu(device.index);
+  const std::uint64_t free_bytes =
+      std::min(free_gpu_bytes(gpu).value_or(gpu.memory_bytes), gpu.memory_bytes);
+  return std::max(sessions_bytes, gpu.memory_bytes - free_bytes);
+}
+
+std::vector<SessionDevice> order_devices(wire::SessionStart::Reader start,
+                                         const std::vector<DeviceName>& all) {
+  std::vector<SessionDevice> devices;
+  std::vector<std::uint64_t> loads(all.size());
+  for (const std::uint32_t position : start.getDevices()) {
+    if (!start.getKeepOrder())
+      loads.at(position) =
+          load_of(all.at(position), start.getLoads()[devices.size()]) / kLoadStepBytes;
+    devices.push_back({all.at(position), position});
+  }
+  std::ranges::stable_sort(devices, {},
+                           [&](const SessionDevice& device) { return loads[device.position]; });
+  return devices;
+}
+
+}  // namespace
+
+Allotment::Allotment(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
+                     Ledger ledger)
+    : secret(net::as_view(start.getSecret())),
+      peer_address(start.getPeerAddress()),
+      peer_name(start.getPeerName()),
+      devices(order_devices(start, all)),
+      quota(std::move(ledger), start.getLedgerRow(), devices, start.getMemoryBytes()),
+      threads(start.getThreads()),
+      first_core(start.getFirstCore()),
+      linger(start.getLingerSeconds()),
+      idle(start.getIdleSeconds()) {}
+
+std::vector<DeviceName> Allotment::device_names() const {
+  std::vector<DeviceName> names(devices.size());
+  std::ranges::transform(devices, names.begin(), &SessionDevice::name);
+  return names;
+}
+
+void Allotment::keep_to_cores() const {
+  cpu_set_t cores;
+  if (threads == 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+  const unsigned count = CPU_COUNT(&cores);
+  // How far each is from the user's first, counting round.
+  unsigned place = count - (first_core % count);
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && place++ % count >= threads) CPU_CLR(core, &cores);
+  }
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
+}  // namespace teletensor::server

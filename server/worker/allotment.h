@@ -1,0 +1,30 @@
+// What the supervisor has granted a session: its devices, its limits and its names.
+#pragma once
+
+#include <chrono>
+
+#include "schema/local.capnp.h"
+#include "server/worker/quota.h"
+
+namespace teletensor::server {
+
+struct Allotment {
+  // `all` is the server's devices.
+  Allotment(wire::SessionStart::Reader start, const std::vector<DeviceName>& all, Ledger ledger);
+
+  std::vector<DeviceName> device_names() const;
+  // Keeps this thread, and those that it starts, to the cores that all the user's sessions share.
+  void keep_to_cores() const;
+
+  std::string secret;
+  std::string peer_address;
+  std::string peer_name;
+  std::vector<SessionDevice> devices;
+  Quota quota;
+  unsigned threads;  // 0 for the server's default, on any cores.
+  unsigned first_core;
+  std::chrono::seconds linger;
+  std::chrono::seconds idle;  // 0 for no limit.
+};
+
+}  // namespace teletensor::server

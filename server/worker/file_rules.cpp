@@ -1,0 +1,150 @@
+#include "server/worker/file_rules.h"
+
+#include <fcntl.h>
+#include <link.h>
+#include <linux/landlock.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <set>
+
+#include "shared/base/descriptor.h"
+#include "shared/base/error.h"
+
+namespace teletensor::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+// These are newer than some systems' headers. The numbers after them are the versions that added
+// them.
+constexpr std::uint64_t kRefer = 1U << 13;      // 2
+constexpr std::uint64_t kTruncate = 1U << 14;   // 3
+constexpr std::uint32_t kAllThreads = 1U << 3;  // 8
+
+constexpr std::uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+constexpr std::uint64_t kUse = kRead | LANDLOCK_ACCESS_FS_WRITE_FILE | kTruncate;
+constexpr std::uint64_t kOwn = kUse | LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE;
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+std::vector<fs::path> children_of(const fs::path& folder) {
+  std::vector<fs::path> children;
+  std::error_code ignored;
+  for (fs::directory_iterator entry(folder, ignored); entry != fs::directory_iterator();
+       entry.increment(ignored))
+    children.push_back(entry->path());
+  return children;
+}
+
+// A library loads others later, from beside itself or from another Python package.
+std::set<fs::path> library_folders() {
+  std::set<fs::path> folders;
+  const auto note = [](dl_phdr_info* library, std::size_t, void* into) {
+    const std::string_view name = library->dlpi_name;
+    const std::size_t packages = name.rfind("-packages/");
+    if (name.starts_with('/')) {
+      static_cast<std::set<fs::path>*>(into)->emplace(name.substr(
+          0, packages != std::string_view::npos ? name.find('/', packages) : name.rfind('/')));
+    }
+    return 0;
+  };
+  dl_iterate_phdr(note, &folders);
+  for (const char* const variable : {"LD_LIBRARY_PATH", "TELETENSOR_PLUGIN_PATH"}) {
+    const char* const value = std::getenv(variable);
+    std::istringstream list(value != nullptr ? value : "");
+    for (std::string folder; std::getline(list, folder, ':');) {
+      if (folder.starts_with('/')) folders.emplace(folder);
+    }
+  }
+  return folders;
+}
+
+class Rules {
+ public:
+  Rules(long version, const std::vector<fs::path>& secrets)
+      : handled_((kRefer - 1) | (version >= 2 ? kRefer : 0) | (version >= 3 ? kTruncate : 0)),
+        set_(int(syscall(SYS_landlock_create_ruleset, &handled_, sizeof handled_, 0))) {
+    if (!set_) throw Error(ErrorKind::kRuntime, describe_errno(errno));
+    std::error_code ignored;
+    for (const fs::path& secret : secrets)
+      secrets_.push_back(fs::weakly_canonical(secret, ignored));
+  }
+
+  // Landlock can only allow, so a folder with a secret in it is allowed piece by piece.
+  void allow(const fs::path& given, std::uint64_t access) const {
+    std::error_code missing;
+    const fs::path path = fs::canonical(given, missing);
+    if (missing || std::ranges::any_of(
+                       secrets_, [&](const fs::path& secret) { return is_within(path, secret); }))
+      return;
+    if (std::ranges::any_of(secrets_,
+                            [&](const fs::path& secret) { return is_within(secret, path); })) {
+      for (const fs::path& child : children_of(path)) {
+        if (!fs::is_symlink(child, missing)) allow(child, access);
+      }
+      return;
+    }
+    if (!fs::is_directory(path, missing)) access &= kUse & ~LANDLOCK_ACCESS_FS_READ_DIR;
+    const Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
+    const landlock_path_beneath_attr rule{access & handled_, opened.get()};
+    syscall(SYS_landlock_add_rule, set_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
+  }
+
+  void enforce(std::uint32_t flags) const {
+    if (syscall(SYS_landlock_restrict_self, set_.get(), flags) != 0)
+      throw Error(ErrorKind::kRuntime, describe_errno(errno));
+  }
+
+ private:
+  std::uint64_t handled_;  // The first field of landlock_ruleset_attr, which may be given alone.
+  Descriptor set_;
+  std::vector<fs::path> secrets_;
+};
+
+}  // namespace
+
+std::optional<fs::path> folder_that_hides_libraries() {
+  std::error_code missing;
+  for (const fs::path& folder : library_folders()) {
+    for (fs::path path = fs::canonical(folder, missing); path.has_relative_path();
+         path = path.parent_path()) {
+      if ((fs::status(path, missing).permissions() & fs::perms::others_exec) == fs::perms::none)
+        return path;
+    }
+  }
+  return std::nullopt;
+}
+
+void restrict_files(bool gpus, const std::vector<fs::path>& secrets) {
+  const long version =
+      syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
+  if (version < 0) throw Error(ErrorKind::kRuntime, describe_errno(errno));
+  const bool threaded = children_of("/proc/self/task").size() > 1;
+  if (threaded && version < 8)
+    throw Error(ErrorKind::kRuntime, "a library has started threads too early");
+  const Rules rules(version, secrets);
+  for (const char* const path : {"/usr", "/lib", "/lib64", "/proc", "/sys", "/etc/ld.so.cache",
+                                 "/etc/localtime", "/dev/urandom"})
+    rules.allow(path, kRead);
+  for (const fs::path& folder : library_folders()) rules.allow(folder, kRead);
+  rules.allow("/dev/null", kUse);
+  if (gpus) {
+    for (const fs::path& device : children_of("/dev")) {
+      if (device.filename().native().starts_with("nvidia")) rules.allow(device, kUse);
+    }
+    for (const char* const path : {"/dev/dxg", "/dev/zero", "/proc/self/task"})
+      rules.allow(path, kUse);
+    rules.allow("/etc/nccl.conf", kRead);
+    rules.allow("/dev/shm", kOwn);  // For NCCL.
+  }
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  if (const char* const reports = std::getenv("TELETENSOR_SANITIZER_REPORTS"))
+    rules.allow(reports, kOwn);
+#endif
+  rules.enforce(threaded ? kAllThreads : 0);
+}
+
+}  // namespace teletensor::server

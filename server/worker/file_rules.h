@@ -1,0 +1,18 @@
+// The files that a worker may open, enforced by Landlock.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+namespace teletensor::server {
+
+// From now on this process may read only the system's libraries, the folders of those that it has
+// loaded, and what the kernel says of the machine, less anything under `secrets`. It may write only
+// to a GPU's devices. Landlock also keeps it out of other processes' memory. Throws why it can't.
+void restrict_files(bool gpus, const std::vector<std::filesystem::path>& secrets);
+
+// A folder that other accounts may not enter, with libraries of this process below it.
+std::optional<std::filesystem::path> folder_that_hides_libraries();
+
+}  // namespace teletensor::server

@@ -1,0 +1,46 @@
+// A session's share of its user's limit on device memory. Any thread may use it.
+#pragma once
+
+#include "server/ipc/ledger.h"
+#include "shared/backends/backend.h"
+
+namespace teletensor::server {
+
+struct SessionDevice {
+  DeviceName name;
+  std::size_t position = 0;  // In the server's list.
+};
+
+class Quota {
+ public:
+  // The limit is for each device, and 0 is none.
+  Quota(Ledger ledger, std::size_t row, std::vector<SessionDevice> devices,
+        std::uint64_t limit_bytes);
+
+  std::uint64_t limit_bytes() const { return limit_bytes_; }
+
+  bool has_room(DeviceId device, std::uint64_t size_bytes) const;
+  // Throws if there is none. Otherwise the user's other sessions leave that room, until the next
+  // `claim` or `account` for the device.
+  void claim(DeviceId device, std::uint64_t size_bytes) const;
+  void account(DeviceId device, std::int64_t change_bytes) const;
+
+  struct Memory {
+    std::uint64_t free_bytes;
+    std::uint64_t total_bytes;
+  };
+  // Of the limit or of the device, whichever is less.
+  Memory memory(DeviceId device) const;
+
+ private:
+  std::size_t column(DeviceId device) const { return devices_[std::size_t(device)].position; }
+  std::uint64_t taken_bytes(DeviceId device) const;
+  std::string describe_other_holder(DeviceId device) const;
+
+  Ledger ledger_;
+  Ledger::Row& own_;
+  std::vector<SessionDevice> devices_;
+  std::uint64_t limit_bytes_;
+};
+
+}  // namespace teletensor::server

@@ -1,0 +1,40 @@
+// What a worker gives up, so that a client who takes it over gets little more than its own session.
+// docs/security.md has the threat model.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "shared/backends/backend.h"
+
+namespace teletensor::server {
+
+enum class Isolation : std::uint8_t {
+  kAuto,  // Landlock, or without it a uid of its own if the server is root.
+  kUid,
+  kOff,
+};
+
+Isolation parse_isolation(std::string_view text);
+
+class Sandbox {
+ public:
+  // Loads the plugins for those devices, and confines this process, which must have one thread.
+  // Nothing under `secrets` can be read afterwards.
+  Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
+          const std::vector<std::filesystem::path>& secrets);
+
+  // Takes the last step, once the backends have started.
+  void close();
+
+  // For people to read. There are no weaknesses if all is in force.
+  std::string protections() const;
+  std::string weaknesses() const;
+
+ private:
+  bool needs_uid_ = false;
+  std::vector<std::string> protections_;
+  std::vector<std::string> weaknesses_;
+};
+
+}  // namespace teletensor::server

@@ -1,0 +1,11 @@
+// The system calls that a worker may not make, enforced by seccomp.
+#pragma once
+
+namespace teletensor::server {
+
+// From now on no thread of this process can start a program or a process, touch another one, or
+// change a file's attributes. Nor can it make a socket, unless it needs that for GPUs. Throws why
+// it can't.
+void restrict_syscalls(bool gpus);
+
+}  // namespace teletensor::server
