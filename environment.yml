@@ -34,6 +34,7 @@ dependencies:
   - pytest-timeout
   - psutil
   - bubblewrap
+  - libcxx-headers=20  # a Mac's standard library, to compile the client with
   - docker-compose  # to check the Compose files
   - transformers=5
   # Linters

@@ -32,22 +32,42 @@ root = declare_dependency(
 capnp = dependency('capnp-rpc', version: ['>=1.1', '<2'], include_type: 'system')
 libuv = dependency('libuv', include_type: 'system')
 openssl = dependency('openssl', version: '>=3', include_type: 'system')
+cli11 = dependency('CLI11', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
 # Used header-only, in one file. Not every package of it has a pkg-config file.
 if not cpp.has_header('toml++/toml.h')
   error('teletensor needs the headers of toml++ 3')
 endif
-plugin_dir = get_option('libdir') / 'teletensor'
+
+have_server = get_option('server').require(
+  host_machine.system() == 'linux',
+  error_message: 'the server runs only on Linux',
+).allowed()
+in_wheel = get_option('wheel')
+python = import('python').find_installation(get_option('python'), pure: false, required: in_wheel)
+if in_wheel
+  program_dir = python.get_install_dir() / 'teletensor/bin'
+  plugin_dir = program_dir
+  program_rpath = '$ORIGIN'
+else
+  program_dir = get_option('bindir')
+  plugin_dir = get_option('libdir') / 'teletensor'
+  program_rpath = '$ORIGIN' / fs.relative_to(plugin_dir, program_dir)
+endif
 
 subdir('schema')
 subdir('shared')
 subdir('client')
-subdir('examples')
-if host_machine.system() == 'linux'
+if have_server
   subdir('server')
+endif
+if not in_wheel
+  subdir('examples')
+endif
+if have_server and not in_wheel
   subdir('bench')
   subdir('tests')
   subdir('tools')
 endif
 
-summary({'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? architectures : false}, bool_yn: true, list_sep: ', ')
+summary({'Server': have_server, 'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? architectures : false}, bool_yn: true, list_sep: ', ')

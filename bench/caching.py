@@ -1,6 +1,8 @@
 """One run of a script that moves the demo's model to a server, and trains it for a step."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import time
@@ -29,6 +31,17 @@ def can_run() -> bool:
 def run(link: str) -> dict[str, float]:
     output = subprocess.run([sys.executable, __file__, link], check=True, capture_output=True)
     return dict(json.loads(output.stdout))
+
+
+def seconds_for_demo(link: str) -> float:
+    """Over all of its phases. Importing and loading from the disk are left out."""
+    demo = Path(__file__).parents[1] / "examples/demo.py"
+    variables = os.environ | {"TELETENSOR_SERVER": link}
+    output = subprocess.run(
+        [sys.executable, demo], env=variables, check=True, capture_output=True, text=True
+    )
+    table = output.stdout.partition("What crossed the wire")[2]
+    return sum(float(seconds) for seconds in re.findall(r" (\d+\.\d\d) ", table))
 
 
 def main() -> None:

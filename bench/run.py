@@ -255,11 +255,17 @@ def cache(_bench: Bench) -> Iterator[Row]:
             f"{name}: ready at 100 Mbit/s", "s", [(run["ready"], first["ready"])], "<= 0.1"
         )
     pairs = [(runs()[0], runs(cache="off")[0]) for _ in range(ROUNDS)]
-    for key, name in (("ready", "model ready"), ("trained", "and one training step")):
-        target = "<= 1.25"
+    for key, name, target in (("ready", "model ready", "<= 1.25"), ("trained", "and one step", "")):
         yield compared(
             f"first run on loopback: {name}", "s", [(a[key], b[key]) for a, b in pairs], target
         )
+
+    def demo(**config: str) -> float:
+        with teletensor.local_server(DEVICES, **config) as server:
+            return caching.seconds_for_demo(server.link)
+
+    demos = [(demo(), demo(cache="off")) for _ in range(ROUNDS)]
+    yield compared("first run on loopback: the whole demo", "s", demos, "<= 1.25")
     if len({run["loss"] for run in (first, second, seeded, *pairs[0])}) != 1:
         sys.exit("bench: the cache changed a result")
 

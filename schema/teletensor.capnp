@@ -199,6 +199,7 @@ struct Batch {
   # A signature is everything about a call that stays the same from one step to the next:
   #
   #   signature = op:bytes device:uint defaultFloat:dtype flags:uint count:uint argument* outputs
+  #               [digest:u64]
   #   outputs   = 0                 Not declared: the op can only be run by `ask`.
   #             | count+1 output*   The new tensors that the op returns, with lists flattened.
   #   output    = 0 | 1 layout      0 is an absent tensor.
@@ -230,6 +231,10 @@ struct Batch {
   #    2 which only warn             32 no math attention     512 deterministic cuDNN
   #    4 no flash attention          64 TF32 in matmul       1024 cuDNN's benchmark mode
   #    8 no efficient attention     128 TF32 in cuDNN        2048, 4096 exact sums of F16, of BF16
+  #
+  # The digest is of an `aten::` op's schema in the client's PyTorch, and a server whose own differs
+  # fails the op. It is the 64-bit FNV-1a of the parameters, ";", the returns and ";". Each of those
+  # is its type as PyTorch prints it, then "!" if the op writes it, then ",".
   #
   # A tensor's flags are its access (0 read, 1 update, 2 overwrite), plus 4 if it is lazily
   # conjugated, plus 8 if it is lazily negated. A wrapped host tensor is a number from the user's

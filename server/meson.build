@@ -56,8 +56,9 @@ server_program = executable(
   'cli/operator_commands.cpp',
   'cli/serve_settings.cpp',
   'cli/status_views.cpp',
-  dependencies: [server, user_commands, dependency('CLI11', include_type: 'system')],
-  build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda:$ORIGIN/../shared/backends/libtorch',
+  dependencies: [server, user_commands, cli11],
+  build_rpath: in_wheel ? '' : '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda:$ORIGIN/../shared/backends/libtorch',
   install: true,
-  install_rpath: '$ORIGIN' / fs.relative_to(plugin_dir, get_option('bindir')),
+  install_dir: program_dir,
+  install_rpath: program_rpath,
 )

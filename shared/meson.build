@@ -42,4 +42,6 @@ file_formats = declare_dependency(
 
 subdir('backends')
 subdir('collective')
-install_subdir('include/teletensor', install_dir: get_option('includedir'))
+if not in_wheel
+  install_subdir('include/teletensor', install_dir: get_option('includedir'))
+endif

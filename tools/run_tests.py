@@ -11,7 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("cpp", "cuda", "python", "opinfo")
+SUITES = ("cpp", "cuda", "python", "hosts", "opinfo")
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
 FUZZ_TARGETS = ("batch", "link", "hello", "safetensors", "settings")
@@ -155,14 +155,20 @@ def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
         # OpenMP is not instrumented, so each op stays on the thread that calls it.
         threads = build.with_name("build-thread")
         return counts + run_sanitized(threads, [THREADED, *arguments], OMP_NUM_THREADS="1")
-    return run([sys.executable, "-m", "pytest", "-q", f"tests/{suite}", *arguments], "--junitxml=")
+    # The same tests run on real images, or quickly on this checkout.
+    folder = "containers" if suite == "hosts" else suite
+    environment = os.environ | {"TELETENSOR_TEST_IMAGES": "1" if suite == "containers" else ""}
+    command = [sys.executable, "-m", "pytest", "-q", f"tests/{folder}", *arguments]
+    return run(command, "--junitxml=", environment)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev test", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument(
-        "suite", nargs="?", choices=(*SUITES, "sanitize", "fuzz", "compute-sanitizer")
+        "suite",
+        nargs="?",
+        choices=(*SUITES, "containers", "packages", "sanitize", "fuzz", "compute-sanitizer"),
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()

@@ -123,10 +123,11 @@ class CommandLine {
   }
 
   void add_user_management() {
-    CLI::App& inviting =
-        command(app_, "invite", "Print a new link for a user, and set the user's limits",
-                [this] { invite(state(), parse_user_name(name_), settings_, expires_); });
+    CLI::App& inviting = command(
+        app_, "invite", "Print a new link for a user, and set the user's limits",
+        [this] { invite(state(), parse_user_name(name_), settings_, config_file(), expires_); });
     inviting.add_option("NAME", name_)->required();
+    config_option(inviting);
     settings(inviting, {"advertise"});
     for (const LimitField& field : kLimitFields) settings(inviting, {field.key});
     option(inviting, "--devices", settings_.typed["devices"], "LIST",

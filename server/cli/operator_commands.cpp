@@ -70,7 +70,7 @@ std::chrono::seconds parse_time_flag(std::string_view flag, const std::string& t
 }  // namespace
 
 void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
-            const std::optional<std::string>& expires) {
+            const ConfigFile& config, const std::optional<std::string>& expires) {
   ServeSettings others = flags;
   const std::optional<std::string> granted = std::exchange(others.typed["devices"], std::nullopt);
   others.check_flags();
@@ -89,9 +89,14 @@ void invite(const StateFolder& state, const std::string& name, const ServeSettin
           ? 0
           : seconds_since_1970() + 1 + parse_time_flag("--expires", expires.value_or("")).count();
 
-  const std::optional<net::Endpoint> address = flags.public_address("advertise");
+  // Until a server has recorded its address, its settings say what that will be.
   const std::optional<net::Endpoint> advertised = state.read().address;
-  const net::Endpoint usual = advertised.value_or(net::Endpoint{"127.0.0.1", net::kDefaultPort});
+  const ServeOptions planned = advertised ? ServeOptions{} : others.over(config).options(state);
+  const std::optional<net::Endpoint> address =
+      advertised ? flags.public_address("advertise") : planned.advertise;
+  const net::Endpoint usual = advertised.value_or(net::Endpoint{
+      "127.0.0.1", planned.listen.port != 0 ? planned.listen.port : net::kDefaultPort});
+
   net::Link link{.endpoint = address.value_or(usual), .pin = state.pin_for_links()};
   if (link.endpoint.port == 0) link.endpoint.port = usual.port;
   if (!advertised && !address) {

@@ -10,7 +10,7 @@ namespace teletensor::server {
 
 // The flags are the user's limits and devices, and an address in place of the server's own.
 void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
-            const std::optional<std::string>& expires);
+            const ConfigFile& config, const std::optional<std::string>& expires);
 void revoke(const StateFolder& state, const std::string& name);
 void kick(const StateFolder& state, const std::string& session);
 // Returns when the server has stopped.

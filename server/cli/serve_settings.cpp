@@ -46,6 +46,12 @@ bool parse_log_format(const std::string& text) {
   return typed == "json";
 }
 
+std::chrono::seconds parse_drain(const std::string& text) {
+  const std::string typed = lowercase(strip_pasted(text));
+  return typed == "none" || typed == "off" || typed == "0" ? std::chrono::seconds(0)
+                                                           : parse_duration(text);
+}
+
 void check_path(const std::string& text) {
   if (text.empty()) throw Error(ErrorKind::kValue, "it is empty; name a file");
 }
@@ -93,13 +99,14 @@ const std::vector<SettingField>& setting_fields() {
         {"peer_address", "HOST[:PORT]", "Where other servers reach this one", parse_public},
         {"peers", "LIST", "The servers that this one may dial, such as gpu2,10.0.0.0/24",
          parse_peers},
-        {"devices", "LIST", "cpu:N or cuda:0,1 [every GPU, else one CPU]", parse_devices},
+        {"devices", "LIST", "cpu:N, cuda:0,1 or cuda:all [every GPU, else one CPU]", parse_devices},
         {"isolation", "MODE", "How workers are confined: auto, uid or off [auto]", parse_isolation},
         {"certificate", "FILE", "A chain of certificates, for links that need no pin", check_path},
         {"private_key", "FILE", "The certificate's key [in the same file]", check_path},
         {"metrics", "HOST:PORT", "Where /metrics and /health are, or off [127.0.0.1:9447]",
          parse_metrics},
         {"log_format", "FORMAT", "text or json [text]", parse_log_format},
+        {"drain", "TIME", "How long SIGTERM waits for sessions to end [none]", parse_drain},
     };
     for (const LimitField& limit : kLimitFields) {
       fields.push_back({limit.key, std::array{"SIZE", "N", "TIME"}.at(std::size_t(limit.unit)),
@@ -184,6 +191,7 @@ ServeOptions ServeSettings::options(const StateFolder& state) const {
                        .limits = limits(),
                        .certificate = {expand_home(get("certificate")),
                                        expand_home(get("private_key", get("certificate")))},
+                       .drain = parse_drain(get("drain", "none")),
                        .metrics_required = !get("metrics").empty(),
                        .json_log = parse_log_format(get("log_format", "text"))};
   options.metrics =

@@ -127,17 +127,21 @@ net::Endpoint public_address(const std::optional<net::Endpoint>& given, const Se
   return address;
 }
 
-// Records the address for `invite`, and on the first start prints the owner's link.
+// Records the address for `invite`, and on the first start prints the owner's link, unless `invite`
+// has.
 void publish(const StateFolder& state, const net::Endpoint& address, const ServeOptions& options) {
-  const std::optional<net::Endpoint> previous = state.read().address;
-  const std::string token = previous ? "" : state.invite("owner", [](User&) {});
+  const Records before = state.read();
+  const std::optional<net::Endpoint>& previous = before.address;
+  const bool has_owner = previous || std::ranges::count(before.users, "owner", &User::name) > 0;
+  const std::string token = has_owner ? "" : state.invite("owner", [](User&) {});
+
   state.update([&](Records& records) {
     records.address = address;
     records.certified = !options.certificate.chain.empty();
     records.defaults = options.limits;
   });
-  if (previous) {
-    if (*previous != address)
+  if (has_owner) {
+    if (previous && *previous != address)
       spdlog::warn("earlier links name {}; edit them to match", concat(*previous));
     spdlog::info("links made earlier still work; `teletensor invite NAME` prints a new one");
     return;
@@ -204,9 +208,18 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   if (port.endpoint.host == "127.0.0.1" || port.endpoint.host == "::1") {
     spdlog::info("only this machine and tunnels to it can connect; --listen 0.0.0.0 admits others");
   }
+  if (!options.advertise &&
+      (access("/.dockerenv", F_OK) == 0 || access("/run/.containerenv", F_OK) == 0)) {
+    spdlog::warn(
+        "links name this container's own address; for clients outside it, set "
+        "TELETENSOR_ADVERTISE to the host's name and the published port");
+  }
   publish(state, address, options);
 
   loop.run(stop.next().exclusiveJoin(desk.drained()));
+  if (options.drain > 0s && !sessions.is_draining())
+    loop.run(sessions.drain(options.drain).exclusiveJoin(stop.next()));
+
   spdlog::info("stopping");
   loop.run(sessions.end_all("the server is shutting down").exclusiveJoin(loop.after(10s)));
 }

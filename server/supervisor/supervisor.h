@@ -22,6 +22,7 @@ struct ServeOptions {
   Limits limits;
   CertificateFiles certificate;
   std::optional<net::Endpoint> metrics;
+  std::chrono::seconds drain{};   // After a signal. A second signal cuts it short.
   bool metrics_required = false;  // Otherwise it serves on if their port is taken.
   bool json_log = false;
   bool stop_at_end_of_input = false;

@@ -79,7 +79,7 @@ struct Session::Job {
   DeviceId device{};
   StorageId read_storage{};
   std::uint64_t read_offset = 0;
-    std::size_t read_length = 0;
+  std::size_t read_length = 0;
   std::span<char> read_into;  // From its start.
   std::uint64_t cost_bytes = 0;
 
@@ -139,11 +139,10 @@ bool Session::is_busy() const { return !jobs_.empty() && !jobs_.back()->finished
 
 void Session::acknowledge(std::uint64_t number) {
   for (; !jobs_.empty() && jobs_.front()->finished && jobs_.front()->number <= number;
-              jobs_.pop_front()) {
+       jobs_.pop_front()) {
     queued_bytes_ -= jobs_.front()->cost_bytes;
     reads_.give_back(jobs_.front()->read_into);
   }
-
 }
 
 kj::Promise<void> Session::submit(Submission context) {
@@ -209,7 +208,7 @@ void Session::start_jobs() {
   while (started_ < received_ &&
          reading_bytes_ + (client_ != nullptr ? client_->unsent_bytes() : 0) < kMaxUnsentBytes) {
     Job& job = *jobs_[jobs_.size() - (received_ - started_++)];
-        job.read_into = reads_.take(job.read_length);
+    job.read_into = reads_.take(job.read_length);
     reading_bytes_ += job.read_into.size();
     tasks_.add(executor_.run([this, &job] { run(job); }).then([this, &job] {
       finish(job);

@@ -46,7 +46,7 @@ class Session {
 
   kj::Promise<void> submit(Submission context);
   void admit(Job& job, wire::Batch::Reader batch);
-  
+
   void start_jobs();
   kj::Promise<void> start_jobs_as_replies_leave();
   void run(Job& job);

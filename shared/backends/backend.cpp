@@ -45,6 +45,7 @@ std::vector<DeviceName> parse_devices(std::string_view text) {
                  "; write cpu:N for N CPU devices, or cuda:0,1 for those GPUs");
   };
   if (typed == "auto") return {};
+  if (typed == "cuda:all") return {{"cuda", kEveryGpu}};
   if (typed == "cpu") typed = "cpu:1";
   if (typed == "cuda") typed = "cuda:0";
 

@@ -188,7 +188,10 @@ void* plugin_symbol(std::string_view name, const char* symbol);
 
 std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options);
 
-// "cpu:N" for N devices, or "cuda:0,1" for those GPUs. "auto" gives none.
+// An index that `choose_devices` replaces.
+inline constexpr std::uint32_t kEveryGpu = UINT32_MAX;
+
+// "cpu:N" for N devices, "cuda:0,1" for those GPUs, or "cuda:all". "auto" gives none.
 std::vector<DeviceName> parse_devices(std::string_view text);
 
 }  // namespace teletensor

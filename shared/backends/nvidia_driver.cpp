@@ -99,6 +99,10 @@ const GpuInfo& require_gpu(std::uint32_t index) {
 }
 
 std::vector<DeviceName> choose_devices(std::vector<DeviceName> wanted) {
+  if (!wanted.empty() && wanted.front().index == kEveryGpu) {
+    require_gpu(0);
+    wanted.clear();
+  }
   for (const DeviceName& device : wanted) {
     if (device.kind == "cuda") require_gpu(device.index);
   }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 
 #include "shared/base/error.h"
 
@@ -63,6 +64,13 @@ TlsContext::TlsContext(const std::string& chain_path, const std::string& key_pat
 
 void TlsContext::trust_authorities() const {
   check_openssl(SSL_CTX_set_default_verify_paths(get()) == 1, "load the certificate authorities");
+  if (std::getenv("SSL_CERT_FILE") != nullptr || std::getenv("SSL_CERT_DIR") != nullptr) return;
+  // A wheel's OpenSSL doesn't know where this system keeps them.
+  for (const char* const file : {"/etc/ssl/certs/ca-certificates.crt",
+                                 "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"}) {
+    if (SSL_CTX_load_verify_file(get(), file) == 1) break;
+  }
+  ERR_clear_error();
 }
 
 const BIO_METHOD* TlsStream::bio_method() {

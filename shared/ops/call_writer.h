@@ -35,12 +35,16 @@ inline void put_flags(ByteWriter& out, TensorFlags flags) {
   out.put_uint(unsigned(flags.access) + (flags.conjugated ? 4 : 0) + (flags.negated ? 8 : 0));
 }
 
-inline void put_outputs(ByteWriter& out, const Outputs& outputs) {
-  out.put_uint(outputs.size() + 1);
-  for (const auto& output : outputs) {
+// What follows a signature's arguments. `outputs` is null if they are not declared.
+inline void put_tail(ByteWriter& out, const Outputs* outputs,
+                     std::optional<std::uint64_t> schema_digest) {
+  out.put_uint(outputs != nullptr ? outputs->size() + 1 : 0);
+  for (const auto& output :
+       outputs != nullptr ? std::span(*outputs) : std::span<const Outputs::value_type>()) {
     out.put_uint(output ? 1 : 0);
     if (output) put_layout(out, {output->dtype(), output->sizes(), output->strides()});
   }
+  if (schema_digest) out.put_fixed(*schema_digest);
 }
 
 // A tensor's operand.
@@ -113,16 +117,14 @@ class CallWriter {
   std::string_view head() const { return head_.view(); }
   std::string_view operands() const { return operands_.view(); }
 
+  // For an op of PyTorch's; see shared/backends/libtorch/schema_digest.h.
+  void set_schema_digest(std::uint64_t digest) { schema_digest_ = digest; }
+
   // The whole signature of a call whose results will be asked for.
-  std::string signature() const { return std::string(head()) + '\0'; }
+  std::string signature() const { return whole(nullptr); }
 
   // The whole signature of a call with known outputs.
-  std::string signature(const Outputs& outputs) const {
-    ByteWriter whole;
-    whole.put_raw(head());
-    put_outputs(whole, outputs);
-    return std::string(whole.view());
-  }
+  std::string signature(const Outputs& outputs) const { return whole(&outputs); }
 
  private:
   ByteWriter& begin(ArgumentKind kind) {
@@ -130,6 +132,14 @@ class CallWriter {
     return head_;
   }
 
+  std::string whole(const Outputs* outputs) const {
+    ByteWriter out;
+    out.put_raw(head());
+    put_tail(out, outputs, schema_digest_);
+    return std::string(out.view());
+  }
+
+  std::optional<std::uint64_t> schema_digest_;
   ByteWriter head_;
   ByteWriter operands_;
 };

@@ -184,6 +184,7 @@ Signature Signature::decode(std::string_view bytes) {
     auto& output = signature.outputs.emplace_back();
     if (in.get_below(2, "output flag") != 0) output = decode_dense_layout(in);
   }
+  if (!in.done()) signature.schema_digest = in.get_fixed<std::uint64_t>();
   if (!in.done()) throw Error(ErrorKind::kProtocol, "a signature has bytes left over");
   return signature;
 }
@@ -195,8 +196,7 @@ std::string Signature::encode() const {
   out.put_enum(default_float);
   out.put_uint((2 * settings) + (seeded ? 1 : 0));
   encode_arguments(out, arguments);
-  if (!declares_outputs) return std::string(out.view()) + '\0';
-  put_outputs(out, outputs);
+  put_tail(out, declares_outputs ? &outputs : nullptr, schema_digest);
   return std::string(out.view());
 }
 

@@ -92,6 +92,7 @@ struct Signature {
   std::vector<Argument> arguments;
   bool declares_outputs = false;
   Outputs outputs;
+  std::optional<std::uint64_t> schema_digest;
 };
 
 // One thing that an op returned when the client had to ask. A list is its length, followed by its

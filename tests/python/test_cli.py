@@ -50,6 +50,25 @@ def test_a_link_made_before_the_first_start_works(tmp_path):
         assert torch.ones(2, device=teletensor.connect(link)).sum().item() == 2
 
 
+def test_before_the_first_start_links_follow_the_servers_settings(tmp_path):
+    (tmp_path / "config.toml").write_text('listen = "0.0.0.0:7500"\nadvertise = "gpu.example"')
+    assert "@gpu.example:7500#" in invite(tmp_path, "owner")
+    assert "@other:9#" in invite(tmp_path, "ana", "--advertise=other:9")
+    with serving(tmp_path, "--listen=127.0.0.1:0") as process:
+        process.terminate()
+        assert process.stdout.read() == ""
+
+
+def test_a_signal_drains_if_so_set_and_a_second_one_stops_the_server(tmp_path):
+    with serving(tmp_path, "--listen=127.0.0.1:0", "--drain=1h") as process:
+        ones = torch.ones(2, device=teletensor.connect(process.stdout.readline()))
+        process.terminate()
+        eventually(lambda: status(tmp_path)["draining"])
+        assert ones.sum().item() == 2
+        process.terminate()
+        assert process.wait(30) == 0
+
+
 def test_inviting_again_changes_the_limit_and_keeps_links(server):
     first = invite(server.state, "ana", "--memory", "1 gb")
     invite(server.state, "Ana", "--memory", "2g")
@@ -122,6 +141,7 @@ def test_links_carry_an_address_that_others_can_dial():
         (["invite", "ana", "--linger", "none"], "3s or more"),
         (["invite", "ana", "--expires", "2 fortnights"], "unknown unit"),
         (["invite", "ana", "--devices", "cuda:0,0"], "different devices"),
+        (["serve", "--drain", "10"], "no unit"),
         (["serve", "--log-format", "xml"], "text or json"),
         (["serve", "--listen", "127.0.0.1:0", "--certificate", "absent.pem"], "no such file"),
         (["kick", "abc"], "no server is running"),

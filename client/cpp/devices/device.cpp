@@ -47,7 +47,7 @@ Device Device::libtorch(std::string_view where) {
   const std::vector<DeviceName> names = typed == "cpu" || typed.starts_with("cuda")
                                             ? parse_devices(typed)
                                             : std::vector<DeviceName>();
-  if (names.size() != 1)
+  if (names.size() != 1 || names[0].index == kEveryGpu)
     throw Error(ErrorKind::kValue, "'", printable(where),
                 "' is not a LibTorch device; write cpu or cuda:N");
   const std::string name =

@@ -37,6 +37,7 @@ EncodedCall::EncodedCall(const Op& op, Arguments arguments, const Device& device
       fresh_outs_(fresh_outs),
       writer_(op.name, device.id, libtorch::from_aten(c10::get_default_dtype_as_scalartype()),
               op.seeded, arguments.size(), libtorch::current_settings(device.is_gpu())) {
+  writer_.set_schema_digest(op.schema_digest);
   for (std::size_t i = 0; i < arguments.size(); ++i) put(arguments[i], op.parameters[i]);
   if (!op.numbers_set_shapes) return;
   ByteWriter numbers;

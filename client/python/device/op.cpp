@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shared/backends/libtorch/schema_digest.h"
 #include "shared/base/text.h"
 
 namespace teletensor::device {
@@ -43,7 +44,9 @@ Op::Op(const char* name, const char* overload)
     : Op(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload)) {}
 
 Op::Op(const c10::OperatorHandle& dispatcher_op)
-    : handle(dispatcher_op), name(concat(dispatcher_op.operator_name())) {
+    : handle(dispatcher_op),
+      name(concat(dispatcher_op.operator_name())),
+      schema_digest(libtorch::digest_of(dispatcher_op.schema())) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::string_view base =
       std::string_view(schema.name()).substr(schema.name().find("::") + 2);

@@ -26,6 +26,7 @@ struct Op {
 
   c10::OperatorHandle handle;
   std::string name;  // With the overload.
+  std::uint64_t schema_digest;
   std::vector<Parameter> parameters;
   // For each return, the parameter that it is, or none for a new value.
   std::vector<std::optional<std::size_t>> returned_parameters;

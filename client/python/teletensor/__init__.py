@@ -11,11 +11,11 @@ import sys
 
 import torch
 
-# First, since it checks torch's version before the extension is loaded.
-from teletensor._build import VERSION
+from teletensor import _loading  # noqa: F401  # First, since the others need the extension.
 
 # isort: split
 from teletensor import _distributed, remote
+from teletensor._build import VERSION
 from teletensor._connect import Stats, connect, stats
 from teletensor._local_server import LocalServer, local_server
 from teletensor.errors import (

@@ -1,2 +1,4 @@
 VERSION: str
 TORCH_VERSION: str
+
+def check_torch(installed: str | None) -> None: ...

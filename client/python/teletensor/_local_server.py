@@ -4,18 +4,38 @@ import contextlib
 import select
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from teletensor.errors import Error
 
 _SETTINGS = (
-    *("advertise", "cache", "certificate", "config", "host_memory", "idle", "isolation", "linger"),
+    *(
+        "advertise",
+        "cache",
+        "certificate",
+        "config",
+        "drain",
+        "host_memory",
+        "idle",
+        "isolation",
+        "linger",
+    ),
     *("listen", "log_format", "memory", "metrics", "peer_address", "peers", "private_key"),
     *("sessions", "threads"),
 )
 _START_SECONDS = 130
 _STOP_SECONDS = 15
+
+
+def _program() -> list[str]:
+    package = Path(__file__).parent
+    if (package / "bin").exists():
+        return [sys.executable, str(package.with_name("_teletensor_command.py"))]
+    if program := shutil.which("teletensor"):
+        return [program]
+    raise Error("the `teletensor` command is not on the PATH; in a checkout, use `./dev run`")
 
 
 class LocalServer:
@@ -27,17 +47,13 @@ class LocalServer:
     """Its temporary state folder, for the operator's commands. Its log is `server.log` there."""
 
     def __init__(self, flags: list[str]) -> None:
-        program = shutil.which("teletensor")
-        if program is None:
-            raise Error(
-                "the `teletensor` command is not on the PATH; in a checkout, use `./dev run`"
-            )
+        program = _program()
         self._folder = tempfile.TemporaryDirectory(prefix="teletensor-")
         self.state = Path(self._folder.name)
         log = self.state / "server.log"
         with log.open("wb") as errors:
             self._process = subprocess.Popen(
-                [program, "serve", "--stop-at-end-of-input", f"--state={self.state}", *flags],
+                [*program, "serve", "--stop-at-end-of-input", f"--state={self.state}", *flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -16,7 +16,7 @@ python_extension = python.extension_module(
   link_args: '-ltorch_python',
   dependencies: [connection, torch],
   install: true,
-  install_rpath: torch_libdir,
+  install_rpath: in_wheel ? '$ORIGIN/../torch/lib' : torch_libdir,
   subdir: 'teletensor',
 )
 
@@ -27,6 +27,7 @@ foreach source : [
   '_build.pyi',
   '_connect.py',
   '_distributed.py',
+  '_loading.py',
   '_local_server.py',
   '_notices.py',
   '_printing.py',

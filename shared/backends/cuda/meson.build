@@ -1,8 +1,8 @@
 have_cuda = false
-if get_option('cuda').disabled() or host_machine.system() != 'linux'
+if get_option('cuda').disabled() or host_machine.system() != 'linux' or (in_wheel and not have_server)
   subdir_done()
 endif
-found = run_command(get_option('python'), files('find_cuda.py'), check: false)
+found = run_command(python.found() ? python : get_option('python'), files('find_cuda.py'), check: false)
 have_cuda = get_option('cuda').require(found.returncode() == 0, error_message: found.stderr()).allowed()
 if not have_cuda
   subdir_done()
@@ -23,8 +23,12 @@ foreach line : found.stdout().splitlines()
     cuda_includes += '-idirafter' + path
   else
     cuda_links += path
-    if kind == 'library' and fs.parent(path) not in cuda_folders
-      cuda_folders += fs.parent(path)
+    folder = fs.parent(path)
+    if in_wheel and folder.contains('-packages/nvidia/')
+      folder = '$ORIGIN/../..' / folder.split('-packages/')[-1]
+    endif
+    if kind == 'library' and folder not in cuda_folders
+      cuda_folders += folder
     endif
   endif
 endforeach

@@ -6,12 +6,14 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DefaultDtype.h>
+#include <torch/headeronly/version.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "shared/backends/libtorch/allowlist.h"
 #include "shared/backends/libtorch/core_kernel.h"
+#include "shared/backends/libtorch/schema_digest.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/settings.h"
 #include "shared/backends/libtorch/types.h"
@@ -19,6 +21,9 @@
 
 namespace teletensor::libtorch {
 namespace {
+
+constexpr const char* kSameVersion =
+    "use the same version of PyTorch on both machines, or run this op on the CPU";
 
 c10::OperatorHandle find_op(const std::string& full_name) {
   const std::size_t dot = std::min(full_name.find('.'), full_name.size());
@@ -33,9 +38,8 @@ c10::OperatorHandle find_op(const std::string& full_name) {
                 "a server does not run this op; move its tensors to the CPU and run it there");
   }
   if (!op) {
-    throw Error(ErrorKind::kUnsupported,
-                "the server's PyTorch lacks this op; use the same version "
-                "of PyTorch on both machines");
+    throw Error(ErrorKind::kUnsupported, "the server's PyTorch " TORCH_VERSION " lacks this op; ",
+                kSameVersion);
   }
   return *op;
 }
@@ -83,8 +87,7 @@ void check_matches(const at::Tensor& tensor, const Layout& expected) {
       tensor.scalar_type() != to_aten(expected.dtype()) ||
       tensor.sizes() != at::IntArrayRef(expected.sizes())) {
     throw Error(ErrorKind::kRuntime, "the client expected a result of ", expected, " but got ",
-                tensor.defined() ? concat(result_layout(tensor)) : "none",
-                "; use the same version of PyTorch on both machines, or run this op on the CPU");
+                tensor.defined() ? concat(result_layout(tensor)) : "none", "; ", kSameVersion);
   }
 }
 
@@ -107,9 +110,10 @@ class TorchKernel final : public Kernel {
   TorchKernel(const Signature& signature, c10::Device device)
       : signature_(signature), device_(device), op_(find_op(signature.op)) {
     const auto& parameters = op_.schema().arguments();
-    if (parameters.size() != signature.arguments.size()) {
+    if (parameters.size() != signature.arguments.size() ||
+        (signature.schema_digest && signature.schema_digest != digest_of(op_.schema()))) {
       throw Error(ErrorKind::kUnsupported, "on the server this op is ", op_.schema(),
-                  "; use the same version of PyTorch on both machines");
+                  ", from PyTorch " TORCH_VERSION "; ", kSameVersion);
     }
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const Argument& argument = signature.arguments[i];

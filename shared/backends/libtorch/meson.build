@@ -1,10 +1,8 @@
-python = import('python').find_installation(
+have_torch = import('python').find_installation(
   get_option('python'),
   modules: 'torch',
-  pure: false,
   required: get_option('libtorch'),
-)
-have_torch = python.found()
+).found()
 if not have_torch
   subdir_done()
 endif
@@ -12,6 +10,7 @@ endif
 found = run_command(python, files('find_torch.py'), check: true).stdout().splitlines()
 torch_version = found[0]
 torch_libdir = found[2]
+torch_rpath = in_wheel ? [] : ['-Wl,-rpath,' + torch_libdir]
 torch_has_cuda = have_cuda and fs.exists(torch_libdir / 'libtorch_cuda.so')
 
 allowed_ops = []
@@ -24,7 +23,7 @@ endforeach
 torch = declare_dependency(
   # After every other folder, because a wheel also ships its own copies of other libraries' headers.
   compile_args: '-idirafter' + found[1],
-  link_args: ['-L' + torch_libdir, '-Wl,-rpath,' + torch_libdir, '-ltorch_cpu', '-lc10'],
+  link_args: ['-L' + torch_libdir, torch_rpath, '-ltorch_cpu', '-lc10'],
   link_with: static_library(
     'allowlist',
     configure_file(
@@ -37,7 +36,7 @@ torch = declare_dependency(
   dependencies: core,
 )
 
-if host_machine.system() == 'linux'
+if host_machine.system() == 'linux' and (have_server or not in_wheel)
   plugins += shared_module(
     'teletensor-libtorch',
     'attention.cpp',
@@ -51,9 +50,9 @@ if host_machine.system() == 'linux'
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
     link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],
     dependencies: [torch, host_backend, torch_has_cuda ? cuda_headers : []],
-    build_rpath: '$ORIGIN/../cuda',
+    build_rpath: in_wheel ? '' : '$ORIGIN/../cuda',
     install: true,
     install_dir: plugin_dir,
-    install_rpath: '$ORIGIN:' + torch_libdir,
+    install_rpath: '$ORIGIN:' + (in_wheel ? '$ORIGIN/../../torch/lib' : torch_libdir),
   )
 endif

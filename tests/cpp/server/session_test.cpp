@@ -30,12 +30,14 @@ struct Client {
     CallWriter call(op, DeviceId{0}, DType::kF32, false, 2);
     call.tensor({DType::kU8, {&size, 1}, {&stride, 1}}, {}, id, offset);
     call.none();
+    if (schema_digest) call.set_schema_digest(*schema_digest);
     client::EncodedSignature signature{call.signature({declared})};
     StorageId output{};
     stream.run(signature, call.operands(), {&output, 1});
     return output;
   }
 
+  std::optional<std::uint64_t> schema_digest;
   client::Connection connection{server_link(), {}};
   client::Stream& stream = connection.stream();
   StorageId bytes = stream.allocate(DeviceId{0}, 4);
@@ -138,6 +140,20 @@ TEST_F(BadCall, ACallThatDoesNotFitItsOpFails) {
   fails(ErrorKind::kUnsupported, "on the server this op is", "aten::neg", right);
   fails(ErrorKind::kUnsupported, "lacks this op", "aten::clone.missing", right);
   fails(ErrorKind::kRuntime, "Tensor", "aten::mul.Tensor", right);
+}
+
+TEST_F(BadCall, AnOpWhoseSchemaDiffersIsRefusedByName) {
+  const auto clone_as = [&](std::string_view schema) {
+    std::uint64_t digest = 14695981039346656037U;
+    for (const char letter : schema) digest = (digest ^ std::uint8_t(letter)) * 1099511628211U;
+    own.schema_digest = digest;
+    return own.read(own.run("aten::clone", own.bytes, 4, 1, 0));
+  };
+  for (const char* const other : {"Tensor,bool?,;Tensor,;", "Tensor!,int?,;Tensor,;"}) {
+    expect_error(ErrorKind::kUnsupported, "on the server this op is aten::clone(",
+                 [&] { clone_as(other); });
+  }
+  EXPECT_EQ(clone_as("Tensor,int?,;Tensor,;"), own.read(own.bytes));
 }
 
 TEST(Protocol, MalformedCodeEndsTheSessionWithItsCause) {

@@ -1,0 +1,42 @@
+"""Starts the `teletensor` program that a wheel holds.
+
+It is outside the package, since importing that imports torch, which takes seconds.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).with_name("teletensor")
+
+
+def _prepare_torch() -> None:
+    """The server loads torch's libraries, so they must be those that it was built for."""
+    torch = importlib.util.find_spec("torch")
+    version = importlib.metadata.version("torch") if torch else None
+    try:
+        runpy.run_path(str(_PACKAGE / "_build.py"))["check_torch"](version)
+    except ImportError as error:
+        sys.exit(f"teletensor: {error}")
+    folder = Path(str(torch and torch.origin)).parent
+    if folder.parent != _PACKAGE.parent:
+        folders = [folder / "lib", *folder.parent.glob("nvidia/*/lib")]
+        paths = [*map(str, folders), os.environ.get("LD_LIBRARY_PATH")]
+        os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if words[:1] in (["serve"], ["doctor"]) and not any("://" in word for word in words):
+        _prepare_torch()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(_PACKAGE / "bin/teletensor", ["teletensor", *words])
+
+
+if __name__ == "__main__":
+    main()

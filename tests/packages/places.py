@@ -1,0 +1,46 @@
+"""Virtual environments in which neither the checkout nor `./dev`'s environment can be seen."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import ROOT
+
+DEV_CACHE = Path(os.environ["TELETENSOR_DEV_CACHE"])
+USERS_PATH = ":".join(
+    folder
+    for folder in os.environ["PATH"].split(":")
+    if not folder.startswith((sys.prefix, str(ROOT)))
+)
+_DEV_VARIABLES = ("CONDA_PREFIX", "PYTHON", "PKG_CONFIG_PATH", "CCACHE", "TELETENSOR", "LD_")
+
+
+class Place:
+    def __init__(self, folder, hidden=DEV_CACHE):
+        self.folder = folder
+        python = shutil.which("python3", path=USERS_PATH)
+        subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
+        self.variables = {k: v for k, v in os.environ.items() if not k.startswith(_DEV_VARIABLES)}
+        self.variables["TELETENSOR_STATE"] = str(folder / "state")
+        self.enter = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--chdir", folder]
+        self.enter += ["--tmpfs", ROOT, "--tmpfs", hidden]
+        self.enter += ["--setenv", "PATH", f"{folder}/venv/bin:{USERS_PATH}"]
+
+    def attempt(self, *words, **variables):
+        command = [*self.enter, *words]
+        return subprocess.run(
+            command, env=self.variables | variables, capture_output=True, text=True, timeout=3600
+        )
+
+    def run(self, *words, **variables):
+        result = self.attempt(*words, **variables)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    def python(self, source, **variables):
+        return self.run("python", "-c", source, **variables)
+
+    def site_packages(self):
+        return next(self.folder.glob("venv/lib/python*/site-packages"))

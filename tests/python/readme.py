@@ -1,0 +1,43 @@
+"""The README's commands and code, as it has them."""
+
+import re
+import shlex
+import subprocess
+
+import network
+from harness import ROOT, finish
+
+TEXT = (ROOT / "README.md").read_text()
+(EXAMPLE,) = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
+_LINES = "".join(re.findall(r"```sh\n(.*?)```", TEXT, re.DOTALL)).replace("\\\n", "").splitlines()
+_LINES += re.findall(r"`((?:\./dev|teletensor|pip) [^`]+)`", TEXT)
+COMMANDS = [" ".join(shlex.split(line, comments=True)) for line in _LINES]
+
+
+def starting(prefix):
+    return [command for command in COMMANDS if command.startswith(prefix)]
+
+
+def serve_and_train(variables, on_server=(), on_laptop=()):
+    """Runs each `teletensor` command and the example, on two hosts. Returns the example's output.
+
+    The last two arguments go before each command on that host.
+    """
+    with network.Network(hosts=1) as hosts:
+
+        def start(enter, words, **more):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = subprocess.Popen([*enter, *words], env=variables | more, **pipes)
+            hosts.enter_context(process)
+            hosts.callback(process.kill)
+            return process
+
+        box, laptop = [*hosts.hosts[0].enter, *on_server], [*hosts.hub.enter, *on_laptop]
+        serve, invite, doctor, check_link = map(str.split, starting("teletensor "))
+        server = start(box, serve)
+        assert server.stdout.readline().startswith("teletensor://"), server.stderr.read()
+        link = finish(start(box, invite))
+        assert "seccomp" in finish(start(box, doctor))
+        words = [link if word == "LINK" else word for word in check_link]
+        assert "bandwidth" in finish(start(laptop, words))
+        return finish(start(laptop, ["python", "-c", EXAMPLE], TELETENSOR_SERVER=link))
