@@ -37,6 +37,11 @@ dependencies:
   - libcxx-headers=20  # a Mac's standard library, to compile the client with
   - docker-compose  # to check the Compose files
   - transformers=5
+  - accelerate
+  - peft
+  - timm
+  - torchvision
+  - ipykernel
   # Linters
   - clang-format=22
   - clang-tools=22

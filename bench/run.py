@@ -18,6 +18,7 @@ from typing import Any
 
 import caching
 import crowding
+import loading
 import ranks
 import teletensor
 import trials
@@ -283,6 +284,15 @@ def crowd(_bench: Bench) -> Iterator[Row]:
             yield Row(f"{name}: more descriptors", "", descriptors, target="== 0")
 
 
+def load(_bench: Bench) -> Iterator[Row]:
+    """The client's memory for `from_pretrained(device_map=...)`, beside the largest tensor."""
+    with teletensor.local_server(DEVICES, cache="off") as server:
+        for dtype in ("float32", "bfloat16"):
+            runs = [loading.run(server.link, dtype) for _ in range(3)]
+            pairs = [(run["extra"] / 2**20, run["largest"] / 2**20) for run in runs]
+            yield compared(f"GPT-2 as {dtype}: to its largest tensor", "MiB", pairs, "<= 1.5")
+
+
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
@@ -296,6 +306,7 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         sharding,
         cache,
         crowd,
+        load,
     )
 }
 LINE = "{:<50} {:>12} {:>12} {:>19}  {}"
@@ -323,8 +334,8 @@ def main() -> int:
     print(LINE.format("", "teletensor", "baseline", "ratio (range)", "target"), file=table)
     rows = []
     for name in [options.name] if options.name else BENCHMARKS:
-        if name == "cache" and not caching.can_run():
-            print("cache: not run, since distilgpt2 can't be downloaded", file=table)
+        if name in ("cache", "load") and not caching.can_run():
+            print(f"{name}: not run, since models can't be downloaded", file=table)
             continue
         if name in ("train", "generate") and importlib.util.find_spec("transformers") is None:
             print(f"{name}: not run, since this Python lacks transformers", file=table)

@@ -13,9 +13,14 @@ connection = declare_dependency(
   dependencies: [collective, net],
 )
 
-# The commands of `teletensor` that take a link.
+# The commands of `teletensor` that are for users.
 user_commands = declare_dependency(
-  link_with: static_library('user-commands', 'cli/link_commands.cpp', dependencies: connection),
+  link_with: static_library(
+    'user-commands',
+    'cli/link_commands.cpp',
+    'cli/run_command.cpp',
+    dependencies: connection,
+  ),
   dependencies: connection,
 )
 

@@ -86,7 +86,7 @@ def environment(installer: str, python: str, torch: str) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             (file := prefix.with_suffix(".yml")).write_text(description)
             run(installer, "env", "create", "--quiet", "--yes", "--prefix", prefix, "--file", file)
-            pip = [prefix / "bin/python", "-m", "pip", "install", "--root-user-action=ignore"]
+            pip = [f"{prefix}/bin/python", "-m", "pip", "install", "--root-user-action=ignore"]
             run(*pip, "--quiet", *packages, variables=variables_for(prefix))
             keep_licences(prefix)
             (prefix / ".complete").touch()
@@ -118,7 +118,10 @@ def build(prefix: Path, options: list[str], into: Path) -> Path:
         tool(
             *("auditwheel", "repair", f"--plat=manylinux_2_35_{platform.machine()}"),
             *(f"--exclude={pattern}" for pattern in LEFT_OUT),
-            *(f"--wheel-dir={scratch}/whole", *scratch.glob("plain/*")),
+            # The C library's start-up code asks for x86-64-v2, which every GPU host has.
+            "--disable-isa-ext-check",
+            f"--wheel-dir={scratch}/whole",
+            *scratch.glob("plain/*"),
             LD_LIBRARY_PATH=str(prefix / "lib"),
         )
         tool("wheel", "unpack", *scratch.glob("whole/*"), f"--dest={scratch}/unpacked")

@@ -173,6 +173,8 @@ def main() -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()
     total: Counts = collections.Counter()
+    if options.suite == "opinfo":
+        os.environ.setdefault("TELETENSOR_TEST_ALL_SAMPLES", "1")
     for suite in [options.suite] if options.suite else SUITES:
         print(f"== {suite}", flush=True)
         counts = run_suite(suite, options.build, options.arguments)

@@ -10,7 +10,7 @@ dependencies:
   - gxx=12
   - capnproto=1.1
   - spdlog=1.15
-  - sysroot_linux-64=2.28
+  - sysroot_linux-64=2.34
   - ccache
   - pkg-config
   - libuv

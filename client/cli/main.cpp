@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "client/cli/link_commands.h"
+#include "client/cli/run_command.h"
 #include "shared/base/error.h"
 
 namespace teletensor::client {
@@ -14,7 +15,7 @@ namespace {
 int run(int argc, char** argv) {
   CLI::App app("Checks links to teletensor servers.", "teletensor");
   app.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
-  app.require_subcommand(1).failure_message([](const CLI::App*, const CLI::Error& error) {
+  app.require_subcommand(1)->failure_message([](const CLI::App*, const CLI::Error& error) {
     return concat("teletensor: ", printable(error.what()), "; see --help\n");
   });
   app.footer("This is a client-only build. The server and its commands run on Linux.");
@@ -27,6 +28,8 @@ int run(int argc, char** argv) {
     command->add_option("LINK", link)->envname("TELETENSOR_SERVER")->required();
   sessions->add_option("--end", end, "Ends the session whose id starts so, or all")
       ->option_text("ID");
+  app.add_subcommand("run", kRunHelp);
+  hand_run_to_python(argc, argv);
   if (argc > 1 && argv[1][0] != '-' && argv[1] != doctor->get_name() &&
       argv[1] != sessions->get_name()) {
     throw Error(ErrorKind::kUnsupported, "this is a client-only build, which has no command '",

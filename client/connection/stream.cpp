@@ -103,6 +103,8 @@ void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
   open_->reply = reply;
   ++reply->missing_receipts;
   seal();
+  covering_wait_ =
+      wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? last_sealed_ : 0;
 }
 
 void Stream::keep_unclaimed(std::uint64_t lane, const Error& failure) {
@@ -214,6 +216,7 @@ void Stream::run(EncodedSignature& signature, std::string_view operands,
   code.put_uint(std::uint64_t(Opcode::kFirstSignature) + number);
   code.put_raw(operands);
   for (const StorageId id : outputs) code.put_enum(id);
+  covering_wait_ = 0;
   ++open_->ops;
   ++ops_;
   appended();
@@ -250,6 +253,7 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
   const std::optional<net::ChunkDigest> cached = cache_.find(chunk);
   const Lock lock = lock_with_credit();
   if (open_->data.size() + (cached ? kChunkBytes : chunk.size()) > kChunkBytes) seal();
+  covering_wait_ = 0;
   open_->cached = cached;
   open_->cached_bytes = cached ? chunk.size() : 0;
   put_storage_instruction(Opcode::kWrite, id);
@@ -313,17 +317,66 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
 
 // All its batches are queued at once, ahead of whatever changes the storage next. They hold no
 // data, and later calls wait for the credit that they take.
-void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
-                            std::function<void(std::exception_ptr)> done) {
-  const Lock lock = lock_with_credit();
-  const auto reply = std::make_shared<Reply>(Reply{.lane = lane_, .done = std::move(done)});
+void Stream::send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                        const std::shared_ptr<Reply>& reply) {
   do {
     const std::size_t size = prepare_read(id, offset_bytes, into);
     send_wait(Batch::Wait::kRead, reply);
     offset_bytes += size;
     into = into.subspan(size);
   } while (!into.empty());
+}
+
+void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                            std::function<void(std::exception_ptr)> done) {
+  const Lock lock = lock_with_credit();
+  send_reads(id, offset_bytes, into,
+             std::make_shared<Reply>(Reply{.lane = lane_, .done = std::move(done)}));
   ++round_trips_;
+}
+
+std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                                     std::shared_ptr<void> owner) {
+  const Lock lock = lock_with_credit();
+  send_reads(id, offset_bytes, into,
+             std::make_shared<Reply>(
+                 Reply{.lane = lane_, .unattended = true, .memory = std::move(owner)}));
+  return last_sealed_;
+}
+
+std::uint64_t Stream::synchronize_ahead() {
+  const Lock lock(mutex_);
+  if (ended_) throw Error(*ended_);
+  enter_lane();
+  if (covering_wait_ == 0) {
+    send_wait(Batch::Wait::kSynchronize,
+              std::make_shared<Reply>(Reply{.lane = lane_, .unattended = true}));
+  }
+  return covering_wait_;
+}
+
+std::uint64_t Stream::covering_wait() const {
+  const Lock lock(mutex_);
+  return covering_wait_;
+}
+
+void Stream::throw_unclaimed() {
+  if (const auto found = unclaimed_failures_.extract(lane_of_thread())) throw Error(found.mapped());
+}
+
+bool Stream::has_answered(std::uint64_t batch) {
+  const Lock lock(mutex_);
+  if (last_answered_ < batch && ended_) throw Error(*ended_);
+  if (last_answered_ < batch) return false;
+  throw_unclaimed();
+  return true;
+}
+
+void Stream::await_answer(std::uint64_t batch) {
+  Lock lock(mutex_);
+  if (last_answered_ < batch) ++round_trips_;
+  block_until(lock, [&] { return last_answered_ >= batch; });
+  throw_unclaimed();
 }
 
 void Stream::fail_later_downloads(const Error& why) {
@@ -359,6 +412,7 @@ void Stream::start(std::string_view request, const Report* report) {
   const Lock lock(mutex_);
   if (ended_) return;
   enter_lane();
+  covering_wait_ = 0;
   open_->code.put_enum(Opcode::kStart);
   open_->code.put_uint(report != nullptr ? report->number : 0);
   open_->code.put_bytes(request);
@@ -476,6 +530,8 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
       if (--reply->missing_receipts == 0 && reply->done) {
         const std::optional<Error> failure = claim_failure(*reply);
         std::exchange(reply->done, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
+      } else if (reply->missing_receipts == 0 && reply->unattended && reply->failure) {
+        keep_unclaimed(reply->lane, *reply->failure);
       }
     }
     batch = std::move(unacknowledged_.front());
@@ -484,7 +540,7 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
     sent_bytes_ -= batch->cost_bytes;
     queued_bytes_ -= batch->cost_bytes;
     queued_ops_ -= batch->ops;
-    last_acknowledged_ = number;
+    last_answered_ = last_acknowledged_ = number;
     silence_.reset();
   }
   changed_.notify_all();

@@ -43,6 +43,9 @@ struct Reply {
   std::uint64_t lane = 0;
   // In place of a waiting caller. It is called once, under the stream's lock.
   std::function<void(std::exception_ptr)> done;
+  // Or nobody hears of it, and its failure goes to the lane's next wait.
+  bool unattended = false;
+  std::shared_ptr<void> memory;  // That it reads into.
 };
 
 struct Batch {
@@ -124,6 +127,17 @@ class Stream {
   // Waits.
   void synchronize();
 
+  // These two return the number of a batch whose answer ends them. A later wait throws their
+  // failure. `owner` is kept until then, and may be dropped on any thread.
+  std::uint64_t download_ahead(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                               std::shared_ptr<void> owner);
+  std::uint64_t synchronize_ahead();
+  // A batch that is answered only when all work so far is done, or 0 if none has been sent.
+  std::uint64_t covering_wait() const;
+  // These throw what has failed up to that batch, once it has been answered.
+  bool has_answered(std::uint64_t batch);
+  void await_answer(std::uint64_t batch);
+
   struct Memory {
     std::uint64_t free_bytes;
     std::uint64_t total_bytes;
@@ -187,6 +201,9 @@ class Stream {
   std::uint64_t lane_of_thread() const;
   std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
+  void send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                  const std::shared_ptr<Reply>& reply);
+  void throw_unclaimed();
   void keep_unclaimed(std::uint64_t lane, const Error& failure);
   std::optional<Error> claim_failure(Reply& reply);
   void fail_later_downloads(const Error& why);
@@ -217,6 +234,8 @@ class Stream {
   std::size_t queued_ops_ = 0;
   std::uint64_t last_sealed_ = 0;
   std::uint64_t last_acknowledged_ = 0;
+  std::uint64_t last_answered_ = 0;  // The same, but for batches that have been dropped.
+  std::uint64_t covering_wait_ = 0;
   // The owners of interrupted uploads' memory, each with the last batch that may refer to it.
   std::deque<std::pair<std::uint64_t, std::shared_ptr<void>>> lenders_;
 

@@ -31,6 +31,8 @@ def _prepare_torch() -> None:
 
 def main() -> None:
     words = sys.argv[1:]
+    if words[:1] == ["run"]:
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "teletensor._run", *words[1:]])
     if words[:1] in (["serve"], ["doctor"]) and not any("://" in word for word in words):
         _prepare_torch()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.

@@ -7,6 +7,8 @@
 
 #include <thread>
 
+#include <vector>
+
 #include "shared/base/error.h"
 
 namespace teletensor::server {

@@ -3,10 +3,12 @@
 #include <kj/exception.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <csignal>
 #include <iostream>
 
 #include "client/cli/link_commands.h"
+#include "client/cli/run_command.h"
 #include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
@@ -39,9 +41,11 @@ class CommandLine {
     add_cache();
     add_link_commands();
     add_worker();
+    app_.add_subcommand("run", client::kRunHelp);
   }
 
   int run(int argc, char** argv) {
+    client::hand_run_to_python(argc, argv);
     CLI11_PARSE(app_, argc, argv);
     if (action_) return action_() ? 0 : 1;
     std::cerr << app_.help();

@@ -1,5 +1,6 @@
 #include "server/cli/operator_commands.h"
 
+#include <algorithm>
 #include <iostream>
 #include <thread>
 
@@ -21,7 +22,7 @@ json ask_server(const StateFolder& state, const std::function<void(Request)>& fi
   if (!socket) return json::object();
   net::EventLoop loop;
   Channel channel(loop, std::move(socket));
-  channel.send<wire::OperatorRequest>(fill);
+  channel.send<wire::OperatorRequest>(std::cref(fill));
   try {
     Packet packet = loop.run(loop.within(4s, channel.receive()));
     const auto reply = packet.get<wire::OperatorReply>();

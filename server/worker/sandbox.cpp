@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <utility>
 
 #include "server/worker/file_rules.h"
 #include "server/worker/syscall_rules.h"

@@ -1,9 +1,14 @@
 #include "shared/base/settings.h"
 
+// With NDEBUG, toml++ has the compiler assume what it would otherwise assert, and a malformed table
+// header makes some of that false. It goes on to report such a header, so it gets neither.
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_assert(true)
 #include <toml++/toml.h>
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace teletensor {
 namespace {
@@ -31,7 +36,16 @@ std::size_t distance(std::string_view from, std::string_view to) {
 }
 
 toml::table parse_toml(std::string_view text, std::string_view source) {
+  // toml++ has undefined behaviour where it asks whether certain letters, such as Cyrillic ones,
+  // are spaces. It asks outside strings, which a copy in ASCII rules out, and in multi-line ones.
+  std::string ascii(text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  std::ranges::replace_if(ascii, [](char byte) { return (byte & 0x80) != 0; }, '?');
+  if (!text.ends_with(ascii) && ascii.find(R"(""")") != std::string::npos) {
+    throw Error(ErrorKind::kFormat, source,
+                R"(: a file that is not all ASCII can't have """; use single quotation marks)");
+  }
   try {
+    std::ignore = toml::parse(ascii);
     return toml::parse(text);
   } catch (const toml::parse_error& error) {
     // The library's description may quote the line, which may hold a link.

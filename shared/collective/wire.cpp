@@ -1,5 +1,7 @@
 #include "shared/collective/wire.h"
 
+#include <algorithm>
+
 #include "shared/base/error.h"
 
 namespace teletensor::wire {

@@ -19,6 +19,7 @@ bool is_host_name(std::string_view text) {
 bool is_ipv6(std::string_view text) {
   const std::size_t zone = text.find('%');
   in6_addr address{};
+  if (text.find('\0') != std::string_view::npos) return false;
   return inet_pton(AF_INET6, std::string(text.substr(0, zone)).c_str(), &address) == 1 &&
          (zone == std::string_view::npos || is_host_name(text.substr(zone + 1)));
 }

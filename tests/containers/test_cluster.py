@@ -156,8 +156,8 @@ def test_a_restart_drains_and_keeps_links_and_cache(lab):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"read_only_volumes": True}, r"/var/lib/teletensor.*Read-only file system"),
-        ({"variables": {"TELETENSOR_DEVICES": "cuda:all"}}, "NVIDIA's driver|no GPU"),
+        ({"read_only_volumes": True}, r"/var/lib/teletensor: read-only file system"),
+        ({"variables": {"TELETENSOR_DEVICES": "cuda:all"}}, "needs the NVIDIA driver.*--gpus"),
     ],
 )
 def test_a_server_that_cannot_work_exits_with_the_cause(make_cluster, options, cause):

@@ -94,7 +94,10 @@ Target choose_target() {
   const std::string start = "teletensor://" + std::string(32, 'a');
   const std::map<std::string, Target> targets = {
       {"batch", {run_batch, batch_seeds()}},
-      {"link", {run_link, {start + "@gpu:7447#" + std::string(64, 'b'), start + "@[::1]#ca"}}},
+      {"link",
+       {run_link,
+        {start + "@gpu:7447#" + std::string(64, 'b'), start + "@[::1]#ca",
+         start + std::string("@[::\0]#ca", 9)}}},
       {"hello", {run_hello, {hello_seed()}}},
       {"safetensors", {run_safetensors, {safetensors_seed()}}},
       {"settings",

@@ -1,26 +1,82 @@
-"""PyTorch's own op samples, forward and backward, against a real server."""
+"""PyTorch's own op samples against a real server.
 
+`./dev test` runs the first few samples of each op, and `./dev test opinfo` all of them.
+"""
+
+import contextlib
 import os
-import re
-import subprocess
-import sys
+import tomllib
 from pathlib import Path
 
+import pytest
+import torch
+
+import teletensor
+from sweep import Sweep, WrongValueError, all_ops
+
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
-UNSUPPORTED = {"to_sparse"}  # Remote tensors are dense.
+ON_CPU = DEVICES.startswith("cpu")
+SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
+CHOSEN = os.environ.get("TELETENSOR_TEST_OPS", "").split()
+UNSUPPORTED = tomllib.loads(Path(__file__).with_name("unsupported.toml").read_text())
+# The check, its dtype, and the fewest ops that it must find samples for.
+SWEEPS = {
+    "float32": (Sweep.values, torch.float32, 600),
+    "bfloat16": (Sweep.values, torch.bfloat16, 500),
+    "int64": (Sweep.values, torch.int64, 400),
+    "complex64": (Sweep.values, torch.complex64, 300),
+    "in_place": (Sweep.in_place, torch.float32, 100),
+    "out": (Sweep.out, torch.float32, 250),
+    "invalid": (Sweep.invalid, torch.float32, 100),
+}
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(1800)]
 
 
-def test_float32_ops_match_the_cpu():
-    setup = f"import teletensor as t; t.connect(t.local_server({DEVICES!r}).link)"
-    command = [sys.executable, Path(__file__).with_name("sweep.py"), "--backward"]
-    command += ["--device=remote", f"--setup={setup}"]
-    on_cpu = DEVICES.startswith("cpu")
-    if not on_cpu:
+@pytest.fixture(scope="module")
+def link():
+    with teletensor.local_server(DEVICES) as server:
+        yield server.link
+
+
+def test_each_entry_names_an_op_and_its_reason():
+    assert UNSUPPORTED.keys() <= {op.full_name for op in all_ops()}
+    for entry in UNSUPPORTED.values():
+        assert entry["reason"]
+        assert set(entry["sweeps"]) <= SWEEPS.keys()
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_ops_match_the_cpu(link, name, capsys):
+    check, dtype, fewest = SWEEPS[name]
+    listed = {op for op, entry in UNSUPPORTED.items() if name in entry["sweeps"]}
+    passed = samples = ops_sent = 0
+    errors, wrong = {}, {}
+    for op in [op for op in all_ops() if op.full_name in CHOSEN or not CHOSEN]:
+        device = teletensor.connect(link)  # A new session, if the last op has ended its own.
+        limit = None if op.full_name in listed else SAMPLES
         # The expected values come from the CPU, and a GPU rounds differently.
-        command += ["--tolerance=1e-2"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    print(result.stdout, result.stderr)
-    passed, failed = map(int, re.search(r"(\d+) passed, (\d+) failed", result.stdout).groups())
-    assert passed >= 0.95 * (passed + failed) > 600
-    if on_cpu:
-        assert set(re.findall(r"^FAIL (\S+):", result.stdout, re.MULTILINE)) == UNSUPPORTED
+        tolerance = None if ON_CPU else 1e-2
+        if name == "bfloat16" and "linear_cross_entropy.chunked" in op.full_name:
+            tolerance = 2**-5  # PyTorch chooses the precision of its sums by the device's name.
+        sweep = Sweep(device, dtype, limit, tolerance)
+        before = teletensor.stats(device).ops
+        try:
+            count = check(sweep, op)
+            passed, samples = passed + (count > 0), samples + count
+        except Exception as error:
+            found = wrong if isinstance(error, WrongValueError) else errors
+            found[op.full_name] = " ".join(repr(error).split())[:400]
+            with contextlib.suppress(Exception):
+                torch.remote.synchronize(device)
+        ops_sent += teletensor.stats(device).ops - before
+    total = passed + len(errors) + len(wrong)
+    with capsys.disabled():
+        print(f"\n{name}: {passed} of {total} ops pass, with {samples} samples")
+    for op, error in (errors | wrong).items():
+        print(op, error)
+    assert total >= fewest or CHOSEN
+    assert ops_sent > samples / 4
+    if ON_CPU:
+        assert (set(wrong), set(errors)) == (set(), listed & set(CHOSEN or listed))
+    assert passed >= (0.99 if ON_CPU else 0.9) * total

@@ -25,7 +25,7 @@ class Place:
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith(_DEV_VARIABLES)}
         self.variables["TELETENSOR_STATE"] = str(folder / "state")
         self.enter = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--chdir", folder]
-        self.enter += ["--tmpfs", ROOT, "--tmpfs", hidden]
+        self.enter += ["--tmpfs", ROOT, "--tmpfs", Path(hidden).resolve()]
         self.enter += ["--setenv", "PATH", f"{folder}/venv/bin:{USERS_PATH}"]
 
     def attempt(self, *words, **variables):

@@ -38,6 +38,20 @@ def test_the_wheel_says_what_it_fits_and_has_types_licences_and_gpu_code(from_wh
     assert "not found" not in listing
 
 
+def test_a_triton_kernel_is_refused_by_name(from_wheel):
+    (from_wheel.folder / "kernel.py").write_text(
+        "import torch, triton, teletensor\n"
+        "server = teletensor.local_server()\n"
+        "teletensor.use_as_cuda(server.link)\n"
+        "@triton.jit\n"
+        "def idle(x):\n"
+        "    pass\n"
+        "idle[(1,)](torch.compile(torch.sin)(torch.ones(1).cuda()))\n"
+    )
+    last = from_wheel.attempt("python", "kernel.py").stderr.splitlines()[-1]
+    assert last.startswith("NotImplementedError: idle is a Triton kernel")
+
+
 def test_a_client_only_wheel_uses_another_machines_server(from_wheel, client_only):
     laptop = [*from_wheel.enter, "--setenv", "PYTHONPATH", client_only]
     assert "round_trips=1" in readme.serve_and_train(from_wheel.variables, from_wheel.enter, laptop)

@@ -10,6 +10,8 @@ import sys
 import textwrap
 import time
 import types
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -50,6 +52,23 @@ def invite(state, name, *flags):
 
 def status(state):
     return json.loads(command("status", "--json", "--state", state).stdout)
+
+
+def get(server, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://{status(server.state)['metrics']}{path}", timeout=20) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def metrics(server):
+    lines = get(server, "/metrics")[1].splitlines()
+    samples = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+    assert all(re.fullmatch(r'teletensor_\w+(\{(\w+="[^"]*",?)+\})?', name) for name in samples)
+    return {name.removeprefix("teletensor_"): int(value) for name, value in samples.items()}
 
 
 def worker_of(server):

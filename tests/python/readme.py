@@ -3,6 +3,8 @@
 import re
 import shlex
 import subprocess
+import tempfile
+from pathlib import Path
 
 import network
 from harness import ROOT, finish
@@ -23,7 +25,8 @@ def serve_and_train(variables, on_server=(), on_laptop=()):
 
     The last two arguments go before each command on that host.
     """
-    with network.Network(hosts=1) as hosts:
+    with tempfile.TemporaryDirectory() as folder, network.Network(hosts=1) as hosts:
+        variables = variables | {"TELETENSOR_STATE": f"{folder}/state"}
 
         def start(enter, words, **more):
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -33,11 +36,14 @@ def serve_and_train(variables, on_server=(), on_laptop=()):
             return process
 
         box, laptop = [*hosts.hosts[0].enter, *on_server], [*hosts.hub.enter, *on_laptop]
-        serve, invite, doctor, check_link = map(str.split, starting("teletensor "))
+        serve, invite, doctor, check_link, run = map(str.split, starting("teletensor "))
         server = start(box, serve)
         assert server.stdout.readline().startswith("teletensor://"), server.stderr.read()
         link = finish(start(box, invite))
         assert "seccomp" in finish(start(box, doctor))
         words = [link if word == "LINK" else word for word in check_link]
         assert "bandwidth" in finish(start(laptop, words))
+        Path(folder, run[-1]).write_text("import torch; print(torch.ones(2).cuda().sum())")
+        script = start(laptop, ["env", f"--chdir={folder}", *run], TELETENSOR_SERVER=link)
+        assert finish(script) == "tensor(2., device='remote:0')"
         return finish(start(laptop, ["python", "-c", EXAMPLE], TELETENSOR_SERVER=link))

@@ -23,7 +23,7 @@ def settings_of(tmp_path, content, *flags):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("memory", "MEMORY").replace("= 2", "= ' 2 '"),
-        CLEAN.replace('["gpu2:7447", "10.0.0.0/24"]', '"gpu2:7447, 10.0.0.0/24"  # the lab'),
+        CLEAN.replace('["gpu2:7447", "10.0.0.0/24"]', '"gpu2:7447, 10.0.0.0/24"  # caf\u00e9'),
     ],
 )
 def test_files_as_people_type_them_read_like_clean_ones(tmp_path, text):
@@ -45,6 +45,8 @@ def test_flags_override_the_file(tmp_path):
         ("peers = []\nPeers = []", "it is given twice"),
         ("peers = ['a']\npeers = ['b']", "line 2"),
         ("memory = 8GiB", 'with lines such as: key = "value"'),
+        ("\nm\u00e9moire = '1g'", "line 2: Error while parsing"),
+        ("[\n", "line 1: Error while parsing"),
         ("memory = 1.5", "write its value in quotes"),
         ("threads = 5000", "from 0 to 1024"),
         ("devices = 'tpu:0'", "line 1: devices: the device list"),

@@ -27,7 +27,9 @@ def test_troubleshooting_quotes_real_messages():
     files = [path for top in ("client", "server", "shared") for path in (ROOT / top).rglob("*")]
     source = "".join(path.read_text() for path in files if path.suffix in (".cpp", ".py", ".in"))
     source = re.sub(r'"\s+f?"', "", source)
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE
+    )
     quoted = re.findall(r"`(.*?)`", "".join(rows))
     assert len(quoted) > 20
     assert [message for message in quoted if message not in source] == []

@@ -18,8 +18,8 @@ def test_the_readme_example(shared_server):
 
 
 @pytest.mark.skipif(not network.available(), reason="it needs iproute2 and user namespaces")
-def test_the_readmes_server_serves_another_host(tmp_path):
-    assert "round_trips=1" in readme.serve_and_train(os.environ | {"TELETENSOR_STATE": tmp_path})
+def test_the_readmes_server_serves_another_host():
+    assert "round_trips=1" in readme.serve_and_train(os.environ)
 
 
 @in_checkout

@@ -5,8 +5,6 @@ import re
 import shutil
 import socket
 import subprocess
-import urllib.error
-import urllib.request
 
 import psutil
 import pytest
@@ -19,30 +17,15 @@ from harness import (
     edited,
     eventually,
     finish,
+    get,
     gone,
     invite,
+    metrics,
     parts,
     start_script,
     status,
     through_relay,
 )
-
-
-def get(server, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(f"http://{status(server.state)['metrics']}{path}", timeout=20) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, error.read().decode()
-
-
-def metrics(server):
-    lines = get(server, "/metrics")[1].splitlines()
-    samples = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    assert all(re.fullmatch(r'teletensor_\w+(\{(\w+="[^"]*",?)+\})?', name) for name in samples)
-    return {name.removeprefix("teletensor_"): int(value) for name, value in samples.items()}
 
 
 def test_metrics_and_top_show_users_memory_and_traffic(server):

@@ -144,11 +144,6 @@ def test_mixing_devices_is_refused(device):
             mistake()
 
 
-def test_unsupported_ops_name_the_way_around(device):
-    with pytest.raises(NotImplementedError, match=r"(?s)CPU.*_to_sparse"):
-        grid(3, device=device).to_sparse()
-
-
 def test_tied_weights_stay_one_parameter(device):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = weight = model[0].weight

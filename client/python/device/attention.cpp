@@ -34,9 +34,12 @@ std::int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
            (!bias || (!causal && bias->dim() >= 2 && at::is_expandable_to(bias->sizes(), scores)));
   };
   const at::Context& context = at::globalContext();
+  // A traced graph would keep what the op's schema says that it saves, and ours saves another
+  // thing.
+  const bool traced = query.key_set().has(c10::DispatchKey::Python);
   const bool fusing = context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP();
-  return static_cast<std::int64_t>(fusing && fits() ? at::SDPBackend::overrideable
-                                                    : at::SDPBackend::math);
+  return static_cast<std::int64_t>(fusing && !traced && fits() ? at::SDPBackend::overrideable
+                                                               : at::SDPBackend::math);
 }
 
 // Fused kernels put the heads inside the positions.

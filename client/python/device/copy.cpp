@@ -8,6 +8,8 @@
 #include "client/connection/routes.h"
 #include "client/python/device/devices.h"
 #include "client/python/device/forward.h"
+#include "client/python/device/observer.h"
+#include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
 #include "shared/backends/libtorch/types.h"
 
@@ -40,15 +42,21 @@ void copy_on_server(const Tensor& to, const Tensor& from) {
   forward(kCopy, stack);
 }
 
-void send_bytes(const Tensor& to, const Tensor& from) {
-  if (to.is_cpu()) {
-    stream_of(from).download(storage_of(from).id, offset_bytes(from),
+void download(const Tensor& to, const Tensor& from, bool non_blocking) {
+  const RemoteStorage& storage = storage_of(from);
+  observed(to.dim() == 0 ? "item" : "download", *storage.device, to.nbytes(), [&] {
+    if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
+    stream_of(from).download(storage.id, offset_bytes(from),
                              {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()});
-  } else {
+  });
+}
+
+void upload(const Tensor& to, const Tensor& from) {
+  observed("upload", *storage_of(to).device, from.nbytes(), [&] {
     stream_of(to).upload(storage_of(to).id, offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
                          std::make_shared<c10::Storage>(from.storage()));
-  }
+  });
 }
 
 // A tensor beside `neighbour` whose elements lie as those of `pattern` do, or would if it were
@@ -66,7 +74,7 @@ at::ScalarType wire_dtype(const Tensor& to, const Tensor& from) {
 }
 
 // One side is on this machine.
-void copy_piece(const Tensor& to, const Tensor& from) {
+void copy_piece(const Tensor& to, const Tensor& from, bool non_blocking) {
   const at::ScalarType dtype = wire_dtype(to, from);
   const bool down = from.is_privateuseone();
   const Tensor& host = down ? to : from;
@@ -77,11 +85,11 @@ void copy_piece(const Tensor& to, const Tensor& from) {
   const Tensor twin = same_bytes(remote, staged) ? remote : remote_twin(staged, dtype, remote);
   if (down) {
     if (!twin.is_same(from)) copy_on_server(twin, from);
-    send_bytes(staged, twin);
+    download(staged, twin, non_blocking && usable);
     if (!usable) to.copy_(staged);
   } else {
     if (!usable) staged.copy_(from);
-    send_bytes(twin, staged);
+    upload(twin, staged);
     if (!twin.is_same(to)) copy_on_server(to, twin);
   }
 }
@@ -100,11 +108,11 @@ void copy_between_sessions(const Tensor& to, const Tensor& from) {
   if (!received.is_same(to)) copy_on_server(to, received);
 }
 
-void copy_in_pieces(const Tensor& to, const Tensor& from) {
+void copy_in_pieces(const Tensor& to, const Tensor& from, bool non_blocking) {
   if ((to.is_cpu() || from.is_cpu()) && same_bytes(to, from)) {
-    send_bytes(to, from);
+    to.is_cpu() ? download(to, from, non_blocking) : upload(to, from);
   } else if (std::min(to.nbytes(), from.nbytes()) <= kStagingBytes) {
-    copy_piece(to, from);
+    copy_piece(to, from, non_blocking);
   } else {
     // Halving the host's outermost axis keeps its pieces dense if it is.
     const Tensor& host = to.is_cpu() ? to : from;
@@ -114,9 +122,9 @@ void copy_in_pieces(const Tensor& to, const Tensor& from) {
         outer = axis;
     }
     const std::int64_t half = host.size(outer) / 2;
-    copy_in_pieces(to.slice(outer, 0, half), from.slice(outer, 0, half));
+    copy_in_pieces(to.slice(outer, 0, half), from.slice(outer, 0, half), non_blocking);
     try {
-      copy_in_pieces(to.slice(outer, half), from.slice(outer, half));
+      copy_in_pieces(to.slice(outer, half), from.slice(outer, half), non_blocking);
     } catch (...) {
       if (to.is_privateuseone()) stream_of(to).abandon(storage_of(to).id);
       throw;
@@ -124,18 +132,19 @@ void copy_in_pieces(const Tensor& to, const Tensor& from) {
   }
 }
 
-void copy_across_link(const Tensor& to, const Tensor& from) {
+void copy_across_link(const Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.is_privateuseone() && from.is_privateuseone()) return copy_between_sessions(to, from);
+  if (from.is_cpu())
+    observed("synchronize", *storage_of(to).device, 0, [&] { finish_reads(from); });
   if (to.is_privateuseone() && to.is_non_overlapping_and_dense() &&
       to.nbytes() == to.storage().nbytes()) {
     stream_of(to).revive(storage_of(to).id);
   }
-  copy_in_pieces(to, from);
+  copy_in_pieces(to, from, non_blocking);
 }
 
-// Blocking and non-blocking copies are the same: an upload takes the values as they are during the
-// call and doesn't wait for the server, and a download always waits.
-Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
+// An upload takes the values as they are during the call, and never waits for the server.
+Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       to.layout() == at::kStrided && from.layout() == at::kStrided && !to.is_quantized() &&
           !from.is_quantized(),
@@ -152,7 +161,8 @@ Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
         storage_of(to).device->connection == storage_of(from).device->connection) {
       copy_on_server(to, source);
     } else if (from.numel() == to.numel()) {
-      copy_across_link(to, source);
+      copy_across_link(to, source, non_blocking);
+      synchronize_if_blocking(*storage_of(to.is_privateuseone() ? to : from).device);
     } else {
       to.copy_(from.to(to.device()));  // Broadcast after crossing.
     }
@@ -163,7 +173,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
 at::Scalar item(const Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const Tensor value = at::detail::empty_cpu({}, self.scalar_type());
-  raising_in_python([&] { send_bytes(value, self); });
+  raising_in_python([&] { download(value, self, /*non_blocking=*/false); });
   return at::native::_local_scalar_dense_cpu(value);
 }
 

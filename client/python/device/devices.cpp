@@ -1,10 +1,12 @@
 #include "client/python/device/devices.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <limits>
 
+#include "client/python/device/observer.h"
 #include "client/python/device/python.h"
 
 namespace teletensor::device {
@@ -100,7 +102,38 @@ StorageId allocate_id(Device& device, std::size_t size_bytes) {
   return size_bytes == 0 ? StorageId::kEmpty : device.stream().allocate(device.id, size_bytes);
 }
 
-struct RemoteAllocator final : c10::Allocator {
+// Its figures are those of this process's tensors. What the server has cached is not among them.
+struct RemoteAllocator final : c10::DeviceAllocator {
+  bool initialized() override { return device_count() > 0; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    const std::shared_ptr<Device> device = raising_in_python([&] { return device_at(index); });
+    device->peak_allocated_bytes = device->allocated_bytes.load();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const std::shared_ptr<Device> device = raising_in_python([&] { return device_at(index); });
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* const each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
+                             &stats.requested_bytes}) {
+      each->front().current = device->allocated_bytes;
+      each->front().peak = device->peak_allocated_bytes;
+    }
+    return stats;
+  }
+
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    return raising_in_python([&] {
+      const std::shared_ptr<Device> device = device_at(index);
+      client::Stream::Memory memory{};
+      observed("memory", *device, 0, [&] { memory = device->stream().memory(device->id); });
+      return std::pair<std::size_t, std::size_t>(memory.free_bytes, memory.total_bytes);
+    });
+  }
+
   c10::DataPtr allocate(std::size_t size_bytes) override {
     return raising_in_python([&] {
       const std::shared_ptr<Device> device = device_at(-1);

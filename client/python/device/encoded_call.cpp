@@ -108,6 +108,8 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
     put_host_tensor(tensor);
     return;
   }
+  TORCH_CHECK(std::size_t(tensor.dim()) <= kMaxRank, "on a remote device only tensors with up to ",
+              kMaxRank, " dims are supported");
   const RemoteStorage& storage = remote_storage(tensor.storage());
   if (storage.device.get() != &device_) {
     if (storage.device->index == device_.index) {

@@ -1,7 +1,10 @@
 #include "client/python/device/forward.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include "client/python/device/encoded_call.h"
 #include "client/python/device/local_ops.h"
+#include "client/python/device/observer.h"
 #include "client/python/device/python.h"
 #include "client/python/device/shapes.h"
 #include "shared/backends/libtorch/allowlist.h"
@@ -119,9 +122,13 @@ class Answer {
 Returns ask(const Op& op, Arguments arguments, Device& device, std::string_view key, Plan& plan) {
   EncodedCall call(op, arguments, device, /*fresh_outs=*/true);
   Ids ids(most_outputs(op, arguments));
-  std::vector<Result> results =
-      device.stream().ask(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
-  Answer answer(device, std::move(results), std::move(ids));
+  std::optional<Answer> received;
+  observed(plan.route == Plan::Route::kAskOnce ? "first" : op.name, device, 0, [&] {
+    std::vector<Result> results =
+        device.stream().ask(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
+    received.emplace(device, std::move(results), std::move(ids));
+  });
+  Answer& answer = *received;  // NOLINT(bugprone-unchecked-optional-access): or it has thrown
   Returns returns =
       assemble_returns(op, arguments, [&](const c10::Argument&) { return answer.next(); });
   for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -151,9 +158,25 @@ std::shared_ptr<Plan> plan_for(const Op& op, Arguments arguments, Device& device
   return plan;
 }
 
+// The server's kernel can't check an `out` tensor that is made anew or resized for it.
+void check_outs(const Op& op, Arguments arguments) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (!op.parameters[i].is_out) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& out) {
+      at::assert_no_internal_overlap(out);
+      for (std::size_t other = 0; other < arguments.size() && op.rearranges; ++other) {
+        if (other == i) continue;
+        for_each_tensor(arguments[other],
+                        [&](const at::Tensor& input) { at::assert_no_overlap(out, input); });
+      }
+    });
+  }
+}
+
 Returns dispatch(const Op& op, Arguments arguments, Device& device, bool resized = false) {
   EncodedCall call(op, arguments, device, /*fresh_outs=*/false);
   const std::shared_ptr<Plan> plan = plan_for(op, arguments, device, call);
+  if (plan->route != Plan::Route::kRun || !plan->resizes.empty()) check_outs(op, arguments);
   if (plan->route != Plan::Route::kRun) return ask(op, arguments, device, call.key(), *plan);
   if (plan->resizes.empty() || resized) return run(op, arguments, device, call, *plan);
   const std::vector<at::Tensor> written = written_tensors(op, arguments);
@@ -196,8 +219,12 @@ class ForwardingKernel final : public c10::OperatorKernel {
   std::unique_ptr<Op> op_;
 };
 
-// For every other op: the server has the last word on what it runs.
+// For every other op: the server has the last word on which of ATen's it runs.
 void ask_server(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(handle.schema().name().starts_with("aten::"), handle.operator_name(),
+                              " is a custom extension's op, and a server runs no code of a "
+                              "client's; move its tensors to the CPU and run it there, or use a "
+                              "version of it in plain PyTorch");
   Op op(handle);
   op.data_dependent = true;
   forward(op, *stack);
@@ -218,6 +245,7 @@ bool takes_whole(const c10::OperatorHandle& op) {
       !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
     return false;
   }
+  if (schema.name() == "aten::mode") return true;  // Its composite refuses unknown devices.
   // The other composites only allocate and fill, or call another overload.
   const auto& arguments = schema.arguments();
   if (schema.name().starts_with("aten::_foreach_"))
@@ -227,12 +255,19 @@ bool takes_whole(const c10::OperatorHandle& op) {
 
 }  // namespace
 
+void synchronize_if_blocking(const Device& device) {
+  if (is_blocking) device.stream().synchronize();
+}
+
 void forward(const Op& op, torch::jit::Stack& stack) {
   const std::size_t first = stack.size() - op.parameters.size();
   const Arguments arguments(stack.data() + first, op.parameters.size());
   Returns returns = raising_in_python([&] {
     if (op.has_indices) move_indices(op, arguments);
-    return dispatch(op, arguments, *device_of(arguments));
+    const std::shared_ptr<Device> device = device_of(arguments);
+    Returns made = dispatch(op, arguments, *device);
+    synchronize_if_blocking(*device);
+    return made;
   });
   stack.resize(first);
   for (c10::IValue& value : returns) stack.push_back(std::move(value));

@@ -4,6 +4,7 @@
 
 #include <torch/library.h>
 
+#include "client/python/device/devices.h"
 #include "client/python/device/op.h"
 
 namespace teletensor::device {
@@ -13,5 +14,9 @@ void forward(const Op& op, torch::jit::Stack& stack);
 
 // Registers `forward` for the aten ops that it should take whole, and as the fallback for the rest.
 void register_forwarded_ops(torch::Library& aten, torch::Library& fallback);
+
+// Set for TELETENSOR_BLOCKING, under which each op waits, and so raises its own error.
+inline std::atomic<bool> is_blocking = false;
+void synchronize_if_blocking(const Device& device);
 
 }  // namespace teletensor::device

@@ -96,6 +96,9 @@ Tensor& set_nothing(Tensor& self) {
 // A session has one stream, and frees in its order.
 void record_stream(Tensor& /*self*/, c10::Stream /*stream*/) {}
 
+// nn.TransformerEncoder asks this before it turns a padded batch into a nested tensor.
+bool can_nest(const Tensor& /*batch*/, const Tensor& /*mask*/) { return false; }
+
 // Lets Module.to() change a parameter's data in place, so tied weights stay tied and an optimizer
 // made earlier still holds the right tensors.
 bool can_swap_data(const Tensor& self, const Tensor& from) {
@@ -138,6 +141,7 @@ void register_local_ops(torch::Library& aten) {
   aten.impl("set_.source_Storage_storage_offset", TORCH_FN(set_view));
   aten.impl("set_.source_Tensor", TORCH_FN(set_tensor));
   aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
+  aten.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
   aten.impl("record_stream", TORCH_FN(record_stream));
   aten.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   aten.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));

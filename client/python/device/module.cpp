@@ -6,7 +6,9 @@
 #include <torch/csrc/Generator.h>
 
 #include "client/python/device/devices.h"
+#include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/observer.h"
 #include "client/python/device/process_group.h"
 #include "client/python/device/python.h"
 #include "client/python/device/runtime.h"
@@ -66,19 +68,16 @@ int connect_to(const std::string& link, std::optional<double> silence_limit_s) {
   return raising_in_python([&] { return connect(net::Link::parse(link), limit); });
 }
 
-py::tuple mem_get_info(int index) {
-  const std::shared_ptr<Device> device = at(index);
-  const auto [free, total] = raising_in_python([&] { return device->stream().memory(device->id); });
-  return py::make_tuple(free, total);
-}
-
 py::tuple stats(int index) {
   const client::Stats now = at(index)->connection->stats();
   return py::make_tuple(now.ops, now.round_trips, now.bytes_sent, now.bytes_received);
 }
 
-void synchronize(int index) {
-  raising_in_python([&] { at(index)->stream().synchronize(); });
+std::int64_t architecture(int index) {
+  static const Op kArchitecture("teletensor::architecture");
+  torch::jit::Stack stack = {at(index)->torch_device()};
+  forward(kArchitecture, stack);
+  return stack[0].toInt();
 }
 
 }  // namespace
@@ -86,6 +85,13 @@ void synchronize(int index) {
 // If the pipe is full, nobody is reading the lines anyway.
 void tell_in_python(const std::string& line) {
   std::ignore = ::write(lines_pipe, line.data(), line.size());
+}
+
+void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
+                       std::uint64_t size_bytes, double seconds) {
+  const py::gil_scoped_acquire gil;
+  py::module_::import("teletensor._explain")
+      .attr("record")(cause, device, round_trips, size_bytes, seconds);
 }
 
 void block_interruptibly(const std::function<bool()>& wait_briefly) {
@@ -154,8 +160,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("connect", connect_to);
   module.def("send_lines_to", [](int pipe) { lines_pipe = pipe; });
   module.def("stats", stats);
-  module.def("mem_get_info", mem_get_info);
-  module.def("synchronize", synchronize);
+  module.def("architecture", architecture);
+  module.def("set_blocking", [](bool on) { is_blocking = on; });
+  module.def("set_explaining", [](bool on) { is_explaining = on; });
+  module.def("synchronize", [](int index) { raising_in_python([&] { synchronize(*at(index)); }); });
   module.def("device_count", [] { return int{device_count()}; });
   module.def("current_device", [] { return int{current_device()}; });
   module.def("set_device", [](int index) { current_device() = at(index)->index; });
@@ -167,9 +175,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("memory_allocated", [](int index) { return at(index)->allocated_bytes.load(); });
   module.def("max_memory_allocated",
              [](int index) { return at(index)->peak_allocated_bytes.load(); });
-  module.def("reset_peak_memory", [](int index) {
-    at(index)->peak_allocated_bytes = at(index)->allocated_bytes.load();
-  });
   module.def("default_generator", [](int index) {
     return py::reinterpret_steal<py::object>(
         THPGenerator_Wrap(default_generator(at(index)->index)));

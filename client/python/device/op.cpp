@@ -68,6 +68,7 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
     }
   }
   seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || name == "teletensor::attention";
+  rearranges = among(base, {"cat", "gather", "index_select", "kthvalue", "masked_select", "take"});
   numbers_set_shapes = among(base, {"arange", "range"});
   device_dependent = base.find("batch_norm") != std::string_view::npos ||
                      base.starts_with("native_group_norm") || base.starts_with("_embedding_bag") ||

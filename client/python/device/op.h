@@ -33,6 +33,7 @@ struct Op {
   bool seeded = false;
   bool has_out = false;
   bool has_indices = false;
+  bool rearranges = false;  // So its `out` may not even be one of its inputs.
   bool numbers_set_shapes = false;
   bool data_dependent = false;    // Or it returns something that is not a tensor.
   bool device_dependent = false;  // In its outputs' sizes or dtypes.

@@ -14,6 +14,10 @@ void block_interruptibly(const std::function<bool()>& wait_briefly);
 // Has the line written to sys.stderr, which a notebook shows. It returns at once, and needs no GIL.
 void tell_in_python(const std::string& line);
 
+// Calls `teletensor._explain.record`.
+void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
+                       std::uint64_t size_bytes, double seconds);
+
 // Throws what PyTorch will show as the Python exception for that kind of error.
 [[noreturn]] void raise_in_python(const Error& error);
 

@@ -1,19 +1,23 @@
 #include "client/python/device/runtime.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
-
-#include <unordered_set>
 
 #include "client/python/device/attention.h"
+#include "client/python/device/autocast.h"
+#include "client/python/device/composites.h"
 #include "client/python/device/copy.h"
 #include "client/python/device/devices.h"
+#include "client/python/device/event.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
 #include "client/python/device/local_ops.h"
+#include "client/python/device/observer.h"
+#include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
+#include "shared/backends/libtorch/device_schema.h"
 
 namespace teletensor::device {
 namespace {
@@ -59,26 +63,29 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return getStream(device);
   }
 
-  // An event is the index of the device that it was recorded on.
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {
-    if (*event == nullptr) *event = new c10::DeviceIndex(stream.device_index());
+              c10::EventFlag flag) const override {
+    auto* const recorded = raising_in_python([&] {
+      return new Event(device_at(stream.device_index()), flag == c10::EventFlag::BACKEND_DEFAULT);
+    });
+    delete static_cast<Event*>(std::exchange(*event, recorded));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<c10::DeviceIndex*>(event);
+    delete static_cast<Event*>(event);
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) synchronizeDevice(*static_cast<c10::DeviceIndex*>(event));
+    if (event != nullptr) raising_in_python([&] { static_cast<Event*>(event)->wait(); });
   }
-
-  // Asking would take a round trip too, so these wait.
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+    return event == nullptr ||
+           raising_in_python([&] { return static_cast<Event*>(event)->has_happened(); });
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    return static_cast<Event*>(start)->milliseconds_until(*static_cast<Event*>(end));
   }
   bool queryStream(const c10::Stream& stream) const override {
-    synchronizeStream(stream);
-    return true;
+    return raising_in_python(
+        [&] { return Event(device_at(stream.device_index()), false).has_happened(); });
   }
 
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
@@ -88,44 +95,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    raising_in_python([&] { device_at(index)->stream().synchronize(); });
+    raising_in_python([&] { synchronize(*device_at(index)); });
   }
-};
-
-// Pinning does nothing for a network transfer, but PyTorch checks that what it has pinned is so.
-class PinnedAllocator final : public c10::Allocator {
- public:
-  // Never destroyed, since tensors may be used until the very end.
-  static PinnedAllocator& shared() {
-    static auto* const allocator = new PinnedAllocator;
-    return *allocator;
-  }
-
-  c10::DataPtr allocate(std::size_t size_bytes) override {
-    void* const data = c10::alloc_cpu(size_bytes);
-    const std::scoped_lock lock(mutex_);
-    if (data != nullptr) blocks_.insert(data);
-    return {data, data, release, at::kCPU};
-  }
-
-  void copy_data(void* to, const void* from, std::size_t count) const override {
-    default_copy_data(to, from, count);
-  }
-
-  bool owns(const void* data) {
-    const std::scoped_lock lock(mutex_);
-    return blocks_.contains(data);
-  }
-
- private:
-  static void release(void* data) {
-    const std::scoped_lock lock(shared().mutex_);
-    shared().blocks_.erase(data);
-    c10::free_cpu(data);
-  }
-
-  std::mutex mutex_;
-  std::unordered_set<const void*> blocks_;
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -142,13 +113,25 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return default_generator(index);
   }
 
-  c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::shared(); }
-  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::shared().owns(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t size_bytes) const override {
     resize_storage(storage, size_bytes);
   }
 };
+
+void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* /*stack*/) {
+  const char* const kind = keys.has(c10::DispatchKey::NestedTensor) ? "nested"
+                           : keys.has(c10::DispatchKey::Quantized)  ? "quantized"
+                                                                    : "sparse";
+  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), " needs a ", kind,
+                              " tensor, and remote devices hold only dense ones; keep it on the "
+                              "CPU, or use a dense tensor, as with Embedding(sparse=False)");
+}
+
+at::Tensor clock_shape(c10::Device /*device*/) { return at::detail::empty_meta({}, at::kDouble); }
 
 }  // namespace
 
@@ -157,17 +140,25 @@ void install() {
   c10::impl::DeviceGuardImplRegistrar(kRemote, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kRemote, &allocator());
-  const auto library = [](torch::Library::Kind kind, const char* name,
-                          std::optional<c10::DispatchKey> key) {
-    return new torch::Library(kind, name, key, __FILE__, __LINE__);
+  static auto* const libraries = new std::deque<torch::Library>;
+  const auto library = [](const char* name, std::optional<c10::DispatchKey> key) -> auto& {
+    return libraries->emplace_back(key ? torch::Library::IMPL : torch::Library::DEF, name, key,
+                                   __FILE__, __LINE__);
   };
-  static auto* const aten = library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1);
-  static auto* const fallback = library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1);
-  static auto* const own = library(torch::Library::DEF, "teletensor", std::nullopt);
-  register_local_ops(*aten);
-  register_copies(*aten);
-  register_attention(*aten, *own);
-  register_forwarded_ops(*aten, *fallback);
+  using enum c10::DispatchKey;
+  torch::Library& aten = library("aten", PrivateUse1);
+  torch::Library& own = library("teletensor", std::nullopt);
+  register_local_ops(aten);
+  register_copies(aten);
+  register_attention(aten, own);
+  register_composites(aten, library("aten", AutogradPrivateUse1));
+  register_forwarded_ops(aten, library("_", PrivateUse1));
+  register_autocast(library("aten", AutocastPrivateUse1), library("_", AutocastPrivateUse1));
+  for (const char* schema : libtorch::kDeviceSchemas) own.def(schema);
+  own.impl("clock", Meta, TORCH_FN(clock_shape));
+  for (const c10::DispatchKey key :
+       {SparsePrivateUse1, SparseCsrPrivateUse1, NestedTensorPrivateUse1, QuantizedPrivateUse1})
+    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<refuse_layout>());
 }
 
 }  // namespace teletensor::device

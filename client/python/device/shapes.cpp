@@ -108,6 +108,30 @@ void correct_for_cpu(const Op& op, Arguments arguments, Outputs& outputs) {
   }
 }
 
+// The kernels of these ops keep a channels-last layout, which their shape functions lose.
+void keep_channels_last(const Op& op, Arguments arguments, Outputs& outputs) {
+  static constexpr std::array kOps = {"aten::convolution",    "aten::_convolution",
+                                      "aten::reflection_pad", "aten::replication_pad",
+                                      "aten::pixel_shuffle",  "aten::pixel_unshuffle"};
+  if (std::ranges::none_of(kOps, [&](const char* name) { return op.name.starts_with(name); }))
+    return;
+  auto format = at::MemoryFormat::Contiguous;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (format == at::MemoryFormat::Contiguous) format = tensor.suggest_memory_format();
+    });
+  }
+  if (format == at::MemoryFormat::Contiguous) return;
+  const std::size_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
+  for (auto& output : outputs) {
+    if (!output || output->sizes().size() != rank) continue;
+    const at::IntArrayRef sizes(output->sizes());
+    output = Layout(output->dtype(), output->sizes(),
+                    rank == 4 ? c10::get_channels_last_strides_2d(sizes)
+                              : c10::get_channels_last_strides_3d(sizes));
+  }
+}
+
 }  // namespace
 
 Plan infer(const Op& op, Arguments arguments, const Device& device) {
@@ -116,6 +140,7 @@ Plan infer(const Op& op, Arguments arguments, const Device& device) {
   try {
     Plan plan = run_on_meta(op, arguments);
     if (device.name().kind == "cpu") correct_for_cpu(op, arguments, plan.outputs);
+    keep_channels_last(op, arguments, plan.outputs);
     return plan;
   } catch (const std::exception&) {
     const bool no_shape_function = dismiss_exception();

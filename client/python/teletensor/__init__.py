@@ -17,6 +17,8 @@ from teletensor import _loading  # noqa: F401  # First, since the others need th
 from teletensor import _distributed, remote
 from teletensor._build import VERSION
 from teletensor._connect import Stats, connect, stats
+from teletensor._cuda import use_as_cuda
+from teletensor._explain import Cost, Explanation, explain
 from teletensor._local_server import LocalServer, local_server
 from teletensor.errors import (
     ConnectError,
@@ -30,7 +32,9 @@ from teletensor.errors import (
 __version__ = VERSION
 __all__ = [
     "ConnectError",
+    "Cost",
     "Error",
+    "Explanation",
     "LinkError",
     "LocalServer",
     "PeerError",
@@ -38,8 +42,10 @@ __all__ = [
     "SessionEndedError",
     "Stats",
     "connect",
+    "explain",
     "local_server",
     "stats",
+    "use_as_cuda",
 ]
 
 sys.modules["torch.remote"] = vars(torch)["remote"] = remote

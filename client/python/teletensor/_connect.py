@@ -7,7 +7,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from teletensor import _C, _notices, _printing, remote
+from teletensor import _C, _compiling, _notices, _printing, remote
 from teletensor.errors import Error, LinkError
 
 _install_lock = threading.Lock()
@@ -55,6 +55,7 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
             f"timeout is {timeout} s, but must be 2 or more: a server beats each second"
         )
     _check_device_slot()
+    _C.set_blocking(_wants_blocking())
     index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
     _install()
     return torch.device("remote", index)
@@ -63,6 +64,14 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
 def stats(device: remote.DeviceLike = None) -> Stats:
     """The totals of the device's session, which a server's devices share."""
     return Stats(*_C.stats(remote.index_of(device)))
+
+
+def _wants_blocking() -> bool:
+    typed = os.environ.get("TELETENSOR_BLOCKING", "")
+    word = typed.strip().strip("'\"").lower()
+    if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ValueError(f"TELETENSOR_BLOCKING is {typed!r}; set it to 1 or 0")
+    return word in ("1", "true", "yes", "on")
 
 
 def _check_device_slot() -> None:
@@ -83,5 +92,6 @@ def _install() -> None:
         _C.seed_all(torch.initial_seed())  # Honours a torch.manual_seed that came earlier.
         backend_registration.generate_methods_for_privateuse1_backend()
         _printing.install()
+        _compiling.install()
         _notices.install()
         _installed.set()

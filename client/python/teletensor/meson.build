@@ -1,14 +1,18 @@
 python_extension = python.extension_module(
   '_C',
   '../device/attention.cpp',
+  '../device/autocast.cpp',
+  '../device/composites.cpp',
   '../device/copy.cpp',
   '../device/devices.cpp',
   '../device/encoded_call.cpp',
+  '../device/event.cpp',
   '../device/forward.cpp',
   '../device/generator.cpp',
   '../device/local_ops.cpp',
   '../device/module.cpp',
   '../device/op.cpp',
+  '../device/pinned.cpp',
   '../device/process_group.cpp',
   '../device/runtime.cpp',
   '../device/shapes.cpp',
@@ -25,12 +29,15 @@ foreach source : [
   '__init__.py',
   '_C.pyi',
   '_build.pyi',
+  '_compiling.py',
   '_connect.py',
   '_distributed.py',
+  '_explain.py',
   '_loading.py',
   '_local_server.py',
   '_notices.py',
   '_printing.py',
+  '_run.py',
   'errors.py',
   'py.typed',
   'remote.py',
@@ -38,6 +45,7 @@ foreach source : [
   fs.copyfile(source)
   python.install_sources(source, subdir: 'teletensor')
 endforeach
+subdir('_cuda')
 
 configure_file(
   input: '_build.py.in',

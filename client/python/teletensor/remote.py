@@ -1,6 +1,9 @@
 """`torch.remote`: for remote devices what `torch.cuda` is for CUDA's."""
 
 import contextlib
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self
 
 import torch
 
@@ -60,18 +63,29 @@ class device:  # noqa: N801  # named as in torch.cuda
         set_device(self._previous)
 
 
-def Stream(device: DeviceLike = None, priority: int = 0) -> torch.Stream:  # noqa: N802
+class Stream(torch.Stream):
     """A session runs everything in one order, so all of a device's streams are the same one."""
-    return torch.Stream(torch.device("remote", index_of(device)), priority=priority)
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Self:
+        make: Any = super().__new__
+        stream: Self = make(cls, torch.device("remote", index_of(device)), priority=priority)
+        return stream
 
 
-def Event(enable_timing: bool = False, blocking: bool = False) -> torch.Event:  # noqa: N802
-    """Making a stream wait for it costs nothing. `synchronize` and `query` wait for the server."""
-    if enable_timing:
-        raise NotImplementedError(
-            "remote events have no timing; call torch.remote.synchronize() and read the clock"
-        )
-    return torch.Event("remote", blocking=blocking)
+class _EventClass(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Event)
+
+
+class Event(torch.Event, metaclass=_EventClass):
+    """Recording and `query` never wait. A timed one reads the server's clock."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
+        # `elapsed_time` takes no subclass.
+        return torch.Event("remote", enable_timing=enable_timing, blocking=blocking)
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+        pass
 
 
 def current_stream(device: DeviceLike = None) -> torch.Stream:
@@ -82,6 +96,14 @@ def default_stream(device: DeviceLike = None) -> torch.Stream:
     return Stream(device)
 
 
+def set_stream(stream: torch.Stream) -> None:
+    set_device(stream.device)
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
 def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
     """A context manager that makes the stream's device the current one."""
     return contextlib.nullcontext() if stream is None else device(stream.device)
@@ -90,6 +112,29 @@ def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Non
 def get_device_name(device: DeviceLike = None) -> str:
     """Such as "cuda:0 on gpubox:7447"."""
     return _C.device_name(index_of(device))
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+
+
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
+    """The GPU's compute capability. A CPU gives (8, 0), the first that has bfloat16."""
+    return divmod(_C.architecture(index_of(device)) or 80, 10)
+
+
+def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
+    """It costs two round trips. `total_memory` is as in `mem_get_info`."""
+    major, minor = get_device_capability(device)
+    return DeviceProperties(get_device_name(device), major, minor, mem_get_info(device)[1])
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return including_emulation or get_device_capability() >= (8, 0)
 
 
 def synchronize(device: DeviceLike = None) -> None:
@@ -107,7 +152,7 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
     The quota covers all of your sessions. It costs a round trip.
     """
-    return _C.mem_get_info(index_of(device))
+    return torch.accelerator.get_memory_info(_connected(device))
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:
@@ -115,7 +160,36 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    _C.reset_peak_memory(index_of(device))
+    torch.accelerator.reset_peak_memory_stats(_connected(device))
+
+
+# What a server has cached is not the client's to see or free.
+memory_reserved = memory_allocated
+max_memory_reserved = max_memory_allocated
+
+
+def empty_cache() -> None:
+    pass
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    pass
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, Any]:
+    """Only the current and peak bytes, over all pools, are counted."""
+    return torch.accelerator.memory_stats(_connected(device))
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    now, peak = memory_allocated(device), max_memory_allocated(device)
+    return f"{get_device_name(device)}: {now:,} bytes in tensors, and {peak:,} at the peak"
+
+
+def _connected(device: DeviceLike) -> int:
+    """Its index, checked first, since until `connect` the accelerator is another."""
+    get_device_name(device)
+    return index_of(device)
 
 
 def manual_seed(seed: int) -> None:
@@ -124,6 +198,14 @@ def manual_seed(seed: int) -> None:
 
 def manual_seed_all(seed: int) -> None:
     _C.seed_all(seed % 2**64)
+
+
+def seed() -> None:
+    _C.default_generator(current_device()).seed()
+
+
+def seed_all() -> None:
+    _C.seed_all(_C.default_generator(current_device()).seed())
 
 
 def initial_seed() -> int:
@@ -138,9 +220,17 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
     _C.default_generator(index_of(device)).set_state(new_state)
 
 
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """None, so that `torch.autocast` warns and turns itself off rather than silently do nothing."""
-    return []
+    return [torch.float16, torch.bfloat16]
 
 
 def _is_in_bad_fork() -> bool:

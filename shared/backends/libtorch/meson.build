@@ -43,6 +43,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'backend.cpp',
     'core_kernel.cpp',
     'core_ops.cpp',
+    'device_ops.cpp',
     'gpu_backend.cpp',
     'kernel.cpp',
     'packed.cpp',

@@ -1,0 +1,11 @@
+// `teletensor run`, which is written in Python.
+#pragma once
+
+namespace teletensor::client {
+
+inline constexpr const char* kRunHelp = "Run a Python script that was written for CUDA on a server";
+
+// Returns unless the command is `run`.
+void hand_run_to_python(int argc, char** argv);
+
+}  // namespace teletensor::client

@@ -1,0 +1,74 @@
+"""The parts of PyTorch that would take a local GPU for granted."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from teletensor._cuda.arguments import renamed, require_connection
+
+
+@functools.cache
+def _no_mps() -> bool:
+    """Libraries prefer MPS to CUDA."""
+    return False
+
+
+def _patch_data_parallel() -> None:
+    """Its scatter and gather are CUDA's own, so the first device takes the whole batch."""
+    parallel: Any = torch.nn.DataParallel
+
+    def start(
+        self: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.device_ids = list(device_ids or [0])[:1]
+        self.output_device, self.dim = self.device_ids[0], dim
+        self.module = module.to(self.output_device)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: x.to(self.output_device), (args, kwargs)
+        )
+        return self.module(*args, **kwargs)
+
+    parallel.__init__, parallel.forward = start, forward
+
+
+def _in_place_of_nccl(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+    def ours(backend: Any) -> Any:
+        name = str(backend).lower().replace("cuda:", "remote:")
+        return name.replace("nccl", "teletensor") if "nccl" in name else backend
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        require_connection()
+        if len(args) > position:
+            args = (*args[:position], ours(args[position]), *args[position + 1 :])
+        for key, change in (("backend", ours), ("device_id", renamed)):
+            if key in kwargs:
+                kwargs[key] = change(kwargs[key])
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _refuse_triton(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"{kernel.__name__} is a Triton kernel, and a server runs no code of a client's; use the "
+        "library's path in plain PyTorch, or uninstall triton so that it takes that by itself"
+    )
+
+
+def patch() -> None:
+    vars(torch.backends.mps)["is_available"] = vars(torch.mps)["is_available"] = _no_mps
+    _patch_data_parallel()
+    if dist.is_available():
+        vars(dist)["init_process_group"] = _in_place_of_nccl(dist.init_process_group, 0)
+        vars(dist)["new_group"] = _in_place_of_nccl(dist.new_group, 2)
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton.runtime.jit").JITFunction.run = _refuse_triton

@@ -1,0 +1,32 @@
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/library.h>
+
+#include <chrono>
+
+#include "shared/backends/libtorch/device_schema.h"
+#include "shared/backends/nvidia_driver.h"
+
+namespace teletensor::libtorch {
+namespace {
+
+at::Tensor read_clock(c10::Device device) {
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  const std::chrono::duration<double, std::milli> now =
+      std::chrono::steady_clock::now().time_since_epoch();
+  return at::scalar_tensor(now.count(), at::device(device).dtype(at::kDouble));
+}
+
+std::int64_t architecture(c10::Device device) {
+  return device.is_cpu() ? 0 : require_gpu(device.index()).architecture;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(teletensor, library) {
+  for (const char* schema : kDeviceSchemas) library.def(schema);
+  library.impl("clock", c10::DispatchKey::CompositeExplicitAutograd, read_clock);
+  library.impl("architecture", c10::DispatchKey::CompositeExplicitAutograd, architecture);
+}
+
+}  // namespace teletensor::libtorch
