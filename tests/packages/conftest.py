@@ -61,7 +61,7 @@ def from_git(tmp_path_factory, from_wheel):
         PKG_CONFIG_PATH=f"{tools}/lib/pkgconfig:{tools}/share/pkgconfig",
         CPPFLAGS=f"-isystem {tools}/include",
         LDFLAGS=f"-L{tools}/lib -Wl,-rpath,{tools}/lib",
-        PIP_CONFIG_SETTINGS="setup-args=-Dgpu_architectures=90",  # One is enough, if there is nvcc.
+        PIP_CONFIG_SETTINGS="setup-args=-Dcuda=disabled",  # The wheel covers it.
         PIP_CONSTRAINT=constraints,
         PIP_BUILD_CONSTRAINT=constraints,
     )
