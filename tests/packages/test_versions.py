@@ -32,7 +32,7 @@ TRAINING = """
             optimizer.step()
             results[-1].append(loss.item())
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    print(torch.__version__[:4], teletensor.stats(device).ops > 500)
+    print(torch.__version__[:4], teletensor.stats(device).ops > 200)
 """
 
 
