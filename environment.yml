@@ -15,6 +15,7 @@ dependencies:
   - libuv
   - libseccomp
   - openssl>=3
+  - zstd
   - spdlog
   - cli11
   - nlohmann_json

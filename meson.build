@@ -32,6 +32,7 @@ root = declare_dependency(
 capnp = dependency('capnp-rpc', version: ['>=1.1', '<2'], include_type: 'system')
 libuv = dependency('libuv', include_type: 'system')
 openssl = dependency('openssl', version: '>=3', include_type: 'system')
+zstd = dependency('libzstd', version: '>=1.4', include_type: 'system')
 cli11 = dependency('CLI11', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
 # Used header-only, in one file. Not every package of it has a pkg-config file.

@@ -32,7 +32,7 @@ def seconds_to_serve(server: teletensor.LocalServer, sessions: int, sockets: int
             for _ in range(2000):
                 x.mm(x)
         start = time.perf_counter()
-        total = torch.arange(4, device=_new_session(server.link)).sum().item()
+        total = torch.arange(4.0, device=_new_session(server.link)).sum().item()
         seconds = time.perf_counter() - start
     assert total == 6
     _end_sessions(server)

@@ -32,12 +32,15 @@ class SlowLink:
         self._cutting = threading.Lock()
         self._lost: set[socket.socket] = set()
         self._target_port = target_port
-        self._delay_s = rtt_ms / 2000
-        self._seconds_per_byte = 8 / (mbit * 1e6) if mbit else 0.0
+        self.set_speed(rtt_ms, mbit)
         self._sockets: list[socket.socket] = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def set_speed(self, rtt_ms: float, mbit: float | None) -> None:
+        self._delay_s = rtt_ms / 2000
+        self._seconds_per_byte = 8 / (mbit * 1e6) if mbit else 0.0
 
     def cut(self) -> None:
         """Drops every open connection, with the data in flight. New ones are still accepted."""

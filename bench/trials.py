@@ -1,46 +1,39 @@
-"""One side of a benchmark, in a process of its own: `trials.py WORKLOAD LINK_OR_DEVICE`.
+"""One side of a benchmark, in a process of its own: `trials.py WORKLOAD SIZE WHERE`.
 
-It sets the workload up, then runs one trial for each line of input and answers with a line of JSON.
-With a local device it is the native baseline, and never imports teletensor.
+WHERE is a link, "rgpu", or a local device, with which it never imports teletensor. It sets the
+workload up, then runs one trial for each line of input and answers with a line of JSON.
 """
 
 import contextlib
 import dataclasses
+import importlib
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import workloads
 
-TRANSFER_BYTES = 1 << 30
-TRAIN_STEPS = 2
-READS = 2000
-
 
 class Meter:
-    """Measures named stretches of a trial, each until the device has finished it."""
+    """Measures named stretches of a trial, each of which ends by waiting for the device."""
 
-    def __init__(self, link: str | None) -> None:
+    def __init__(self, where: str) -> None:
         self.figures: dict[str, Any] = {}
-        self.device = torch.device("cpu")
         self.teletensor: Any = None
-        if link is not None:
-            import teletensor
-
-            self.teletensor = teletensor
-            self.device = teletensor.connect(link)
+        if where.startswith("teletensor://"):
+            self.teletensor = importlib.import_module("teletensor")
+            self.device: torch.device = self.teletensor.connect(where)
+            return
+        if where == "rgpu":
+            importlib.import_module("rgpu")
+        self.device = torch.device(where)
 
     def finish(self) -> None:
-        if self.teletensor:
-            self.teletensor.remote.synchronize(self.device)
-        elif self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        getattr(torch, self.device.type).synchronize(self.device)
 
     @contextlib.contextmanager
     def measure(self, name: str) -> Iterator[None]:
@@ -48,125 +41,161 @@ class Meter:
         before = self.teletensor.stats(self.device) if self.teletensor else None
         start = time.perf_counter()
         yield
-        # The wait below is the meter's, so it counts in time and bytes but not in round trips.
-        waits = self.teletensor.stats(self.device) - before if before else None
-        self.finish()
         self.figures[name] = {"seconds": time.perf_counter() - start}
-        if waits:
-            cost = dataclasses.asdict(self.teletensor.stats(self.device) - before)
-            self.figures[name] |= cost | {"round_trips": waits.round_trips}
+        if before:
+            self.figures[name] |= dataclasses.asdict(self.teletensor.stats(self.device) - before)
+
+    @contextlib.contextmanager
+    def measure_client(self) -> Iterator[None]:
+        """This thread's time inside the device, and all the processor time of the others."""
+        extension = self.teletensor._C
+
+        def spent() -> float:
+            return float(extension.stopwatch_ns() / 1e9 + time.process_time() - time.thread_time())
+
+        self.finish()
+        extension.set_stopwatch(True)
+        seconds, ops = spent(), self.teletensor.stats(self.device).ops
+        yield
+        extension.set_stopwatch(False)
+        self.finish()
+        ops = self.teletensor.stats(self.device).ops - ops
+        self.figures["client_seconds_per_op"] = (spent() - seconds) / ops
 
 
 Trial = Callable[[], object]
-"""Returns a result, which must be the same on both sides."""
+"""Returns a result, which must be the figure "expected", or else the native side's."""
 
 
-def chain(meter: Meter) -> Trial:
+def chain(meter: Meter, ops: int) -> Trial:
     start = torch.linspace(0, 9, 16).view(4, 4).to(meter.device)
+    workloads.chain(start, 4)
 
     def trial() -> object:
-        with meter.measure("chain"):
-            end = workloads.chain(start)
+        with meter.measure("all"):
+            end = workloads.chain(start, ops).cpu()
         return end.flatten().tolist()
 
     return trial
 
 
-def train(meter: Meter) -> Trial:
+def train(meter: Meter, steps: int) -> Trial:
+    """It keeps each step's loss, as a script does for its log, and reads only the last."""
     model = workloads.small_gpt(width=384, layers=6).to(meter.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    batches = torch.Generator().manual_seed(0)
+    losses = []
 
-    def step() -> torch.Tensor:
-        batch = torch.randint(0, 512, (4, 128)).to(meter.device)
-        return workloads.train_step(model, optimizer, batch)
+    def step() -> None:
+        batch = torch.randint(0, 512, workloads.BATCH_SHAPE, generator=batches).to(meter.device)
+        losses.append(workloads.train_step(model, optimizer, batch).detach())
 
     def trial() -> object:
-        with meter.measure("steps"):
-            for _ in range(TRAIN_STEPS):
+        with meter.measure("all"):
+            for _ in range(steps):
                 step()
-        with meter.measure("step and loss"):
-            loss = step().item()
+            loss = losses[-1].item()
+        with meter.measure_client() if meter.teletensor else contextlib.nullcontext():
+            step()
+        meter.finish()
         return [loss]
 
     return trial
 
 
-def generate(meter: Meter) -> Trial:
+def generate(meter: Meter, tokens: int) -> Trial:
     import transformers
 
     transformers.utils.logging.set_verbosity_error()
     transformers.utils.logging.disable_progress_bar()
     # distilgpt2's shape with random weights: the same work, and no download.
     model = workloads.small_gpt(width=768, layers=6, words=50257, head_width=64, positions=1024)
-    lengths = iter(range(16, 1024, workloads.TOKENS))
-    meter.figures["readbacks"] = workloads.count_readbacks(
-        lambda: workloads.generate(model, torch.arange(8)[None], workloads.TOKENS)
-    )
+    lengths = iter(range(16, 1024 - tokens, tokens))
     model.to(meter.device)
 
     def trial() -> object:
         # Each prompt is longer than any text so far, so every token brings new shapes.
         prompt = torch.arange(next(lengths))[None]
-        with meter.measure("generate"):
-            tokens = workloads.generate(model, prompt, workloads.TOKENS)
-        return tokens[0].tolist()
+        with meter.measure("all"):
+            text = workloads.generate(model, prompt, tokens).cpu()
+        return text[0].tolist()
 
     return trial
 
 
-def item(meter: Meter) -> Trial:
-    value = torch.ones((), device=meter.device)
+def item(meter: Meter, reads: int) -> Trial:
+    value = torch.ones((), device=meter.device)  # A float, which only a server can answer for.
+    meter.figures["expected"] = [reads]
 
     def trial() -> object:
-        with meter.measure("item"):
-            total = sum(value.item() for _ in range(READS))
+        with meter.measure("all"):
+            total = sum(value.item() for _ in range(reads))
         return [total]
 
     return trial
 
 
-def memory_bytes(pid: int | str, field: str) -> int:
-    match = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert match is not None
-    return int(match[1]) * 1024
-
-
-def transfer(meter: Meter) -> Trial:
+def transfer(meter: Meter, size_bytes: int) -> Trial:
     """As in the raw TLS baseline, both ends of a copy exist and have been touched."""
-    source = torch.arange(TRANSFER_BYTES // 8)
+    source = torch.arange(size_bytes // 8)
     target = torch.zeros_like(source)
-    remote = torch.zeros_like(source, device=meter.device)
-    meter.finish()
-    processes = {"client": "self", "server": input()}
-    resting = {side: memory_bytes(pid, "VmRSS") for side, pid in processes.items()}
+    remote = torch.zeros(len(source), dtype=source.dtype, device=meter.device)
+    meter.figures["expected"] = [True]
 
     def trial() -> object:
         source.add_(1)
         with meter.measure("upload"):
             remote.copy_(source)
+            meter.finish()
         with meter.measure("download"):
             target.copy_(remote)
-        # The peak since the process began, so nothing that a first transfer sets up is missed.
-        meter.figures["extra_bytes"] = {
-            side: memory_bytes(pid, "VmHWM") - resting[side] for side, pid in processes.items()
-        }
         return [torch.equal(source, target)]
 
     return trial
 
 
+def tensors(meter: Meter, count: int) -> Trial:
+    """Makes that many, holds them all, and frees them."""
+    one = torch.ones(16, device=meter.device) + 0
+    meter.figures["expected"] = [count]
+
+    def trial() -> object:
+        with meter.measure("all"):
+            held = [one + number for number in range(count)]
+            last = held[-1][0].item()
+            del held
+            meter.finish()
+        return [last]
+
+    return trial
+
+
+def there_and_back(meter: Meter, size_bytes: int) -> Trial:
+    """Unlike `transfer`, it makes the copies that it fills."""
+    source = torch.arange(size_bytes // 8)
+    meter.figures["expected"] = [True]
+
+    def trial() -> object:
+        with meter.measure("all"):
+            back = source.to(meter.device).cpu()
+        return [torch.equal(source, back)]
+
+    return trial
+
+
+WORKLOADS = (chain, train, generate, item, transfer, tensors, there_and_back)
+
+
 def main() -> None:
-    name, where = sys.argv[1:]
+    name, size, where = sys.argv[1:]
     torch.set_num_threads(1)
-    remote = where.startswith("teletensor://")
-    meter = Meter(where if remote else None)
-    if not remote:
-        meter.device = torch.device(where)
-    print("connected", flush=True)
-    trial = {f.__name__: f for f in (chain, train, generate, item, transfer)}[name](meter)
+    meter = Meter(where)
+    trial = {workload.__name__: workload for workload in WORKLOADS}[name](meter, int(size))
+    meter.finish()
+    print("ready", flush=True)
     for _ in sys.stdin:
         result = trial()
-        assert remote or "teletensor" not in sys.modules
+        assert meter.teletensor or "teletensor" not in sys.modules
         print(json.dumps({**meter.figures, "result": result}), flush=True)
 
 

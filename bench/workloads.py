@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-CHAIN_OPS = 20_000
-TOKENS = 32
+BATCH_SHAPE = (4, 128)
 
 
-def chain(x: torch.Tensor) -> torch.Tensor:
+def chain(x: torch.Tensor, ops: int) -> torch.Tensor:
     """Small ops, each needing the one before."""
     step = torch.full_like(x, 0.25)
-    for _ in range(CHAIN_OPS // 4):
+    for _ in range(ops // 4):
         x = ((x + step) * 0.5).relu() - step
     return x
 

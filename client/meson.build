@@ -18,6 +18,7 @@ user_commands = declare_dependency(
   link_with: static_library(
     'user-commands',
     'cli/link_commands.cpp',
+    'cli/link_speed.cpp',
     'cli/run_command.cpp',
     dependencies: connection,
   ),

@@ -191,10 +191,15 @@ struct Batch {
   #   8 start      report:uint bytes   Starts the `GroupRequest` in that flat Cap'n Proto message. It
   #                                 runs beside the stream. Unless `report` is 0, `Listener.settled`
   #                                 is called with it at the end.
+  #   9 relative                    From here on some ids are differences; see below.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
   #
   # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
   # of no bytes that always exists. The table holds at most 4,096 signatures and 8 MiB.
+  #
+  # After `relative`, the ids in `allocate`, `free` and `run` are zigzag-coded differences, modulo
+  # 4,194,304, from the id that last had the same role. The roles are `allocate`, `free`, and each
+  # tensor operand and output of each signature in the table. Each starts at 0.
   #
   # A signature is everything about a call that stays the same from one step to the next:
   #
@@ -244,6 +249,11 @@ struct Batch {
   # seeded, then a new storage id for each output that is not absent. Each output gets a storage of
   # its own, laid out as declared: the server copies a result whose strides differ, and fails the op
   # if its sizes or dtype do.
+
+  packedLength @13 :UInt32;
+  # Unless it is 0, `code` is the next piece of a zstd stream, flushed, and gives this many bytes of
+  # instructions. The limit and the credit count those. Each connection has a stream of its own,
+  # with a window of at most 1 MiB, and batches that are not packed take no part in it.
 
   data @2 :Data;
   # What the `write` instructions consume; at most `chunkBytes`.

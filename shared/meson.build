@@ -19,11 +19,12 @@ core = declare_dependency(
   dependencies: [root, dependency('dl')],
 )
 
-net_dependencies = [core, capnp, libuv, openssl]
+net_dependencies = [core, capnp, libuv, openssl, zstd]
 net = declare_dependency(
   link_with: static_library(
     'net',
     'net/client_hello.cpp',
+    'net/compression.cpp',
     'net/crypto.cpp',
     'net/endpoint.cpp',
     'net/event_loop.cpp',

@@ -20,7 +20,7 @@ CUDA_COMPILER = "cuda-toolkit[nvcc,cccl,crt,nvvm]"
 LEFT_OUT = ("libtorch*", "libc10*", "libcublas*", "libcufft*", "libcudnn*", "libnccl*")
 # The packages whose code ends up in the wheel.
 BUNDLED = (
-    *("capnproto", "libuv", "openssl", "libseccomp", "spdlog", "fmt"),
+    *("capnproto", "libuv", "openssl", "zstd", "libseccomp", "spdlog", "fmt"),
     *("cli11", "nlohmann_json", "tomlplusplus"),
 )
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MAX_BYTES = 60 << 20
 MARKER = "lib/pkgconfig/capnp-rpc.pc"
 HEADERS = (
-    *("capnp", "kj", "uv", "uv.h", "openssl", "spdlog", "fmt"),
+    *("capnp", "kj", "uv", "uv.h", "openssl", "zstd.h", "zstd_errors.h", "spdlog", "fmt"),
     *("CLI", "nlohmann", "toml++", "dlpack", "gtest", "seccomp.h", "seccomp-syscalls.h"),
 )
 PROGRAMS = ("capnp", "capnpc-c++", "pkg-config.bin", "ninja")
@@ -29,6 +29,7 @@ LIBRARIES = (
     "uv",
     "ssl",
     "crypto",
+    "zstd",
     "spdlog",
     "fmt",
     "seccomp",
@@ -36,7 +37,7 @@ LIBRARIES = (
 TEST_LIBRARIES = ("gtest", "gtest_main", "stdc++")
 PKG_CONFIG = (
     *("capnp-rpc", "capnp", "kj-async", "kj", "libuv", "openssl", "libssl", "libcrypto"),
-    *("spdlog", "fmt", "CLI11", "nlohmann_json", "gtest", "gtest_main", "libseccomp"),
+    *("spdlog", "fmt", "CLI11", "nlohmann_json", "gtest", "gtest_main", "libseccomp", "libzstd"),
 )
 # Used only where that Python lacks its own. psutil's extension fits any CPython 3.
 PYTHON_PACKAGES = ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "psutil")

@@ -14,6 +14,7 @@ dependencies:
   - ccache
   - pkg-config
   - libuv
+  - zstd
   - openssl>=3
   - libseccomp
   - cli11

@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <iostream>
 
+#include "client/cli/link_speed.h"
 #include "client/connection/handshake.h"
 #include "shared/base/findings.h"
 
@@ -10,14 +11,6 @@ namespace teletensor::client {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-
-template <class Action>
-double seconds_for(const Action& action) {
-  const Clock::time_point start = Clock::now();
-  action();
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 // In the order of Stage, and then what follows the last.
 constexpr std::array kSteps = {"name", "port", "TLS", "versions", "token"};
@@ -45,40 +38,39 @@ std::unique_ptr<Connection> connect_in_steps(const net::Link& link) {
   }
 }
 
-std::string describe_latency(Stream& stream) {
-  std::array<double, 9> trips{};
-  for (double& trip : trips) trip = 1000 * seconds_for([&] { stream.synchronize(); });
-  std::ranges::sort(trips);
-  const double median = trips[trips.size() / 2];
-  return concat(std::setprecision(3), median, " ms for each readback",
-                median > 20 ? "; read results back every few steps, rather than in each" : "");
+std::string in_milliseconds(Seconds time) {
+  const double count = 1000 * time.count();
+  return count < 100 ? concat(std::setprecision(3), count, " ms")
+                     : concat(std::llround(count), " ms");
 }
 
-// Its pieces are too small to be cached, and it doubles their number until they take half a second.
+std::string in_megabits(double bytes_per_second) {
+  const double count = bytes_per_second * 8e-6;
+  return count < 100 ? concat(std::setprecision(3), count) : concat(std::llround(count));
+}
+
+std::string latency_advice(Seconds trip) {
+  return trip > 20ms ? "; read results back every few steps, rather than in each" : "";
+}
+
+// Of 14 GB.
+std::chrono::seconds first_upload_time(const Bandwidth& bandwidth) {
+  return std::chrono::seconds(std::llround(std::ceil(14e9 / bandwidth.up_bytes_per_second)));
+}
+
+std::string describe_latency(Stream& stream) {
+  const std::vector<Seconds> trips = time_round_trips(stream, 0s);
+  const Seconds median = trips[trips.size() / 2];
+  return concat(in_milliseconds(median), " for each readback", latency_advice(median));
+}
+
 std::string describe_bandwidth(Stream& stream) {
-  const std::string piece = net::random_bytes(net::kMinCachedBytes - 8);
-  std::string room(wire::CHUNK_BYTES, '\0');
-  const StorageId storage = stream.allocate(DeviceId{}, room.size());
-  const auto bytes_per_second = [&](std::size_t size_bytes, const auto& start_one) {
-    for (std::size_t count = 1;; count *= 2) {
-      const double seconds = seconds_for([&] {
-        for (std::size_t i = 0; i < count; ++i) start_one();
-        stream.synchronize();
-      });
-      if (seconds > 0.5 || count * size_bytes >= std::size_t{128} << 20)
-        return double(count * size_bytes) / seconds;
-    }
-  };
-  const double up =
-      bytes_per_second(piece.size(), [&] { stream.upload(storage, 0, piece, nullptr); });
-  const double down = bytes_per_second(room.size(), [&] {
-    stream.download_later(storage, 0, room, [](const std::exception_ptr&) {});
-  });
-  const std::chrono::seconds first_upload(std::llround(14e9 / up));
+  const Bandwidth found = measure_bandwidth(stream, 500ms, std::size_t{128} << 20);
   return concat(
-      std::llround(up * 8e-6), " Mbit/s up and ", std::llround(down * 8e-6), " down",
-      first_upload > 10min
-          ? concat("; a 7B model would take ", format_duration(first_upload),
+      in_megabits(found.up_bytes_per_second), " Mbit/s up and ",
+      in_megabits(found.down_bytes_per_second), " down",
+      first_upload_time(found) > 10min
+          ? concat("; a 7B model would take ", format_duration(first_upload_time(found)),
                    " to send once, unless the operator runs `teletensor cache add` on a copy there")
           : "");
 }
@@ -94,6 +86,34 @@ bool check_link(std::string_view link) {
   }
   return connection && passes("latency", [&] { return describe_latency(connection->stream()); }) &&
          passes("bandwidth", [&] { return describe_bandwidth(connection->stream()); });
+}
+
+void bench_link(const net::Link& link) {
+  const auto row = [](std::string_view name, const auto&... parts) {
+    std::cout << std::left << std::setw(12) << name << concat(parts...) << '\n' << std::flush;
+  };
+  std::optional<Connection> opened;
+  const Seconds connecting = time_of([&] {
+    opened.emplace(link, ConnectionOptions{.native_backend = true, .silence_limit = 10s});
+  });
+  Connection& connection = *opened;  // NOLINT(bugprone-unchecked-optional-access): or it has thrown
+  row("connect", in_milliseconds(connecting));
+
+  const std::vector<Seconds> trips = time_round_trips(connection.stream(), 2s);
+  const Seconds median = trips[trips.size() / 2];
+  row("round trip", in_milliseconds(median), ", and ", in_milliseconds(trips.back()),
+      " at worst in ", trips.size());
+  const OpRate ops = measure_ops(connection, 1s);
+  row("small ops", std::llround(ops.ops_per_second), " a second, at ", std::setprecision(2),
+      std::fixed, ops.bytes_per_op, " bytes each");
+  const Bandwidth bandwidth = measure_bandwidth(connection.stream(), 1500ms, std::size_t{1} << 30);
+  row("upload", in_megabits(bandwidth.up_bytes_per_second), " Mbit/s");
+  row("download", in_megabits(bandwidth.down_bytes_per_second), " Mbit/s");
+
+  std::cout << "\nEach readback or generated token takes " << in_milliseconds(median)
+            << " longer than on the server itself" << latency_advice(median)
+            << ".\nA 7B model takes " << format_duration(first_upload_time(bandwidth))
+            << " to send, unless the server's cache has it.\n";
 }
 
 void print_sessions(const net::Link& link, const std::string& end) {

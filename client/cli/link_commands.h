@@ -9,6 +9,9 @@ namespace teletensor::client {
 // have passed.
 bool check_link(std::string_view link);
 
+inline constexpr const char* kBenchHelp = "Measure a link's round trip, op rate and bandwidth";
+void bench_link(const net::Link& link);
+
 // `end` is a session's id or its start, or "all", or empty.
 void print_sessions(const net::Link& link, const std::string& end);
 

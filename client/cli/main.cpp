@@ -22,22 +22,24 @@ int run(int argc, char** argv) {
   std::string link;
   std::string end;
   CLI::App* const doctor = app.add_subcommand("doctor", "Check a link");
+  CLI::App* const bench = app.add_subcommand("bench", kBenchHelp);
   CLI::App* const sessions =
       app.add_subcommand("sessions", "List or end your own sessions on a server");
-  for (CLI::App* const command : {doctor, sessions})
+  for (CLI::App* const command : {doctor, bench, sessions})
     command->add_option("LINK", link)->envname("TELETENSOR_SERVER")->required();
   sessions->add_option("--end", end, "Ends the session whose id starts so, or all")
       ->option_text("ID");
   app.add_subcommand("run", kRunHelp);
   hand_run_to_python(argc, argv);
   if (argc > 1 && argv[1][0] != '-' && argv[1] != doctor->get_name() &&
-      argv[1] != sessions->get_name()) {
+      argv[1] != bench->get_name() && argv[1] != sessions->get_name()) {
     throw Error(ErrorKind::kUnsupported, "this is a client-only build, which has no command '",
                 printable(argv[1]), "'; the server and its commands run on Linux");
   }
   CLI11_PARSE(app, argc, argv);
   if (doctor->parsed()) return check_link(link) ? 0 : 1;
-  print_sessions(net::Link::parse(link), end);
+  bench->parsed() ? bench_link(net::Link::parse(link))
+                  : print_sessions(net::Link::parse(link), end);
   return 0;
 }
 

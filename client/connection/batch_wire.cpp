@@ -54,8 +54,10 @@ Receipt read_receipt(wire::Receipt::Reader in) {
   return receipt;
 }
 
-void write_batch(wire::Batch::Builder out, const Batch& batch) {
-  out.setCode(net::as_data(batch.code.view()));
+void write_batch(wire::Batch::Builder out, const Batch& batch, net::Compressor* compressor) {
+  const std::string_view code = batch.code.view();
+  out.setCode(net::as_data(compressor != nullptr ? compressor->pack(code) : code));
+  if (compressor != nullptr) out.setPackedLength(code.size());
   const capnp::Data::Reader payload = net::as_data(batch.payload());
   if (batch.cached) {
     out.setCached(net::as_data({batch.cached->data(), batch.cached->size()}));

@@ -3,11 +3,13 @@
 
 #include "client/connection/stream.h"
 #include "schema/teletensor.capnp.h"
+#include "shared/net/compression.h"
 
 namespace teletensor::client {
 
-// A large payload is not copied, so the batch must outlast the message.
-void write_batch(wire::Batch::Builder out, const Batch& batch);
+// A large payload is not copied, so the batch must outlast the message. The compressor may be
+// null.
+void write_batch(wire::Batch::Builder out, const Batch& batch, net::Compressor* compressor);
 // Roughly what that puts in the message itself.
 capnp::MessageSize size_of(const Batch& batch);
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "schema/teletensor.capnp.h"
+#include "shared/ops/relative_ids.h"
 
 namespace teletensor::client {
 namespace {
@@ -14,13 +15,51 @@ constexpr std::size_t kMaxQueuedOps = 32768;
 constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES;
 constexpr std::size_t kMaxUnclaimedFailures = 1024;
 
-void check_call_size(const EncodedSignature& signature, std::string_view operands) {
-  if (std::max(signature.bytes.size(), operands.size()) <= kMaxCallBytes) return;
+void check_call_size(const EncodedSignature& signature, const Operands& operands) {
+  if (std::max(signature.bytes.size(), operands.bytes.size()) <= kMaxCallBytes) return;
   throw Error(ErrorKind::kValue, "an op's arguments take more than ", format_bytes(kMaxCallBytes),
               " to describe; pass it fewer tensors at a time");
 }
 
+void put_relative_call(ByteWriter& code, const Operands& operands,
+                       std::span<const StorageId> outputs, std::vector<StorageId>& last_ids) {
+  std::size_t role = 0;
+  const auto difference = [&](StorageId id) {
+    if (role == last_ids.size()) last_ids.emplace_back();
+    return difference_from(last_ids[role++], id);
+  };
+  ByteReader rest(operands.bytes.view());
+  for (ByteReader starts(operands.view_starts.view()); !starts.done();) {
+    code.put_raw(rest.get_raw(starts.get_uint() - (operands.bytes.size() - rest.remaining())));
+    const std::uint64_t tagged = rest.get_uint();
+    code.put_uint((2 * difference(StorageId(tagged / 2))) + (tagged % 2));
+  }
+  code.put_raw(rest.get_raw(rest.remaining()));
+  for (const StorageId id : outputs) code.put_uint(difference(id));
+}
+
 }  // namespace
+
+// Wakes the transport only as it lets go. Woken earlier, that would at once block on the mutex.
+class Stream::Lock : public std::unique_lock<std::mutex> {
+ public:
+  explicit Lock(const Stream& stream) : unique_lock(stream.mutex_), stream_(stream) {}
+  Lock(Lock&&) = default;
+  ~Lock() {
+    if (owns_lock()) let_go();
+  }
+
+  void let_go() {
+    const bool due = std::exchange(stream_.wake_due_, false);
+    unlock();
+    if (!due) return;
+    const std::scoped_lock lock(stream_.wake_mutex_);
+    stream_.wake_();
+  }
+
+ private:
+  const Stream& stream_;
+};
 
 // One caller's wait for one or more receipts. Declare it before any lock: it takes the lock itself
 // when it goes.
@@ -32,7 +71,7 @@ class Stream::Waiter {
 
   ~Waiter() {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
-    const Lock lock(stream_.mutex_);
+    const Lock lock(stream_);
     reply_->abandoned = true;
     if (reply_->failure) stream_.keep_unclaimed(reply_->lane, *reply_->failure);
     auto& lenders = stream_.lenders_;
@@ -58,14 +97,19 @@ class Stream::Waiter {
   std::shared_ptr<Reply> reply_ = std::make_shared<Reply>();
 };
 
+Stream::Stream(Blocker blocker, bool lane_per_thread)
+    : blocker_(std::move(blocker)), lane_per_thread_(lane_per_thread) {
+  open_->code.put_enum(Opcode::kRelative);
+}
+
 template <class Condition>
 void Stream::block_until(Lock& lock, const Condition& condition) {
   while (!condition()) {
     if (ended_) throw Error(*ended_);
     if (silence_) throw Error(*silence_);
-    lock.unlock();
+    lock.let_go();
     blocker_([&] {
-      Lock waiting(mutex_);
+      Lock waiting(*this);
       return changed_.wait_for(waiting, kPollInterval,
                                [&] { return condition() || ended_ || silence_; });
     });
@@ -74,13 +118,15 @@ void Stream::block_until(Lock& lock, const Condition& condition) {
 }
 
 Stream::Lock Stream::lock_with_credit() {
-  Lock lock(mutex_);
+  Lock lock(*this);
   block_until(lock, [this] {
     return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps;
   });
   enter_lane();
   return lock;
 }
+
+void Stream::wait_for_credit() { lock_with_credit(); }
 
 void Stream::enter_lane() {
   if (const std::uint64_t lane = lane_of_thread(); std::exchange(lane_, lane) != lane) {
@@ -124,7 +170,7 @@ void Stream::appended() {
   if (open_->code.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes) {
     seal();
   } else if (!std::exchange(ticking_, true)) {
-    wake_();
+    wake_due_ = true;
   }
 }
 
@@ -138,7 +184,7 @@ void Stream::seal() {
   queued_bytes_ += batch.cost_bytes;
   queued_ops_ += batch.ops;
   unacknowledged_.push_back(std::exchange(open_, std::make_unique<Batch>()));
-  wake_();
+  wake_due_ = true;
 }
 
 StorageId Stream::new_id() {
@@ -160,7 +206,8 @@ void Stream::put_storage_instruction(Opcode opcode, StorageId id) {
 StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
   const Lock lock = lock_with_credit();
   const StorageId id = new_id();
-  put_storage_instruction(Opcode::kAllocate, id);
+  open_->code.put_enum(Opcode::kAllocate);
+  open_->code.put_uint(difference_from(last_allocated_, id));
   open_->code.put_enum(device);
   open_->code.put_uint(size_bytes);
   appended();
@@ -168,9 +215,10 @@ StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
 }
 
 void Stream::release(StorageId id) noexcept {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (ended_ || id == StorageId::kEmpty) return;
-  put_storage_instruction(Opcode::kFree, id);
+  open_->code.put_enum(Opcode::kFree);
+  open_->code.put_uint(difference_from(last_freed_, id));
   free_ids_.push(id);
   appended();
 }
@@ -182,7 +230,7 @@ void Stream::revive(StorageId id) {
 }
 
 void Stream::abandon(StorageId id) noexcept {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (ended_) return;
   put_storage_instruction(Opcode::kAbandon, id);
   appended();
@@ -202,11 +250,12 @@ std::uint32_t Stream::define(EncodedSignature& signature) {
   open_->code.put_bytes(signature.bytes);
   defined_bytes_ += signature.bytes.size();
   signature.table = table_;
+  signature.last_ids.clear();
   signature.number = defined_count_++;
   return signature.number;
 }
 
-void Stream::run(EncodedSignature& signature, std::string_view operands,
+void Stream::run(EncodedSignature& signature, const Operands& operands,
                  std::span<StorageId> outputs) {
   check_call_size(signature, operands);
   const Lock lock = lock_with_credit();
@@ -214,15 +263,14 @@ void Stream::run(EncodedSignature& signature, std::string_view operands,
   const std::uint32_t number = define(signature);
   ByteWriter& code = open_->code;
   code.put_uint(std::uint64_t(Opcode::kFirstSignature) + number);
-  code.put_raw(operands);
-  for (const StorageId id : outputs) code.put_enum(id);
+  put_relative_call(code, operands, outputs, signature.last_ids);
   covering_wait_ = 0;
   ++open_->ops;
   ++ops_;
   appended();
 }
 
-std::vector<Result> Stream::ask(EncodedSignature& signature, std::string_view operands,
+std::vector<Result> Stream::ask(EncodedSignature& signature, const Operands& operands,
                                 std::span<StorageId> outputs) {
   check_call_size(signature, operands);
   bool sent = false;
@@ -232,7 +280,7 @@ std::vector<Result> Stream::ask(EncodedSignature& signature, std::string_view op
     for (StorageId& id : outputs) id = new_id();
     ByteWriter instruction;
     instruction.put_uint(define(signature));
-    instruction.put_raw(operands);
+    instruction.put_raw(operands.bytes.view());
     instruction.put_uint(outputs.size());
     for (const StorageId id : outputs) instruction.put_enum(id);
     open_->ask = instruction.view();
@@ -285,7 +333,7 @@ void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view b
     }
   } catch (...) {
     if (done > 0) abandon(id);
-    const Lock lock(mutex_);
+    const Lock lock(*this);
     if (lendable) lenders_.emplace_back(last_sealed_, std::move(owner));
     throw;
   }
@@ -341,11 +389,16 @@ std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, s
   send_reads(id, offset_bytes, into,
              std::make_shared<Reply>(
                  Reply{.lane = lane_, .unattended = true, .memory = std::move(owner)}));
-  return last_sealed_;
+  return last_read_ahead_ = last_sealed_;
+}
+
+bool Stream::can_skip_read() const {
+  const Lock lock(*this);
+  return !ended_ && last_answered_ >= last_read_ahead_;
 }
 
 std::uint64_t Stream::synchronize_ahead() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (ended_) throw Error(*ended_);
   enter_lane();
   if (covering_wait_ == 0) {
@@ -356,7 +409,7 @@ std::uint64_t Stream::synchronize_ahead() {
 }
 
 std::uint64_t Stream::covering_wait() const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return covering_wait_;
 }
 
@@ -365,7 +418,7 @@ void Stream::throw_unclaimed() {
 }
 
 bool Stream::has_answered(std::uint64_t batch) {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (last_answered_ < batch && ended_) throw Error(*ended_);
   if (last_answered_ < batch) return false;
   throw_unclaimed();
@@ -373,7 +426,7 @@ bool Stream::has_answered(std::uint64_t batch) {
 }
 
 void Stream::await_answer(std::uint64_t batch) {
-  Lock lock(mutex_);
+  Lock lock(*this);
   if (last_answered_ < batch) ++round_trips_;
   block_until(lock, [&] { return last_answered_ >= batch; });
   throw_unclaimed();
@@ -409,7 +462,7 @@ Stream::Memory Stream::memory(DeviceId device) {
 }
 
 void Stream::start(std::string_view request, const Report* report) {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (ended_) return;
   enter_lane();
   covering_wait_ = 0;
@@ -422,7 +475,7 @@ void Stream::start(std::string_view request, const Report* report) {
 }
 
 std::shared_ptr<Report> Stream::new_report() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   auto report = std::make_shared<Report>(Report{++last_report_});
   if (!ended_) reports_.emplace(report->number, report);
   return report;
@@ -434,42 +487,42 @@ Outcome Stream::await(const Report& report) {
 
 std::optional<Outcome> Stream::await(const Report& report,
                                      std::chrono::steady_clock::time_point deadline) {
-  Lock lock(mutex_);
+  Lock lock(*this);
   if (!report.outcome) ++round_trips_;
   block_until(lock, [&] { return report.outcome || std::chrono::steady_clock::now() >= deadline; });
   return report.outcome;
 }
 
 std::optional<Outcome> Stream::poll(const Report& report) const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return report.outcome || !ended_ ? report.outcome : Outcome{ended_};
 }
 
 void Stream::settle(std::uint64_t report, Outcome outcome) {
   {
-    const Lock lock(mutex_);
+    const Lock lock(*this);
     if (auto entry = reports_.extract(report)) entry.mapped()->outcome = std::move(outcome);
   }
   changed_.notify_all();
 }
 
 void Stream::flush() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (!ended_ && open_->code.size() > 0) seal();
 }
 
 std::optional<Error> Stream::ended() const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return ended_;
 }
 
 void Stream::set_wake(std::function<void()> wake) {
-  const Lock lock(mutex_);
+  const std::scoped_lock lock(wake_mutex_);
   wake_ = std::move(wake);
 }
 
 std::vector<const Batch*> Stream::take_batches() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   std::vector<const Batch*> taken;
   while (!ended_ && sent_count_ < unacknowledged_.size() && sent_bytes_ < wire::CREDIT_BYTES) {
     taken.push_back(unacknowledged_[sent_count_++].get());
@@ -479,29 +532,29 @@ std::vector<const Batch*> Stream::take_batches() {
 }
 
 void Stream::rewind() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   sent_count_ = 0;
   sent_bytes_ = 0;
 }
 
 std::uint64_t Stream::last_acknowledged() const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return last_acknowledged_;
 }
 
 std::string_view Stream::payload_of(std::uint64_t number) const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   const std::uint64_t place = number - last_acknowledged_ - 1;
   return place < unacknowledged_.size() ? unacknowledged_[place]->payload() : std::string_view();
 }
 
 bool Stream::needs_ticks() const {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   return ticking_;
 }
 
 bool Stream::tick() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   ticking_ = !ended_ && open_->code.size() > 0;
   // Behind a backlog the open batch may as well keep growing.
   if (ticking_ && sent_count_ == unacknowledged_.size()) seal();
@@ -511,10 +564,11 @@ bool Stream::tick() {
 void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
   std::unique_ptr<Batch> batch;
   {
-    const Lock lock(mutex_);
+    const Lock lock(*this);
     if (sent_count_ == 0 || number != last_acknowledged_ + 1) {
       throw Error(ErrorKind::kProtocol, "the server answered out of order");
     }
+    if (receipt.failure) ++failures_;
     if (Reply* const reply = unacknowledged_.front()->reply.get()) {
       const std::span<char> into = unacknowledged_.front()->read_into;
       if (!receipt.failure && receipt.data.size() != into.size()) {
@@ -547,7 +601,7 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
 }
 
 void Stream::set_silence(std::optional<Error> silence) {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   silence_ = std::move(silence);
   if (!silence_) return;
   fail_later_downloads(*silence_);
@@ -555,15 +609,15 @@ void Stream::set_silence(std::optional<Error> silence) {
 }
 
 void Stream::end(const Error& why) {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   if (!ended_) ended_ = why;
   fail_later_downloads(*ended_);
-  wake_();
+  wake_due_ = true;
   changed_.notify_all();
 }
 
 void Stream::drop_batches() {
-  const Lock lock(mutex_);
+  const Lock lock(*this);
   unacknowledged_.clear();
   sent_count_ = 0;
   last_acknowledged_ = last_sealed_;

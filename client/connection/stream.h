@@ -16,8 +16,7 @@
 #include <span>
 
 #include "client/connection/cache_index.h"
-#include "shared/ops/bytes.h"
-#include "shared/ops/signature.h"
+#include "shared/ops/call_writer.h"
 
 namespace teletensor::client {
 
@@ -32,6 +31,7 @@ struct EncodedSignature {
   std::string bytes;
   std::uint32_t number = 0;
   std::uint64_t table = 0;
+  std::vector<StorageId> last_ids;  // Of its tensors and then its outputs, since then.
 };
 
 // What a waiting caller shares with the batches that it waits for.
@@ -95,18 +95,17 @@ struct Report {
 class Stream {
  public:
   // With `lane_per_thread`, an op's failure is thrown only at the thread that issued it.
-  Stream(Blocker blocker, bool lane_per_thread)
-      : blocker_(std::move(blocker)), lane_per_thread_(lane_per_thread) {}
+  Stream(Blocker blocker, bool lane_per_thread);
 
   StorageId allocate(DeviceId device, std::uint64_t size_bytes);
   void release(StorageId id) noexcept;
 
   // Fills `outputs` with the ids of the op's new storages.
-  void run(EncodedSignature& signature, std::string_view operands, std::span<StorageId> outputs);
+  void run(EncodedSignature& signature, const Operands& operands, std::span<StorageId> outputs);
 
   // Waits for the op's results. Its tensors take the ids put in `outputs`, in order, and the caller
   // releases them all. If it throws there are none to release.
-  std::vector<Result> ask(EncodedSignature& signature, std::string_view operands,
+  std::vector<Result> ask(EncodedSignature& signature, const Operands& operands,
                           std::span<StorageId> outputs);
 
   // Sends the bytes as they are during the call. If it is interrupted, the storage is poisoned and
@@ -148,7 +147,7 @@ class Stream {
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
   void start(std::string_view request, const Report* report);
-  void wait_for_credit() { lock_with_credit(); }
+  void wait_for_credit();
   std::shared_ptr<Report> new_report();
   // Waits, and leaves later instructions free to run.
   Outcome await(const Report& report);
@@ -158,17 +157,22 @@ class Stream {
   // Nothing until the request has ended. The end of the session is a failure of it.
   std::optional<Outcome> poll(const Report& report) const;
 
-  // Sends the open batch now rather than in a millisecond.
+  // Sends the open batch now rather than at the next tick.
   void flush();
 
   // Why the session is over, if it is.
   std::optional<Error> ended() const;
   std::uint64_t ops() const { return ops_; }
   std::uint64_t round_trips() const { return round_trips_; }
+  // How many waits have reported one.
+  std::uint64_t failures() const { return failures_; }
+  // Whether a read whose values the caller knows may be left out. Programs count on any read to
+  // complete those that they have started ahead of it.
+  bool can_skip_read() const;
 
   // For the transport.
 
-  // `wake` is called, under the stream's lock, when there are batches to take or ticks are needed.
+  // `wake` is called, on any thread, when there are batches to take or ticks are needed.
   void set_wake(std::function<void()> wake);
   // The batches that credit now allows. Each stays valid until it is acknowledged.
   std::vector<const Batch*> take_batches();
@@ -191,7 +195,7 @@ class Stream {
   void drop_batches();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  class Lock;
   class Waiter;
 
   template <class Condition>
@@ -218,6 +222,8 @@ class Stream {
   bool lane_per_thread_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
+  mutable bool wake_due_ = false;
+  mutable std::mutex wake_mutex_;
   std::function<void()> wake_ = [] {};
   bool ticking_ = false;
   std::optional<Error> ended_;
@@ -236,12 +242,15 @@ class Stream {
   std::uint64_t last_acknowledged_ = 0;
   std::uint64_t last_answered_ = 0;  // The same, but for batches that have been dropped.
   std::uint64_t covering_wait_ = 0;
+  std::uint64_t last_read_ahead_ = 0;
   // The owners of interrupted uploads' memory, each with the last batch that may refer to it.
   std::deque<std::pair<std::uint64_t, std::shared_ptr<void>>> lenders_;
 
   // The lowest free id is used first, which keeps ids short and makes steps repeat exactly.
   std::priority_queue<StorageId, std::vector<StorageId>, std::greater<>> free_ids_;
   std::uint32_t highest_id_ = 0;
+  StorageId last_allocated_{};
+  StorageId last_freed_{};
 
   std::map<std::uint64_t, std::shared_ptr<Report>> reports_;  // Those still to come.
   std::uint64_t last_report_ = 0;
@@ -253,6 +262,7 @@ class Stream {
 
   std::atomic<std::uint64_t> ops_ = 0;
   std::atomic<std::uint64_t> round_trips_ = 0;
+  std::atomic<std::uint64_t> failures_ = 0;
 };
 
 }  // namespace teletensor::client

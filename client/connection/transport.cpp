@@ -7,8 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A batch that nobody is waiting for leaves after this long.
-constexpr auto kTickInterval = 1ms;
+constexpr std::size_t kMinPackedBytes = 32;
 constexpr auto kSilenceStep = 250ms;
 // After this much silence it tries a new connection, and keeps the old one until that works.
 constexpr auto kSuspectTime = 3s;
@@ -120,6 +119,8 @@ void Transport::drop_connection() {
   calls_ = kj::heap<net::Tasks>();
   session_ = nullptr;
   rpc_ = nullptr;
+  pacing_ = {};
+  compressor_ = {};
 }
 
 bool Transport::wants_connection() const { return !connected_ || silence_ >= kSuspectTime; }
@@ -184,12 +185,14 @@ kj::Promise<void> Transport::until_ended() {
 }
 
 kj::Promise<void> Transport::tick() {
-  return loop_.after(kTickInterval).then([this]() -> kj::Promise<void> {
-    // With no connection nothing could leave, and a tick each millisecond would drain a battery.
-    if (!connected_) return loop_.after(kSilenceStep).then([this] { return tick(); });
-    ticking_ = stream_.tick();
-    return ticking_ ? tick() : kj::READY_NOW;
-  });
+  return loop_.after(pacing_.holding_time(Pacing::Clock::now()))
+      .then([this]() -> kj::Promise<void> {
+        // With no connection nothing could leave, and a tick each millisecond would drain a
+        // battery.
+        if (!connected_) return loop_.after(kSilenceStep).then([this] { return tick(); });
+        ticking_ = stream_.tick();
+        return ticking_ ? tick() : kj::READY_NOW;
+      });
 }
 
 void Transport::send_batches() {
@@ -202,9 +205,12 @@ void Transport::send(const Batch& batch) {
   wire::Batch::Builder out = request.initBatch();
   out.setNumber(batch.number);
   out.setAcknowledged(stream_.last_acknowledged());
-  if (batch.number > server_has_) write_batch(out, batch);
+  const bool packs = !pacing_.is_near() && batch.code.size() >= kMinPackedBytes;
+  if (batch.number > server_has_) write_batch(out, batch, packs ? &compressor_ : nullptr);
+  pacing_.note_sent(Pacing::Clock::now());
   auto on_receipt = [this,
                      number = batch.number](capnp::Response<wire::Session::SubmitResults> results) {
+    pacing_.note_receipt(Pacing::Clock::now());
     try {
       stream_.acknowledge(number, read_receipt(results.getReceipt()));
     } catch (const Error& error) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "client/connection/handshake.h"
+#include "client/connection/pacing.h"
 #include "client/connection/stream.h"
+#include "shared/net/compression.h"
 
 namespace teletensor::client {
 
@@ -51,7 +53,10 @@ class Transport {
   wire::Session::Client session_ = nullptr;
   bool connected_ = false;
   std::uint64_t server_has_ = 0;  // The last batch that had reached it when this connection began.
-  kj::Own<net::Tasks> calls_ = kj::heap<net::Tasks>();  // On this connection.
+  // On this connection.
+  Pacing pacing_;
+  net::Compressor compressor_;
+  kj::Own<net::Tasks> calls_ = kj::heap<net::Tasks>();
 
   std::uint64_t heard_bytes_ = 0;
   std::chrono::milliseconds silence_{};

@@ -178,6 +178,12 @@ class CommandLine {
            "--user", user_, "NAME", "Whose cache [everyone's]");
   }
 
+  net::Link link() const {
+    if (const auto given = or_variable(link_, "TELETENSOR_SERVER")) return net::Link::parse(*given);
+    throw Error(ErrorKind::kBadLink,
+                "there is no link; give yours, or put it in TELETENSOR_SERVER");
+  }
+
   void add_link_commands() {
     CLI::App& checking =
         command(app_, "doctor", "Check a link, or with none that this machine can serve", [this] {
@@ -189,15 +195,11 @@ class CommandLine {
     settings(checking, {"devices", "peers", "isolation"});
     CLI::App& listing = command(
         app_, "sessions", "List or end your own sessions on a server",
-        [this] {
-          const std::optional<std::string> link = or_variable(link_, "TELETENSOR_SERVER");
-          if (!link)
-            throw Error(ErrorKind::kBadLink,
-                        "there is no link; give yours, or put it in TELETENSOR_SERVER");
-          client::print_sessions(net::Link::parse(*link), name_);
-        },
-        false);
+        [this] { client::print_sessions(link(), name_); }, false);
     listing.add_option("LINK", link_, "[$TELETENSOR_SERVER]");
+    command(
+        app_, "bench", client::kBenchHelp, [this] { client::bench_link(link()); }, false)
+        .add_option("LINK", link_, "[$TELETENSOR_SERVER]");
     option(listing, "--end", name_, "ID", "Ends the session whose id starts so, or all");
   }
 

@@ -3,12 +3,14 @@
 #include <limits>
 #include <new>
 
+#include "shared/ops/relative_ids.h"
+
 namespace teletensor::server {
 namespace {
 
 constexpr std::uint64_t kMaxSizeBytes = std::numeric_limits<std::int64_t>::max();
 
-StorageId decode_id(ByteReader& code) {
+StorageId plain_id(ByteReader& code) {
   return StorageId(code.get_below(kMaxStorages, "storage id"));
 }
 
@@ -59,30 +61,30 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
   }
   switch (Opcode(opcode)) {
     case Opcode::kAllocate: {
-      const StorageId id = decode_id(code);
+      const StorageId id = decode_id(code, last_allocated_);
       const auto device = DeviceId(code.get_below(device_count_, "device"));
       allocate(id, device, code.get_below(kMaxSizeBytes, "size"));
       return;
     }
     case Opcode::kFree:
       attempt([&] {
-        Storage& storage = storages_.at(decode_id(code));
+        Storage& storage = storages_.at(decode_id(code, last_freed_));
         filler_.before_free(storage);
         collectives_.free(storage);
       });
       return;
     case Opcode::kWrite: {
-      const StorageId id = decode_id(code);
+      const StorageId id = plain_id(code);
       const std::uint64_t offset = code.get_uint();
       write(id, offset, data.get_raw(code.get_uint()));
       return;
     }
     case Opcode::kRevive:
-      attempt([&] { revive(exclusive(decode_id(code))); });
+      attempt([&] { revive(exclusive(plain_id(code))); });
       return;
     case Opcode::kAbandon:
       attempt([&] {
-        Storage& storage = exclusive(decode_id(code));
+        Storage& storage = exclusive(plain_id(code));
         if (storage.size_bytes == 0) return;
         storage.poison = std::make_shared<Error>(ErrorKind::kRuntime,
                                                  "its upload was interrupted; copy it again");
@@ -104,6 +106,9 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       collectives_.start(report, code.get_bytes());
       return;
     }
+    case Opcode::kRelative:
+      ids_are_relative_ = true;
+      return;
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
   }
@@ -162,6 +167,7 @@ void Interpreter::define(std::string_view bytes) {
     throw Error(ErrorKind::kProtocol, "a signature names a device that this session lacks");
   }
   added.operand_arguments = added.signature.operand_arguments();
+  added.last_ids.resize(added.operand_arguments.size() + added.signature.outputs.size());
 }
 
 Interpreter::Definition& Interpreter::definition(std::uint64_t number) {
@@ -171,7 +177,11 @@ Interpreter::Definition& Interpreter::definition(std::uint64_t number) {
   return definitions_[number];
 }
 
-void Interpreter::decode_operands(const Definition& definition, ByteReader& code) {
+StorageId Interpreter::decode_id(ByteReader& code, StorageId& last) const {
+  return ids_are_relative_ ? apply_difference(last, code.get_uint()) : plain_id(code);
+}
+
+void Interpreter::decode_operands(Definition& definition, ByteReader& code, bool relative) {
   tensors_.clear();
   call_.outputs.clear();
   call_.results.clear();
@@ -180,9 +190,12 @@ void Interpreter::decode_operands(const Definition& definition, ByteReader& code
     const Argument& argument = *definition.operand_arguments[i];
     Operand& operand = call_.operands[i];
     if (argument.kind == ArgumentKind::kTensor) {
-      const std::uint64_t tagged = code.get_below(2 * kMaxStorages, "storage id");
+      const std::uint64_t tagged =
+          relative ? code.get_uint() : code.get_below(2 * kMaxStorages, "storage id");
+      const StorageId id =
+          relative ? apply_difference(definition.last_ids[i], tagged / 2) : StorageId(tagged / 2);
       View& view = operand.emplace<View>(View{nullptr, tagged % 2 == 1 ? code.get_uint() : 0});
-      tensors_.push_back({StorageId(tagged / 2), &argument, &view});
+      tensors_.push_back({id, &argument, &view});
     } else if (argument.kind == ArgumentKind::kHostTensor) {
       operand = code.get_raw(argument.layout().extent_bytes());
     } else if (argument.kind == ArgumentKind::kTruth) {
@@ -265,15 +278,17 @@ void Interpreter::run(Definition& definition, ByteReader& code) {
   if (!signature.declares_outputs) {
     throw Error(ErrorKind::kProtocol, "a signature without outputs can only be asked");
   }
-  decode_operands(definition, code);
+  decode_operands(definition, code, ids_are_relative_);
   Cause cause;
   if (Cause failure = attempt([&] { cause = invoke(definition); })) cause = std::move(failure);
   if (cause) skip_updates(cause);
 
   std::size_t next = 0;
+  std::size_t role = definition.operand_arguments.size();
   for (const auto& layout : signature.outputs) {
     if (!layout) continue;
-    Storage& storage = create(decode_id(code), signature.device, layout->extent_bytes());
+    const StorageId id = decode_id(code, definition.last_ids[role++]);
+    Storage& storage = create(id, signature.device, layout->extent_bytes());
     storage.poison = cause;
     storage.written = !cause;
     if (!cause) storages_.give_memory(storage, std::move(call_.outputs.at(next++)));
@@ -315,10 +330,10 @@ std::vector<Result> Interpreter::ask(std::string_view instruction) {
   if (asked.signature.declares_outputs) {
     throw Error(ErrorKind::kProtocol, "a signature with outputs can't be asked");
   }
-  decode_operands(asked, code);
+  decode_operands(asked, code, /*relative=*/false);
   const DeviceId device = asked.signature.device;
   outputs_.resize(code.get_below(code.remaining(), "id count"));
-  for (Storage*& storage : outputs_) storage = &create(decode_id(code), device, 0);
+  for (Storage*& storage : outputs_) storage = &create(plain_id(code), device, 0);
 
   throw_pending_failure();
   if (const Cause cause = invoke(asked)) {

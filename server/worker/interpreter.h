@@ -39,7 +39,8 @@ class Interpreter {
   struct Definition {
     Signature signature;
     std::vector<const Argument*> operand_arguments;
-    std::unique_ptr<Kernel> kernel;  // Prepared on first use.
+    std::unique_ptr<Kernel> kernel;   // Prepared on first use.
+    std::vector<StorageId> last_ids;  // Of its operands and then its outputs.
   };
 
   struct TensorOperand {
@@ -57,7 +58,8 @@ class Interpreter {
   void run(Definition& definition, ByteReader& code);
 
   Definition& definition(std::uint64_t number);
-  void decode_operands(const Definition& definition, ByteReader& code);
+  StorageId decode_id(ByteReader& code, StorageId& last) const;
+  void decode_operands(Definition& definition, ByteReader& code, bool relative);
   // Checks the decoded call and runs it. If poison stops it, returns the cause.
   Cause invoke(Definition& definition);
   Cause bind_tensors();
@@ -80,6 +82,9 @@ class Interpreter {
   bool data_is_cached_ = false;
   std::deque<Definition> definitions_;
   std::size_t definition_bytes_ = 0;
+  bool ids_are_relative_ = false;
+  StorageId last_allocated_{};
+  StorageId last_freed_{};
   std::atomic<std::uint64_t> ops_ = 0;
 
   // The call in hand, kept for their capacity.

@@ -70,6 +70,7 @@ struct Session::Job {
   // connection.
   std::optional<Call> first;
   std::optional<Call> repeat;
+  std::string unpacked_code;
   std::string_view code;
   std::string_view data;
   net::ChunkDigest cached{};
@@ -123,6 +124,7 @@ wire::Session::Client Session::connect(net::RpcConnection& client, std::uint64_t
   ++connections_;
   acknowledge(acknowledged);
   submitted_ = received_ - jobs_.size();
+  decompressor_ = {};
   client_ = &client;
   watching_replies_ = start_jobs_as_replies_leave().eagerlyEvaluate(nullptr);
   start_jobs();
@@ -186,11 +188,13 @@ void Session::admit(Job& job, wire::Batch::Reader batch) {
   if (wait.isMemory()) job.device = DeviceId(wait.getMemory());
   const std::size_t read_length = wait.isRead() ? wait.getRead().getLength() : 0;
   const std::size_t data_length = job.data.size() + job.cached_length;
+  const std::size_t code_length =
+      batch.getPackedLength() > 0 ? batch.getPackedLength() : job.code.size();
   job.cost_bytes =
-      wire::BATCH_OVERHEAD_BYTES + job.code.size() + data_length + job.ask.size() + read_length;
+      wire::BATCH_OVERHEAD_BYTES + code_length + data_length + job.ask.size() + read_length;
 
   if (job.wait > wire::Batch::Wait::MEMORY) throw Error(ErrorKind::kProtocol, "a wait is unknown");
-  if (std::max(job.code.size(), job.ask.size()) > wire::MAX_CODE_BYTES ||
+  if (std::max(code_length, job.ask.size()) > wire::MAX_CODE_BYTES ||
       std::max(data_length, read_length) > wire::CHUNK_BYTES) {
     throw Error(ErrorKind::kProtocol, "a batch is too large");
   }
@@ -198,6 +202,8 @@ void Session::admit(Job& job, wire::Batch::Reader batch) {
   if (queued_bytes_ > kMaxQueuedBytes) {
     throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
   }
+  if (batch.getPackedLength() > 0)
+    job.code = job.unpacked_code = decompressor_.unpack(job.code, code_length);
   if (!wait.isRead()) return;
   job.read_storage = StorageId(wait.getRead().getStorage());
   job.read_offset = wait.getRead().getOffset();

@@ -9,6 +9,7 @@
 #include "server/worker/interpreter.h"
 #include "server/worker/outbox.h"
 #include "server/worker/read_room.h"
+#include "shared/net/compression.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
@@ -62,7 +63,9 @@ class Session {
 
   net::RpcConnection* client_ = nullptr;
   std::uint64_t connections_ = 0;
-  std::uint64_t submitted_ = 0;  // On this connection.
+  // On this connection.
+  std::uint64_t submitted_ = 0;
+  net::Decompressor decompressor_;
   kj::Promise<void> watching_replies_ = nullptr;
 
   std::deque<std::unique_ptr<Job>> jobs_;  // Those that are not acknowledged.

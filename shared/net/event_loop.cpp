@@ -1,11 +1,14 @@
 #include "shared/net/event_loop.h"
 
+#include <thread>
 #include <utility>
 
 #include "shared/base/error.h"
 
 namespace teletensor::net {
 namespace {
+
+constexpr kj::Duration kSpinTime = 200 * kj::MICROSECONDS;
 
 kj::TimePoint now() { return kj::systemPreciseMonotonicClock().now(); }
 
@@ -32,7 +35,21 @@ kj::Promise<void> EventLoop::after(std::chrono::milliseconds delay) {
   return timer_.atTime(now() + (delay.count() * kj::MILLISECONDS));
 }
 
+// Waking a sleeping processor can take longer than all the work of a round trip. So a loop whose
+// last wait was short stays awake for the start of its next, and yields to any thread that has
+// work. One whose waits are long, as on a distant link, never spins.
 bool EventLoop::wait() {
+  const kj::TimePoint limit = now() + kSpinTime;
+  for (; spins_ && timer_.now() < limit; std::this_thread::yield()) {
+    poll();
+    if (events_.isRunnable()) return false;
+  }
+  sleep();
+  spins_ = timer_.now() < limit;
+  return false;
+}
+
+void EventLoop::sleep() {
   constexpr std::uint64_t kLongestMs = 60'000;
   const std::uint64_t delay_ms =
       timer_.timeoutToNextEvent(now(), kj::MILLISECONDS, kLongestMs).orDefault(kLongestMs);
@@ -41,7 +58,6 @@ bool EventLoop::wait() {
   uv_timer_start(alarm_.get(), [](uv_timer_t*) {}, delay_ms, 1);
   uv_run(uv(), UV_RUN_ONCE);
   timer_.advanceTo(now());
-  return false;
 }
 
 bool EventLoop::poll() {

@@ -67,12 +67,14 @@ class EventLoop final : private kj::EventPort {
 
   bool wait() override;
   bool poll() override;
+  void sleep();
 
   UvLoop uv_;
   OwnHandle<uv_timer_t> alarm_;
   kj::TimerImpl timer_;
   kj::EventLoop events_;
   kj::WaitScope scope_;
+  bool spins_ = false;
 };
 
 // Turns callbacks into promises. Rings that come while nobody waits are kept, as one.

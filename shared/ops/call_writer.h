@@ -47,11 +47,17 @@ inline void put_tail(ByteWriter& out, const Outputs* outputs,
   if (schema_digest) out.put_fixed(*schema_digest);
 }
 
-// A tensor's operand.
-inline void put_view(ByteWriter& out, StorageId storage, std::uint64_t offset) {
-  out.put_uint((2 * std::uint64_t(storage)) + (offset != 0 ? 1 : 0));
-  if (offset != 0) out.put_uint(offset);
-}
+// A call's operands, and where among them the storage ids are.
+struct Operands {
+  void put_view(StorageId storage, std::uint64_t offset) {
+    view_starts.put_uint(bytes.size());
+    bytes.put_uint((2 * std::uint64_t(storage)) + (offset != 0 ? 1 : 0));
+    if (offset != 0) bytes.put_uint(offset);
+  }
+
+  ByteWriter bytes;
+  ByteWriter view_starts;
+};
 
 class CallWriter {
  public:
@@ -84,38 +90,38 @@ class CallWriter {
   void tensor(LayoutView layout, TensorFlags flags, StorageId storage, std::uint64_t offset) {
     put_flags(begin(ArgumentKind::kTensor), flags);
     put_layout(head_, layout);
-    put_view(operands_, storage, offset);
+    operands_.put_view(storage, offset);
   }
 
   void host_tensor(LayoutView layout, bool wrapped, std::string_view bytes) {
     begin(ArgumentKind::kHostTensor).put_uint(wrapped ? 1 : 0);
     put_layout(head_, layout);
-    operands_.put_raw(bytes);
+    operands_.bytes.put_raw(bytes);
   }
 
   // Numbers, which may differ between calls of one signature.
   void truth(bool value) {
     begin(ArgumentKind::kTruth);
-    operands_.put_uint(value ? 1 : 0);
+    operands_.bytes.put_uint(value ? 1 : 0);
   }
   void whole(std::int64_t value) {
     begin(ArgumentKind::kWhole);
-    operands_.put_int(value);
+    operands_.bytes.put_int(value);
   }
   void real(double value) {
     begin(ArgumentKind::kReal);
-    operands_.put_fixed(value);
+    operands_.bytes.put_fixed(value);
   }
   void complex(std::complex<double> value) {
     begin(ArgumentKind::kComplex);
-    operands_.put_fixed(value.real());
-    operands_.put_fixed(value.imag());
+    operands_.bytes.put_fixed(value.real());
+    operands_.bytes.put_fixed(value.imag());
   }
 
-  void seed(std::uint64_t value) { operands_.put_fixed(value); }
+  void seed(std::uint64_t value) { operands_.bytes.put_fixed(value); }
 
   std::string_view head() const { return head_.view(); }
-  std::string_view operands() const { return operands_.view(); }
+  const Operands& operands() const { return operands_; }
 
   // For an op of PyTorch's; see shared/backends/libtorch/schema_digest.h.
   void set_schema_digest(std::uint64_t digest) { schema_digest_ = digest; }
@@ -141,7 +147,7 @@ class CallWriter {
 
   std::optional<std::uint64_t> schema_digest_;
   ByteWriter head_;
-  ByteWriter operands_;
+  Operands operands_;
 };
 
 }  // namespace teletensor

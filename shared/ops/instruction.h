@@ -22,6 +22,7 @@ enum class Opcode : std::uint8_t {
   kForget,
   kLane,
   kStart,
+  kRelative,
   kFirstSignature = 16,
 };
 

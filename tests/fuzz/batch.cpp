@@ -43,7 +43,7 @@ std::string seed_for(std::string_view op, int tensors, std::optional<std::int64_
     code.put_uint(number);
   code.put_bytes(call.signature({layout}));
   code.put_enum(Opcode::kFirstSignature);
-  code.put_raw(call.operands());
+  code.put_raw(call.operands().bytes.view());
   for (const int number : {2, int(Opcode::kFree), 1}) code.put_uint(number);
   return std::string(code.view());
 }

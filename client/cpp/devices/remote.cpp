@@ -30,20 +30,20 @@ class RemoteKernel final : public Kernel {
       : stream_(stream), signature_(signature), encoded_{signature.encode()} {}
 
   void run(Call& call) override {
-    ByteWriter operands;
+    Operands operands;
     for (const Operand& operand : call.operands) {
       if (const auto* const view = std::get_if<View>(&operand)) {
-        put_view(operands, id_of(view->buffer), view->offset);
+        operands.put_view(id_of(view->buffer), view->offset);
       } else if (const auto* const real = std::get_if<double>(&operand)) {
-        operands.put_fixed(*real);
+        operands.bytes.put_fixed(*real);
       } else {
-        operands.put_int(std::get<std::int64_t>(operand));
+        operands.bytes.put_int(std::get<std::int64_t>(operand));
       }
     }
-    if (signature_.seeded) operands.put_fixed(call.seed);
+    if (signature_.seeded) operands.bytes.put_fixed(call.seed);
     std::array<StorageId, 2> room{};
     const std::span<StorageId> ids(room.data(), signature_.outputs.size());
-    stream_.run(encoded_, operands.view(), ids);
+    stream_.run(encoded_, operands, ids);
     for (const StorageId id : ids)
       call.outputs.push_back(std::make_unique<RemoteBuffer>(stream_, id));
   }

@@ -12,6 +12,7 @@
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
+#include "client/python/device/stopwatch.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -45,6 +46,11 @@ void copy_on_server(const Tensor& to, const Tensor& from) {
 
 void download(const Tensor& to, const Tensor& from, bool non_blocking) {
   const RemoteStorage& storage = storage_of(from);
+  if (const Tensor known = known_values(from, stream_of(from).failures());
+      known.defined() && stream_of(from).can_skip_read()) {
+    std::memcpy(to.mutable_data_ptr(), known.const_data_ptr(), to.nbytes());
+    return;
+  }
   observed(to.dim() == 0 ? "item" : "download", *storage.device, to.nbytes(), [&] {
     if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
     stream_of(from).download(storage.id, offset_bytes(from),
@@ -53,11 +59,15 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking) {
 }
 
 void upload(const Tensor& to, const Tensor& from) {
+  const bool learns = can_learn(to);
+  const std::uint64_t failures = stream_of(to).failures();
+  storage_of(to).known.note_write();
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
     stream_of(to).upload(storage_of(to).id, offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
                          std::make_shared<c10::Storage>(from.storage()));
   });
+  if (learns) learn_values(to, from, failures);
 }
 
 // A tensor beside `neighbour` whose elements lie as those of `pattern` do, or would if it were
@@ -103,6 +113,7 @@ void copy_between_sessions(const Tensor& to, const Tensor& from) {
   const Tensor sent = ready ? from : remote_twin(to, dtype, from);
   if (!ready) copy_on_server(sent, from);
   const Tensor received = same_bytes(to, sent) ? to : remote_twin(sent, dtype, to);
+  storage_of(received).known.note_write();
   client::transfer(storage_of(sent).device->live_connection(), place_of(sent),
                    storage_of(received).device->live_connection(), place_of(received),
                    sent.nbytes());
@@ -146,6 +157,7 @@ void copy_across_link(const Tensor& to, const Tensor& from, bool non_blocking) {
 
 // An upload takes the values as they are during the call, and never waits for the server.
 Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+  const Stopwatch stopwatch;
   TORCH_CHECK_NOT_IMPLEMENTED(
       to.layout() == at::kStrided && from.layout() == at::kStrided && !to.is_quantized() &&
           !from.is_quantized(),

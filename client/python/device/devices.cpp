@@ -8,6 +8,7 @@
 
 #include "client/python/device/observer.h"
 #include "client/python/device/python.h"
+#include "client/python/device/stopwatch.h"
 
 namespace teletensor::device {
 namespace {
@@ -74,6 +75,7 @@ std::size_t find_room(const std::vector<std::shared_ptr<Device>>& devices, const
 
 void free_storage(void* context) {
   if (forked) return;
+  const Stopwatch stopwatch;
   const std::unique_ptr<RemoteStorage> storage(static_cast<RemoteStorage*>(context));
   storage->device->allocated_bytes -= storage->size_bytes;
   storage->device->connection->stream().release(storage->id);
@@ -90,16 +92,25 @@ void* unmapped_address(std::size_t size_bytes) {
   return reinterpret_cast<void*>(kFirst + (offset % kFirst));  // NOLINT(*-int-to-ptr)
 }
 
-c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes) {
+c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool written) {
   const auto size = static_cast<std::int64_t>(size_bytes);
   const std::int64_t allocated = device.allocated_bytes += size;
   if (allocated > device.peak_allocated_bytes) device.peak_allocated_bytes = allocated;
-  return {unmapped_address(size_bytes), new RemoteStorage{device.shared_from_this(), id, size},
+  return {unmapped_address(size_bytes),
+          new RemoteStorage{device.shared_from_this(), id, size, KnownValues(written)},
           free_storage, device.torch_device()};
 }
 
-StorageId allocate_id(Device& device, std::size_t size_bytes) {
-  return size_bytes == 0 ? StorageId::kEmpty : device.stream().allocate(device.id, size_bytes);
+c10::DataPtr own_blank(Device& device, std::size_t size_bytes) {
+  const Stopwatch stopwatch;
+  const StorageId id =
+      size_bytes == 0 ? StorageId::kEmpty : device.stream().allocate(device.id, size_bytes);
+  return own(device, id, size_bytes, /*written=*/false);
+}
+
+c10::Storage storage_of(c10::DataPtr data, std::size_t size_bytes) {
+  return {c10::Storage::use_byte_size_t(), size_bytes, std::move(data), &allocator(),
+          /*resizable=*/true};
 }
 
 // Its figures are those of this process's tensors. What the server has cached is not among them.
@@ -135,10 +146,7 @@ struct RemoteAllocator final : c10::DeviceAllocator {
   }
 
   c10::DataPtr allocate(std::size_t size_bytes) override {
-    return raising_in_python([&] {
-      const std::shared_ptr<Device> device = device_at(-1);
-      return own(*device, allocate_id(*device, size_bytes), size_bytes);
-    });
+    return raising_in_python([&] { return own_blank(*device_at(-1), size_bytes); });
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*count*/) const override {
@@ -217,12 +225,11 @@ const RemoteStorage& remote_storage(const c10::Storage& storage) {
 }
 
 c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes) {
-  return {c10::Storage::use_byte_size_t(), size_bytes, own(device, id, size_bytes), &allocator(),
-          /*resizable=*/true};
+  return storage_of(own(device, id, size_bytes, /*written=*/true), size_bytes);
 }
 
 c10::Storage allocate_storage(Device& device, std::size_t size_bytes) {
-  return adopt_storage(device, allocate_id(device, size_bytes), size_bytes);
+  return storage_of(own_blank(device, size_bytes), size_bytes);
 }
 
 c10::Allocator& allocator() {

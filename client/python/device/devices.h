@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "client/connection/connection.h"
+#include "client/python/device/known_values.h"
 #include "client/python/device/plan.h"
 
 namespace teletensor::device {
@@ -51,11 +52,12 @@ struct RemoteStorage {
   std::shared_ptr<Device> device;
   StorageId id;
   std::int64_t size_bytes;
+  mutable KnownValues known;
 };
 
 const RemoteStorage& remote_storage(const c10::Storage& storage);
 
-// Takes ownership of a storage that exists on the server.
+// Takes ownership of a storage that an op has made on the server.
 c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes);
 c10::Storage allocate_storage(Device& device, std::size_t size_bytes);
 

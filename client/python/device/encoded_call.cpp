@@ -49,7 +49,7 @@ EncodedCall::EncodedCall(const Op& op, Arguments arguments, const Device& device
   longer_key_.append(writer_.head()).append(numbers.view());
 }
 
-std::string_view EncodedCall::finish_operands() {
+const Operands& EncodedCall::finish_operands() {
   if (op_.seeded)
     writer_.seed(next_seed(generator_ ? *generator_ : default_generator(device_.index)));
   return writer_.operands();
@@ -120,6 +120,8 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
         op_.name == "aten::copy_" && storage.device->connection == device_.connection;
     if (!copy_within_server) throw wrong_device(tensor.device());
   }
+  parameter.access == Access::kRead ? storage.known.note_read(tensor.scalar_type())
+                                    : storage.known.note_write();
   if (fresh_outs_ && parameter.is_out) {
     writer_.fresh(libtorch::from_aten(tensor.scalar_type()));
     return;

@@ -21,7 +21,7 @@ class EncodedCall {
   const CallWriter& writer() const { return writer_; }
 
   // Advances the call's generator if it has one, so it is called once, for the call that is sent.
-  std::string_view finish_operands();
+  const Operands& finish_operands();
 
  private:
   void put(const c10::IValue& value, const Parameter& parameter);

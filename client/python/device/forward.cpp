@@ -7,6 +7,7 @@
 #include "client/python/device/observer.h"
 #include "client/python/device/python.h"
 #include "client/python/device/shapes.h"
+#include "client/python/device/stopwatch.h"
 #include "shared/backends/libtorch/allowlist.h"
 #include "shared/backends/libtorch/types.h"
 
@@ -174,11 +175,16 @@ void check_outs(const Op& op, Arguments arguments) {
 }
 
 Returns dispatch(const Op& op, Arguments arguments, Device& device, bool resized = false) {
+  Evaluation evaluation(op, arguments, device.stream().failures());
   EncodedCall call(op, arguments, device, /*fresh_outs=*/false);
   const std::shared_ptr<Plan> plan = plan_for(op, arguments, device, call);
   if (plan->route != Plan::Route::kRun || !plan->resizes.empty()) check_outs(op, arguments);
   if (plan->route != Plan::Route::kRun) return ask(op, arguments, device, call.key(), *plan);
-  if (plan->resizes.empty() || resized) return run(op, arguments, device, call, *plan);
+  if (plan->resizes.empty() || resized) {
+    Returns returns = run(op, arguments, device, call, *plan);
+    evaluation.finish({returns.data(), returns.size()});
+    return returns;
+  }
   const std::vector<at::Tensor> written = written_tensors(op, arguments);
   for (const auto& [position, layout] : plan->resizes) {
     resize_tensor(written[position], layout.sizes(), layout.strides());
@@ -260,6 +266,7 @@ void synchronize_if_blocking(const Device& device) {
 }
 
 void forward(const Op& op, torch::jit::Stack& stack) {
+  const Stopwatch stopwatch;
   const std::size_t first = stack.size() - op.parameters.size();
   const Arguments arguments(stack.data() + first, op.parameters.size());
   Returns returns = raising_in_python([&] {

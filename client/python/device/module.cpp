@@ -12,6 +12,7 @@
 #include "client/python/device/process_group.h"
 #include "client/python/device/python.h"
 #include "client/python/device/runtime.h"
+#include "client/python/device/stopwatch.h"
 
 namespace py = pybind11;
 
@@ -162,6 +163,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("stats", stats);
   module.def("architecture", architecture);
   module.def("set_blocking", [](bool on) { is_blocking = on; });
+  module.def("set_known_values", [](bool on) { uses_known_values = on; });
+  module.def("set_stopwatch", [](bool on) { Stopwatch::is_on = on; });
+  module.def("stopwatch_ns", [] { return Stopwatch::total_ns.load(); });
   module.def("set_explaining", [](bool on) { is_explaining = on; });
   module.def("synchronize", [](int index) { raising_in_python([&] { synchronize(*at(index)); }); });
   module.def("device_count", [] { return int{device_count()}; });

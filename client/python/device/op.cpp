@@ -70,6 +70,23 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
   seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || name == "teletensor::attention";
   rearranges = among(base, {"cat", "gather", "index_select", "kthvalue", "masked_select", "take"});
   numbers_set_shapes = among(base, {"arange", "range"});
+  exact_on_integers = among(base, {"fill_",       "zero_",        "copy_",
+                                   "clone",       "arange",       "cat",
+                                   "stack",       "repeat",       "flip",
+                                   "tril",        "triu",         "constant_pad_nd",
+                                   "index",       "index_select", "gather",
+                                   "where",       "masked_fill",  "isin",
+                                   "add",         "sub",          "rsub",
+                                   "mul",         "neg",          "abs",
+                                   "minimum",     "maximum",      "eq",
+                                   "ne",          "lt",           "le",
+                                   "gt",          "ge",           "logical_and",
+                                   "logical_or",  "logical_xor",  "logical_not",
+                                   "bitwise_and", "bitwise_or",   "bitwise_xor",
+                                   "bitwise_not", "all",          "any",
+                                   "sum",         "cumsum",       "count_nonzero",
+                                   "min",         "max",          "amin",
+                                   "amax"});
   device_dependent = base.find("batch_norm") != std::string_view::npos ||
                      base.starts_with("native_group_norm") || base.starts_with("_embedding_bag") ||
                      base.starts_with("log_sigmoid_forward");

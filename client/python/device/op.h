@@ -35,8 +35,9 @@ struct Op {
   bool has_indices = false;
   bool rearranges = false;  // So its `out` may not even be one of its inputs.
   bool numbers_set_shapes = false;
-  bool data_dependent = false;    // Or it returns something that is not a tensor.
-  bool device_dependent = false;  // In its outputs' sizes or dtypes.
+  bool exact_on_integers = false;  // With the same result on every device.
+  bool data_dependent = false;     // Or it returns something that is not a tensor.
+  bool device_dependent = false;   // In its outputs' sizes or dtypes.
 };
 
 // Calls `visit` on a tensor, or on each defined one in a list.

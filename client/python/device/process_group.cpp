@@ -130,6 +130,9 @@ class Call {
 
   void add_output(const Tensor& tensor, const Tensor& written, const Shape& lengths) {
     if (!written.is_same(tensor)) work_.staged.emplace_back(tensor, written);
+    // A staged result arrives only at the wait.
+    remote_storage(tensor.storage()).known.note_write();
+    remote_storage(written.storage()).known.note_write();
     work_.results.push_back(tensor);
     add(written, lengths, request.declaration.outputs, request.outputs);
   }

@@ -1,10 +1,9 @@
 #include "client/python/device/shapes.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 
 #include "client/python/device/python.h"
+#include "client/python/device/unobserved.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -32,18 +31,6 @@ struct DispatcherAccess {
 };
 template struct DispatcherAccess<&c10::OperatorHandle::operatorDef_,
                                  &c10::impl::OperatorEntry::kernels_>;
-
-// Keeps the user's modes and autograd from seeing the meta tensors.
-class Unobserved {
- public:
-  Unobserved() { at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~Unobserved() { at::impl::PythonTorchFunctionTLS::set_disabled_state(before_); }
-
- private:
-  at::impl::TorchFunctionDisabledState before_ =
-      at::impl::PythonTorchFunctionTLS::get_disabled_state();
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
-};
 
 c10::IValue to_meta(const c10::IValue& value) {
   if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_privateuseone()) {

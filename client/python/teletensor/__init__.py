@@ -20,6 +20,7 @@ from teletensor._connect import Stats, connect, stats
 from teletensor._cuda import use_as_cuda
 from teletensor._explain import Cost, Explanation, explain
 from teletensor._local_server import LocalServer, local_server
+from teletensor._reading import to_cpu
 from teletensor.errors import (
     ConnectError,
     Error,
@@ -45,6 +46,7 @@ __all__ = [
     "explain",
     "local_server",
     "stats",
+    "to_cpu",
     "use_as_cuda",
 ]
 

@@ -55,7 +55,8 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
             f"timeout is {timeout} s, but must be 2 or more: a server beats each second"
         )
     _check_device_slot()
-    _C.set_blocking(_wants_blocking())
+    _C.set_blocking(_switch("TELETENSOR_BLOCKING", default=False))
+    _C.set_known_values(_switch("TELETENSOR_KNOWN_VALUES", default=True))
     index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
     _install()
     return torch.device("remote", index)
@@ -66,12 +67,12 @@ def stats(device: remote.DeviceLike = None) -> Stats:
     return Stats(*_C.stats(remote.index_of(device)))
 
 
-def _wants_blocking() -> bool:
-    typed = os.environ.get("TELETENSOR_BLOCKING", "")
+def _switch(variable: str, *, default: bool) -> bool:
+    typed = os.environ.get(variable, "")
     word = typed.strip().strip("'\"").lower()
     if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise ValueError(f"TELETENSOR_BLOCKING is {typed!r}; set it to 1 or 0")
-    return word in ("1", "true", "yes", "on")
+        raise ValueError(f"{variable} is {typed!r}; set it to 1 or 0")
+    return word in ("1", "true", "yes", "on") if word else default
 
 
 def _check_device_slot() -> None:

@@ -21,8 +21,8 @@ from teletensor import _C
 from teletensor.errors import Error
 
 _CURES = {
-    "item": "keep the value on the device, and read it every few steps",
-    "download": "read less, or use non_blocking=True and synchronize once",
+    "item": "keep the values on the device, and read several at once with teletensor.to_cpu",
+    "download": "read less, or read several tensors at once with teletensor.to_cpu",
     "upload": "move it once and keep it there, or send a narrower dtype",
     "synchronize": "drop it unless you are timing: reads wait by themselves",
     "memory": "memory_allocated() needs no round trip",

@@ -31,7 +31,7 @@ TEST(Signature, IsEncodedAsTheSchemaSays) {
   writer.integer(-2);
   writer.real(2.0);
   EXPECT_EQ(writer.signature({Layout(DType::kI64, {}, {})}), kSignature);
-  EXPECT_EQ(writer.operands(), "\x0b\x07\0\0\0\0\0\0\0\x40"sv);
+  EXPECT_EQ(writer.operands().bytes.view(), "\x0b\x07\0\0\0\0\0\0\0\x40"sv);
   EXPECT_EQ(Signature::decode(kSignature).describe(), "f(float32[300], -2, number)");
 }
 

@@ -1,0 +1,42 @@
+// What a connection's receipts say of its link and its server, and what follows for batches.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+#include <optional>
+
+namespace teletensor::client {
+
+class Pacing {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  void note_sent(Clock::time_point now) { sent_.push_back(now); }
+  // For the oldest batch that had none.
+  void note_receipt(Clock::time_point now) {
+    quickest_ = std::min(quickest_.value_or(Clock::duration::max()), now - sent_.front());
+    sent_.pop_front();
+  }
+
+  // On loopback or in one rack, where bytes cost less than the time to compress them.
+  bool is_near() const { return quickest_ && *quickest_ < kNear; }
+
+  // How long a batch that nobody waits for may go on growing. Each costs about 300 bytes and wakes
+  // three threads, so it is held for a small part of the time that the oldest one has taken.
+  std::chrono::milliseconds holding_time(Clock::time_point now) const {
+    if (sent_.empty()) return kShortestHold;
+    const auto share = std::chrono::floor<std::chrono::milliseconds>((now - sent_.front()) / 8);
+    return std::clamp(share, kShortestHold, kLongestHold);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kNear{500};
+  static constexpr std::chrono::milliseconds kShortestHold{1};
+  static constexpr std::chrono::milliseconds kLongestHold{20};
+
+  std::deque<Clock::time_point> sent_;  // The credit bounds it.
+  std::optional<Clock::duration> quickest_;
+};
+
+}  // namespace teletensor::client
