@@ -73,8 +73,13 @@ def train(bench: Bench) -> Iterator[Row]:
         rounds = _beside_native_and_rgpu(bench, "train", link, steps)
         yield from _times(name, "ms", rounds, steps, native=targets.get(link))
         if link == LOOPBACK:
-            inside = statistics.median(one["teletensor"]["client_seconds_per_op"] for one in rounds)
-            yield Row(f"{name}: in the client, for an op", "us", inside * 1e6, target="<= 5")
+            per_op = 1e6 / _most(rounds, "ops")
+            parts = [one["teletensor"]["client"] for one in rounds]
+            total = statistics.median(sum(part.values()) for part in parts) * per_op
+            yield Row(f"{name}: in the client, for an op", "us", total, target="<= 5")
+            for thread in parts[0]:
+                own = statistics.median(part[thread] for part in parts) * per_op
+                yield Row(f"{name}: on {thread}", "us", own)
             yield Row(f"{name}: ops", "", _most(rounds, "ops") / steps)
             waits = _most(rounds, "round_trips")
             yield Row(f"{name}: round trips in ten", "", waits, target="== 1")

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ def transfer(size_bytes: int) -> dict[str, Any]:
 def join(name: str, rank: int, port: str) -> None:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "You are using a Backend")  # Of its own use of Gloo.
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"tcp://127.0.0.1:{port}", _transports=["uv"], _channels=["basic"]
     )

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -47,20 +48,19 @@ class Meter:
 
     @contextlib.contextmanager
     def measure_client(self) -> Iterator[None]:
-        """This thread's time inside the device, and all the processor time of the others."""
+        """This thread's time in the device, less its waits, and the others' processor time."""
+        if not self.teletensor:
+            yield
+            return
         extension = self.teletensor._C
-
-        def spent() -> float:
-            return float(extension.stopwatch_ns() / 1e9 + time.process_time() - time.thread_time())
-
-        self.finish()
         extension.set_stopwatch(True)
-        seconds, ops = spent(), self.teletensor.stats(self.device).ops
+        inside, others = extension.stopwatch_ns(), time.process_time() - time.thread_time()
         yield
         extension.set_stopwatch(False)
-        self.finish()
-        ops = self.teletensor.stats(self.device).ops - ops
-        self.figures["client_seconds_per_op"] = (spent() - seconds) / ops
+        self.figures["client"] = {
+            "the program's thread": (extension.stopwatch_ns() - inside) / 1e9,
+            "the connection's thread": time.process_time() - time.thread_time() - others,
+        }
 
 
 Trial = Callable[[], object]
@@ -91,23 +91,16 @@ def train(meter: Meter, steps: int) -> Trial:
         losses.append(workloads.train_step(model, optimizer, batch).detach())
 
     def trial() -> object:
-        with meter.measure("all"):
+        with meter.measure("all"), meter.measure_client():
             for _ in range(steps):
                 step()
             loss = losses[-1].item()
-        with meter.measure_client() if meter.teletensor else contextlib.nullcontext():
-            step()
-        meter.finish()
         return [loss]
 
     return trial
 
 
 def generate(meter: Meter, tokens: int) -> Trial:
-    import transformers
-
-    transformers.utils.logging.set_verbosity_error()
-    transformers.utils.logging.disable_progress_bar()
     # distilgpt2's shape with random weights: the same work, and no download.
     model = workloads.small_gpt(width=768, layers=6, words=50257, head_width=64, positions=1024)
     lengths = iter(range(16, 1024 - tokens, tokens))
@@ -189,6 +182,7 @@ WORKLOADS = (chain, train, generate, item, transfer, tensors, there_and_back)
 def main() -> None:
     name, size, where = sys.argv[1:]
     torch.set_num_threads(1)
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     meter = Meter(where)
     trial = {workload.__name__: workload for workload in WORKLOADS}[name](meter, int(size))
     meter.finish()

@@ -1,10 +1,8 @@
 """What the benchmarks run. Nothing here imports teletensor, so the native baselines share it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 BATCH_SHAPE = (4, 128)
 
@@ -57,20 +55,3 @@ def generate(model: Any, prompt: torch.Tensor, tokens: int) -> Any:
         do_sample=False,
         pad_token_id=0,
     )
-
-
-def count_readbacks(action: Callable[[], object]) -> int:
-    """How often the action turns a tensor into a Python value."""
-    reads = []
-
-    class Counter(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            if op is torch.ops.aten._local_scalar_dense.default:
-                reads.append(op)
-            return op(*args, **(kwargs or {}))
-
-    with Counter():
-        action()
-    return len(reads)

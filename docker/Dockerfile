@@ -11,8 +11,8 @@ FROM ${BASE} AS toolchain
 # Versions are left to the base's release, so that a rebuild gets its fixes.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends \
-      g++ git pkg-config python3-dev python3-venv capnproto libcapnp-dev libuv1-dev libssl-dev libzstd-dev \
-      libseccomp-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libtomlplusplus-dev \
+      g++ git pkg-config python3-dev python3-venv capnproto libcapnp-dev libuv1-dev libssl-dev \
+      libzstd-dev libseccomp-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libtomlplusplus-dev \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH=2.13
 ENV PATH=/opt/teletensor/bin:$PATH

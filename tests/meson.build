@@ -87,6 +87,7 @@ if have_torch
       'cpp/shared/client_hello_test.cpp',
       'cpp/shared/layout_test.cpp',
       'cpp/shared/link_test.cpp',
+      'cpp/shared/repeats_test.cpp',
       'cpp/shared/signature_test.cpp',
       'cpp/shared/text_test.cpp',
       'cpp/shared/tls_stream_test.cpp',

@@ -12,7 +12,7 @@ class Pacing {
  public:
   using Clock = std::chrono::steady_clock;
 
-  void note_sent(Clock::time_point now) { sent_.push_back(now); }
+  void note_sent(Clock::time_point now) { sent_.push_back(last_sent_ = now); }
   // For the oldest batch that had none.
   void note_receipt(Clock::time_point now) {
     quickest_ = std::min(quickest_.value_or(Clock::duration::max()), now - sent_.front());
@@ -23,11 +23,20 @@ class Pacing {
   bool is_near() const { return quickest_ && *quickest_ < kNear; }
 
   // How long a batch that nobody waits for may go on growing. Each costs about 300 bytes and wakes
-  // three threads, so it is held for a small part of the time that the oldest one has taken.
+  // three threads. So it is held for a small part of the link's delay, and for as long as the
+  // server is behind.
   std::chrono::milliseconds holding_time(Clock::time_point now) const {
     if (sent_.empty()) return kShortestHold;
-    const auto share = std::chrono::floor<std::chrono::milliseconds>((now - sent_.front()) / 8);
-    return std::clamp(share, kShortestHold, kLongestHold);
+    const Clock::duration age = now - sent_.front();
+    const Clock::duration hold = std::max(age / 8, age - quickest_.value_or(age));
+    return std::clamp(std::chrono::floor<std::chrono::milliseconds>(hold), kShortestHold,
+                      kLongestHold);
+  }
+
+  // Whether the server has run out of work, while a batch may have been held longer than it need
+  // be.
+  bool has_caught_up(Clock::time_point now) const {
+    return sent_.empty() && now - last_sent_ > kShortestHold;
   }
 
  private:
@@ -36,6 +45,7 @@ class Pacing {
   static constexpr std::chrono::milliseconds kLongestHold{20};
 
   std::deque<Clock::time_point> sent_;  // The credit bounds it.
+  Clock::time_point last_sent_;
   std::optional<Clock::duration> quickest_;
 };
 

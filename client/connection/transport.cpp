@@ -210,7 +210,9 @@ void Transport::send(const Batch& batch) {
   pacing_.note_sent(Pacing::Clock::now());
   auto on_receipt = [this,
                      number = batch.number](capnp::Response<wire::Session::SubmitResults> results) {
-    pacing_.note_receipt(Pacing::Clock::now());
+    const Pacing::Clock::time_point now = Pacing::Clock::now();
+    pacing_.note_receipt(now);
+    if (pacing_.has_caught_up(now)) stream_.flush();
     try {
       stream_.acknowledge(number, read_receipt(results.getReceipt()));
     } catch (const Error& error) {

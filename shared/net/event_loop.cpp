@@ -1,5 +1,6 @@
 #include "shared/net/event_loop.h"
 
+#include <algorithm>
 #include <thread>
 #include <utility>
 
@@ -9,6 +10,10 @@ namespace teletensor::net {
 namespace {
 
 constexpr kj::Duration kSpinTime = 200 * kj::MICROSECONDS;
+// Longer, since a wait that sleeps includes the wake-ups.
+constexpr kj::Duration kShortWait = 500 * kj::MICROSECONDS;
+// So many short waits start the spinning, and a long one takes as many back.
+constexpr int kStreak = 4;
 
 kj::TimePoint now() { return kj::systemPreciseMonotonicClock().now(); }
 
@@ -36,16 +41,18 @@ kj::Promise<void> EventLoop::after(std::chrono::milliseconds delay) {
 }
 
 // Waking a sleeping processor can take longer than all the work of a round trip. So a loop whose
-// last wait was short stays awake for the start of its next, and yields to any thread that has
-// work. One whose waits are long, as on a distant link, never spins.
+// last few waits were short stays awake for the start of its next, and yields to any thread that
+// has work. One whose waits are long, as on a distant link, never spins.
 bool EventLoop::wait() {
-  const kj::TimePoint limit = now() + kSpinTime;
-  for (; spins_ && timer_.now() < limit; std::this_thread::yield()) {
+  const kj::TimePoint start = now();
+  while (short_waits_ >= kStreak && timer_.now() < start + kSpinTime) {
     poll();
-    if (events_.isRunnable()) return false;
+    if (events_.isRunnable()) break;
+    std::this_thread::yield();
   }
-  sleep();
-  spins_ = timer_.now() < limit;
+  if (!events_.isRunnable()) sleep();
+  const bool was_short = timer_.now() < start + kShortWait;
+  short_waits_ = std::clamp(short_waits_ + (was_short ? 1 : -kStreak), 0, 2 * kStreak);
   return false;
 }
 

@@ -74,7 +74,7 @@ class EventLoop final : private kj::EventPort {
   kj::TimerImpl timer_;
   kj::EventLoop events_;
   kj::WaitScope scope_;
-  bool spins_ = false;
+  int short_waits_ = 0;
 };
 
 // Turns callbacks into promises. Rings that come while nobody waits are kept, as one.

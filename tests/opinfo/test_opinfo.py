@@ -24,6 +24,7 @@ SWEEPS = {
     "float32": (Sweep.values, torch.float32, 600),
     "bfloat16": (Sweep.values, torch.bfloat16, 500),
     "int64": (Sweep.values, torch.int64, 400),
+    "known_values": (Sweep.values, torch.int64, 400),
     "complex64": (Sweep.values, torch.complex64, 300),
     "in_place": (Sweep.in_place, torch.float32, 100),
     "out": (Sweep.out, torch.float32, 250),
@@ -47,7 +48,9 @@ def test_each_entry_names_an_op_and_its_reason():
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_ops_match_the_cpu(link, name, capsys):
+def test_ops_match_the_cpu(link, name, capsys, monkeypatch):
+    # In all the others, every result comes from the server.
+    monkeypatch.setenv("TELETENSOR_KNOWN_VALUES", str(name == "known_values"))
     check, dtype, fewest = SWEEPS[name]
     listed = {op for op, entry in UNSUPPORTED.items() if name in entry["sweeps"]}
     passed = samples = ops_sent = 0

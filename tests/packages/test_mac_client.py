@@ -15,7 +15,7 @@ POSIX = {
     *("pthread.h", "spawn.h", "sys/mman.h", "sys/socket.h", "sys/stat.h", "sys/wait.h", "unistd.h"),
 }
 LIBRARIES = ("ATen/", "c10/", "torch/", "pybind11/", "capnp/", "kj/", "openssl/", "uv.h")
-LIBRARIES += ("CLI/", "nlohmann/", "toml++/", "dlpack/", "teletensor/")
+LIBRARIES += ("CLI/", "nlohmann/", "toml++/", "dlpack/", "zstd.h", "teletensor/")
 LIBRARIES += ("cuda_fp16.h",)  # Only nvcc takes that branch.
 
 

@@ -8,6 +8,16 @@ import teletensor
 
 # The GPU check sets this to "cuda:0", and the same tests then run on a GPU.
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
+# Or a test that reads small integers back would not reach its server.
+os.environ["TELETENSOR_KNOWN_VALUES"] = "0"
+
+
+@pytest.fixture(scope="module")
+def known_values():
+    """The default that users have."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TELETENSOR_KNOWN_VALUES")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -36,13 +36,13 @@ def serve_and_train(variables, on_server=(), on_laptop=()):
             return process
 
         box, laptop = [*hosts.hosts[0].enter, *on_server], [*hosts.hub.enter, *on_laptop]
-        serve, invite, doctor, check_link, run = map(str.split, starting("teletensor "))
+        serve, invite, doctor, check_link, bench, run = map(str.split, starting("teletensor "))
         server = start(box, serve)
         assert server.stdout.readline().startswith("teletensor://"), server.stderr.read()
         link = finish(start(box, invite))
         assert "seccomp" in finish(start(box, doctor))
-        words = [link if word == "LINK" else word for word in check_link]
-        assert "bandwidth" in finish(start(laptop, words))
+        for words, finding in ((check_link, "bandwidth"), (bench, "small ops")):
+            assert finding in finish(start(laptop, [link if w == "LINK" else w for w in words]))
         Path(folder, run[-1]).write_text("import torch; print(torch.ones(2).cuda().sum())")
         script = start(laptop, ["env", f"--chdir={folder}", *run], TELETENSOR_SERVER=link)
         assert finish(script) == "tensor(2., device='remote:0')"

@@ -13,6 +13,7 @@ import torch
 import teletensor
 from harness import ON_GPU, eventually, metrics, run_program, run_script
 
+pytestmark = pytest.mark.usefixtures("known_values")
 SCRIPT = Path(__file__).with_name("cuda_script.py")
 
 

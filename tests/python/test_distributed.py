@@ -64,6 +64,8 @@ def test_the_cpp_example_matches_pytorch_on_the_joined_batch(servers, tmp_path):
 
 INIT = """
 import datetime, sys, torch, teletensor, torch.distributed as dist
+
+pytestmark = pytest.mark.usefixtures("known_values")
 def init(rank):
     limit = datetime.timedelta(seconds={seconds})
     try:

@@ -10,6 +10,7 @@ import network
 import readme
 from harness import ROOT, run_program, run_script
 
+pytestmark = pytest.mark.usefixtures("known_values")
 in_checkout = pytest.mark.skipif("TELETENSOR_DEV_CACHE" not in os.environ, reason="it needs ./dev")
 
 

@@ -11,6 +11,8 @@ import teletensor
 from harness import ROOT, run_program
 from ranks_harness import assert_passed, launch_checks, torchrun
 
+pytestmark = pytest.mark.usefixtures("known_values")
+
 
 @pytest.fixture(scope="module")
 def checked(servers, tmp_path_factory):

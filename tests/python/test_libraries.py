@@ -10,6 +10,7 @@ import torch
 import teletensor
 from harness import ON_GPU, run_program, run_script
 
+pytestmark = pytest.mark.usefixtures("known_values")
 transformers = pytest.importorskip("transformers")
 CLOSE = {"rtol": 2e-2, "atol": 2e-2} if ON_GPU else {"rtol": 1e-4, "atol": 1e-4}
 TEXT = ["The capital of France is Paris, and", "A laptop can"]

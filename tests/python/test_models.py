@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 import teletensor
 from harness import ON_GPU, cost_of
-from workloads import count_readbacks, generate, small_gpt, train_step
+from workloads import generate, small_gpt, train_step
 
+pytestmark = pytest.mark.usefixtures("known_values")
 transformers = pytest.importorskip("transformers")  # A GPU machine may have only PyTorch.
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -34,11 +35,10 @@ def test_greedy_tokens_equal_the_cpus(device, gpt):
     assert (teletensor.stats(device) - before).ops > 32 * 50
 
 
-def test_a_token_waits_only_where_the_model_reads_back(device, gpt):
+def test_a_token_waits_once(device, gpt):
     model, prompt = gpt
-    readbacks = count_readbacks(lambda: generate(model, prompt, 12))
     model.to(device)
-    assert 0 < cost_of(device, lambda: generate(model, prompt, 12)).round_trips <= readbacks
+    assert cost_of(device, lambda: generate(model, prompt, 12)).round_trips == 12
 
 
 def test_adamw_losses_equal_the_cpus(device, gpt):

@@ -4,6 +4,7 @@
 
 #include "client/connection/connection.h"
 #include "client/connection/handshake.h"
+#include "shared/net/compression.h"
 #include "shared/ops/call_writer.h"
 #include "tests/cpp/expect_error.h"
 #include "tests/cpp/test_server.h"
@@ -162,6 +163,34 @@ TEST(Protocol, MalformedCodeEndsTheSessionWithItsCause) {
   expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x02\x01\x00\x04"sv), "cut short");
   expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x00\x01\x00\x04"sv), "already exists");
   expect_ended(RawSession().submit_code("\x00\x01\x07\x04"sv), "device 7");
+}
+
+TEST(Protocol, IdsAreDifferencesOnceTheClientSaysSo) {
+  // Storages 3, 3 + 2 and 5 - 2.
+  expect_ended(RawSession().submit_code("\x09\x00\x06\x00\x04\x00\x04\x00\x04\x00\x03\x00\x04"sv),
+               "storage 3 already exists");
+}
+
+TEST(Protocol, PackedCodeIsHeldToItsLengthAndTheCredit) {
+  const auto packed = [](std::string_view piece, std::uint32_t length) {
+    return RawSession().submit([&](wire::Batch::Builder batch) {
+      batch.setCode(net::as_data(piece));
+      batch.setPackedLength(length);
+    });
+  };
+  const std::string piece(net::Compressor().pack("\x06\x06\x0f"));
+  expect_ended(packed(piece, 3), "no instruction 15");
+  expect_ended(packed(piece, 2), "stated length");
+  expect_ended(packed(piece, wire::MAX_CODE_BYTES + 1), "too large");
+  expect_ended(packed("\x06\x06\x06\x06\x06\x06", 6), "damaged");
+
+  net::Compressor compressor;
+  const std::string forgets(wire::MAX_CODE_BYTES, '\x06');
+  const auto flood = [&](wire::Batch::Builder batch) {
+    batch.setCode(net::as_data(compressor.pack(forgets)));
+    batch.setPackedLength(forgets.size());
+  };
+  expect_ended(RawSession().submit(flood, 20), "credit");
 }
 
 TEST(Protocol, ARepeatedNumberEndsTheSession) {
