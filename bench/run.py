@@ -170,7 +170,7 @@ def main() -> int:
     options = parser.parse_args()
     table = sys.stderr if options.json else sys.stdout
     print(HEADING, file=table)
-    if not RGPU_PYTHON:
+    if not RGPU_PYTHON and options.name in (None, "chain", "train", "generate", "item", "transfer"):
         print("rgpu: not compared, since TELETENSOR_BENCH_RGPU names no Python", file=table)
     rows = []
     for name in [options.name] if options.name else BENCHMARKS:

@@ -8,12 +8,14 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 import workloads
@@ -31,6 +33,7 @@ class Meter:
             return
         if where == "rgpu":
             importlib.import_module("rgpu")
+            logging.getLogger("rgpu").setLevel(logging.ERROR)  # It warns of each large upload.
         self.device = torch.device(where)
 
     def finish(self) -> None:
@@ -83,11 +86,11 @@ def train(meter: Meter, steps: int) -> Trial:
     """It keeps each step's loss, as a script does for its log, and reads only the last."""
     model = workloads.small_gpt(width=384, layers=6).to(meter.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = torch.Generator().manual_seed(0)
+    batches = np.random.default_rng(0)
     losses = []
 
     def step() -> None:
-        batch = torch.randint(0, 512, workloads.BATCH_SHAPE, generator=batches).to(meter.device)
+        batch = torch.from_numpy(batches.integers(0, 512, workloads.BATCH_SHAPE)).to(meter.device)
         losses.append(workloads.train_step(model, optimizer, batch).detach())
 
     def trial() -> object:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 BATCH_SHAPE = (4, 128)
@@ -21,7 +22,6 @@ def small_gpt(
     """GPT-2's architecture, with seeded random weights and no dropout."""
     import transformers
 
-    torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=words,
         n_positions=positions,
@@ -34,7 +34,13 @@ def small_gpt(
         embd_pdrop=0.0,
         attn_pdrop=0.0,
     )
-    return transformers.GPT2LMHeadModel(config)
+    model = transformers.GPT2LMHeadModel(config)
+    draws = np.random.default_rng(0)  # PyTorch's own differ between its versions.
+    for weight in model.parameters():
+        if weight.dim() == 2:
+            values = 0.02 * draws.standard_normal(weight.shape, np.float32)
+            weight.detach().copy_(torch.from_numpy(values))
+    return model
 
 
 def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> torch.Tensor:
