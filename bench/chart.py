@@ -16,7 +16,7 @@ MARKS = {
     "rgpu": '<path d="M0-6 6 5H-6Z" fill="#d55e00"/>',
     "torch.distributed.rpc": '<path d="M-4-4H4V4H-4Z" fill="#009e73"/>',
 }
-TICKS = (0.3, 1, 3, 10, 30, 100, 300)
+TICKS = (0.1, 0.3, 1, 3, 10, 30, 100, 300)
 LEFT, WIDTH, TOP, STEP = 330, 840, 70, 20
 
 
@@ -37,7 +37,7 @@ def relative_times(rows: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, 
 
 def x_of(ratio: float) -> float:
     share = math.log(ratio / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
-    return round(LEFT + (WIDTH - LEFT - 25) * min(max(share, -0.02), 1.02), 1)
+    return round(LEFT + (WIDTH - LEFT - 25) * min(max(share, 0), 1), 1)
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:

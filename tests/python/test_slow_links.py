@@ -10,7 +10,7 @@ from harness import command, cost_of, edited, through_relay
 
 
 def steps(x, count):
-    """Each keeps a tensor, so no two use the same ids. None of its 2,000 ops repeats a number."""
+    """Each keeps a tensor, so no two use the same ids. Uncompressed, its 2,000 ops take 8 bytes each."""
     kept = []
     for _ in range(count):
         for number in range(1000):
@@ -19,16 +19,15 @@ def steps(x, count):
     return torch.stack(kept).cpu()
 
 
-def test_a_repeated_step_costs_a_fraction_of_its_first(server):
+def test_a_repeated_op_costs_under_two_bytes(server):
     relay, link = through_relay(server.link, rtt_ms=20)
     x = torch.zeros(4, dtype=torch.float64, device=teletensor.connect(link))
-    start = relay.bytes_up
     steps(x, 1)
-    first = relay.bytes_up - start
+    start = relay.bytes_up
     assert_close(steps(x, 10), steps(x.cpu(), 10))
     # Each batch has framing of its own, and their number depends on the machine's speed.
     batches = relay.bytes_down / 80
-    assert relay.bytes_up - start - first - 250 * batches < 2 * 20_000
+    assert relay.bytes_up - start - 250 * batches < 2 * 20_000
 
 
 def test_compressed_steps_go_on_across_cuts(server):
