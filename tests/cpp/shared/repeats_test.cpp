@@ -45,7 +45,7 @@ TEST(RelativeIds, AreZigzagDifferences) {
 }
 
 TEST(RelativeIds, ComeBackAsTheyWere) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   StorageId sent{};
   StorageId received{};
   StorageId garbled{};
@@ -57,7 +57,7 @@ TEST(RelativeIds, ComeBackAsTheyWere) {
 }
 
 TEST(Compression, PiecesOfAnySizeComeBackAndRepeatsShrink) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   net::Compressor compressor;
   net::Decompressor decompressor;
   for (const std::size_t size : {1, 300, 1 << 14, (1 << 17) + 1, 3 << 20, 5000}) {
