@@ -10,6 +10,8 @@ import teletensor
 from harness import BUILD, ROOT, finish, run_program, run_script, start_script
 from ranks_harness import assert_passed, launch_checks, torchrun
 
+pytestmark = pytest.mark.usefixtures("known_values")
+
 
 @pytest.fixture(scope="module")
 def checked(servers, tmp_path_factory):
@@ -64,8 +66,6 @@ def test_the_cpp_example_matches_pytorch_on_the_joined_batch(servers, tmp_path):
 
 INIT = """
 import datetime, sys, torch, teletensor, torch.distributed as dist
-
-pytestmark = pytest.mark.usefixtures("known_values")
 def init(rank):
     limit = datetime.timedelta(seconds={seconds})
     try:

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as checkpoint
 
 import fsdp_checks
 import teletensor
-from harness import ROOT, run_program
+from harness import ROOT, run_program, through_relay
 from ranks_harness import assert_passed, launch_checks, torchrun
 
 pytestmark = pytest.mark.usefixtures("known_values")
@@ -42,7 +42,9 @@ def test_the_example_learns_and_resumes_with_more_ranks(servers, tmp_path):
     assert second[-1] < second[0] < first[-1] < first[0]
 
 
-def test_streams_and_events_only_wait_when_asked_to(device):
+def test_streams_and_events_only_wait_when_asked_to(server):
+    # On loopback the answer can come before the wait begins, which is then no round trip.
+    device = teletensor.connect(through_relay(server.link, rtt_ms=300)[1])
     side, done = torch.remote.Stream(device), torch.remote.Event()
     before = teletensor.stats(device).round_trips
     with torch.remote.stream(side):
