@@ -10,7 +10,7 @@ from harness import command, cost_of, edited, through_relay
 
 
 def steps(x, count):
-    """Each keeps a tensor, so no two use the same ids. Uncompressed, its 2,000 ops take 8 bytes each."""
+    """Each keeps a tensor, so no two use the same ids. Its 2,000 ops take 8 raw bytes each."""
     kept = []
     for _ in range(count):
         for number in range(1000):
