@@ -7,6 +7,7 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
+#include "client/cli/usage_error.h"
 #include "shared/base/error.h"
 
 namespace teletensor::client {
@@ -16,7 +17,7 @@ int run(int argc, char** argv) {
   CLI::App app("Checks links to teletensor servers.", "teletensor");
   app.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
   app.require_subcommand(1)->failure_message([](const CLI::App*, const CLI::Error& error) {
-    return concat("teletensor: ", printable(error.what()), "; see --help\n");
+    return usage_error(error.what());
   });
   app.footer("This is a client-only build. The server and its commands run on Linux.");
   std::string link;

@@ -9,6 +9,7 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
+#include "client/cli/usage_error.h"
 #include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
@@ -33,7 +34,7 @@ class CommandLine {
     app_.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
     app_.require_subcommand(0, 1);
     app_.failure_message([](const CLI::App*, const CLI::Error& error) {
-      return concat("teletensor: ", printable(error.what()), "; see --help\n");
+      return client::usage_error(error.what());
     });
     add_serve();
     add_user_management();

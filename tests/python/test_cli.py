@@ -154,6 +154,12 @@ def test_bad_arguments_name_their_cause(tmp_path, arguments, cause):
     assert "\x1b" not in message
 
 
+def test_an_unknown_command_is_named_after_one_prefix():
+    message = failure("sevre")
+    assert "sevre" in message
+    assert message.count("teletensor: ") == 1
+
+
 def test_a_state_file_is_read_as_editors_save_it_and_never_overwritten_if_unreadable(tmp_path):
     invite(tmp_path, "ana")
     file = tmp_path / "state.json"
