@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SUITES = ("cpp", "cuda", "python", "hosts", "opinfo")
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
-FUZZ_TARGETS = ("batch", "link", "hello", "safetensors", "settings")
+FUZZ_TARGETS = ("batch", "packed", "link", "hello", "safetensors", "settings")
 CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
 GPU_PROGRAMS = ("conformance", "library")
 ON_GPUS = "--gtest_filter=*Cuda*"

@@ -10,6 +10,7 @@
 #include "shared/base/settings.h"
 #include "shared/files/safetensors_index.h"
 #include "shared/net/client_hello.h"
+#include "shared/net/compression.h"
 #include "shared/net/link.h"
 #include "shared/net/tls_stream.h"
 #include "shared/ops/bytes.h"
@@ -57,6 +58,27 @@ std::string hello_seed() {
   return {data, std::size_t(size)};
 }
 
+// A connection's pieces, each after the length that it claims to have.
+void run_packed(std::string_view input) {
+  require(net::Decompressor().unpack(net::Compressor().pack(input), input.size()) == input);
+  net::Decompressor decompressor;
+  for (ByteReader pieces(input); !pieces.done();) {
+    const std::size_t size_bytes = pieces.get_below(1 << 20, "length");
+    require(decompressor.unpack(pieces.get_bytes(), size_bytes).size() == size_bytes);
+  }
+}
+
+std::string packed_seed() {
+  constexpr std::string_view kStep = "forward, backward, update, forward, backward, update";
+  net::Compressor compressor;
+  ByteWriter pieces;
+  for (int i = 0; i < 2; ++i) {
+    pieces.put_uint(kStep.size());
+    pieces.put_bytes(compressor.pack(kStep));
+  }
+  return std::string(pieces.view());
+}
+
 void run_safetensors(std::string_view input) {
   const Descriptor memory(memfd_create("fuzz", 0));
   require(std::cmp_equal(write(memory.get(), input.data(), input.size()), input.size()));
@@ -99,6 +121,7 @@ Target choose_target() {
         {start + "@gpu:7447#" + std::string(64, 'b'), start + "@[::1]#ca",
          start + std::string("@[::\0]#ca", 9)}}},
       {"hello", {run_hello, {hello_seed()}}},
+      {"packed", {run_packed, {packed_seed()}}},
       {"safetensors", {run_safetensors, {safetensors_seed()}}},
       {"settings",
        {run_settings,
