@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "schema/teletensor.capnp.h"
+#include "shared/base/huge_pages.h"
 #include "shared/ops/relative_ids.h"
 
 namespace teletensor::client {
@@ -348,6 +349,7 @@ std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::
 }
 
 void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  prefer_huge_pages(into.data(), into.size());
   Waiter waiter(*this);
   for (std::size_t done = 0;;) {
     Lock lock = lock_with_credit();

@@ -13,8 +13,8 @@
 #include "shared/backends/libtorch/gpu_backend.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/seed.h"
-
 #include "shared/backends/libtorch/types.h"
+#include "shared/base/huge_pages.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -26,7 +26,9 @@ class TorchBackend final : public Backend {
   std::vector<DeviceName> devices() const override { return names_; }
 
   std::unique_ptr<Buffer> allocate(DeviceId /*device*/, std::uint64_t size_bytes) override {
-    return translating_errors([&] { return allocate_buffer(at::kCPU, size_bytes); });
+    auto buffer = translating_errors([&] { return allocate_buffer(at::kCPU, size_bytes); });
+    prefer_huge_pages(host_address(*buffer), size_bytes);
+    return buffer;
   }
 
   void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override {
