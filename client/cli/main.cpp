@@ -16,9 +16,8 @@ namespace {
 int run(int argc, char** argv) {
   CLI::App app("Checks links to teletensor servers.", "teletensor");
   app.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
-  app.require_subcommand(1)->failure_message([](const CLI::App*, const CLI::Error& error) {
-    return usage_error(error.what());
-  });
+  app.require_subcommand(1)->failure_message(
+      [](const CLI::App*, const CLI::Error& error) { return usage_error(error.what()); });
   app.footer("This is a client-only build. The server and its commands run on Linux.");
   std::string link;
   std::string end;

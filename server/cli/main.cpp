@@ -33,9 +33,8 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
     app_.require_subcommand(0, 1);
-    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
-      return client::usage_error(error.what());
-    });
+    app_.failure_message(
+        [](const CLI::App*, const CLI::Error& error) { return client::usage_error(error.what()); });
     add_serve();
     add_user_management();
     add_monitoring();
