@@ -267,6 +267,7 @@ class Worker {
   // Says why to whoever can still hear, and exits without waiting for the op in progress.
   void leave(const std::string& reason, std::chrono::milliseconds caching_time) {
     if (std::exchange(ending_, true)) return;
+    if (session_) report_usage();
     supervisor_.send<wire::FromWorker>(
         [&](wire::FromWorker::Builder message) { message.setEnding(reason); });
     if (!session_) std::_Exit(0);

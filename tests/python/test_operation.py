@@ -45,6 +45,31 @@ def test_metrics_and_top_show_users_memory_and_traffic(server):
     assert (after['ops_total{user="ana"}'], after['sessions_total{user="ana"}']) == (1, 1)
 
 
+@pytest.mark.parametrize("ending", ["exit", "kick"])
+def test_metrics_count_what_a_session_did_just_before_its_end(server, ending):
+    script = start_script(
+        """
+        import sys, torch, teletensor
+        x = torch.rand(1 << 14).to(teletensor.connect())
+        for _ in range(100):
+            x.add_(1)
+        x.cpu()
+        print("done")
+        sys.stdin.read()
+        """,
+        server.link,
+    )
+    assert script.stdout.readline() == "done\n"
+    if ending == "kick":
+        command("kick", "all", "--state", server.state)
+    finish(script)
+    eventually(lambda: not status(server.state)["sessions"])
+    found = metrics(server)
+    assert found['ops_total{user="owner"}'] == 100
+    assert found['received_bytes_total{user="owner"}'] > 4 << 14
+    assert found['sent_bytes_total{user="owner"}'] > 4 << 14
+
+
 def test_every_line_of_a_json_log_is_json():
     with teletensor.local_server(log_format="JSON") as server:
         teletensor.connect(server.link)
