@@ -96,6 +96,7 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
     with tempfile.TemporaryDirectory() as reports:
         # Some tests ask for more memory than there is.
         options = f"log_path={reports}/report:allocator_may_return_null=1:print_stacktrace=1"
+        suppressions = f"print_suppressions=0:suppressions={ROOT}/tests/cpp"
         # A sanitizer's dlopen ignores the run path of the library that calls it.
         plugins = [build / "shared/backends" / name for name in ("cpu", "libtorch")]
         environment = (
@@ -108,7 +109,8 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
                 "TELETENSOR_SANITIZER_REPORTS": reports,
                 "ASAN_OPTIONS": options,
                 "UBSAN_OPTIONS": options,
-                "TSAN_OPTIONS": f"{options}:suppressions={ROOT}/tests/cpp/thread_sanitizer.supp",
+                "LSAN_OPTIONS": f"{suppressions}/leak_sanitizer.supp",
+                "TSAN_OPTIONS": f"{options}:{suppressions}/thread_sanitizer.supp",
             }
         )
         counts = run_cpp(build, arguments, environment)
