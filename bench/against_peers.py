@@ -66,8 +66,7 @@ def chain(bench: Bench) -> Iterator[Row]:
 
 def train(bench: Bench) -> Iterator[Row]:
     steps = 10
-    on_cpu = NATIVE == "cpu"
-    targets = {LOOPBACK: "<= 1.1" if on_cpu else "<= 1.3", HOME: "<= 1.15" if on_cpu else None}
+    targets = {LOOPBACK: "<= 1.1", HOME: "<= 1.15" if NATIVE == "cpu" else None}
     for link in LINKS:
         name = f"training step, {link.name}"
         rounds = _beside_native_and_rgpu(bench, "train", link, steps)
@@ -93,7 +92,8 @@ def generate(bench: Bench) -> Iterator[Row]:
     for link in LINKS:
         name = f"token, {link.name}"
         rounds = _beside_native_and_rgpu(bench, "generate", link, tokens)
-        targets = {"native": "<= 1.15", "rgpu": "< 1"} if link == LOOPBACK else {}
+        to_native = "<= 1.15" if NATIVE == "cpu" else "<= 1.1"
+        targets = {"native": to_native, "rgpu": "< 1"} if link == LOOPBACK else {}
         yield from _times(name, "ms", rounds, tokens, **targets)
         if link == HOME:
             lost = statistics.median(
@@ -103,6 +103,28 @@ def generate(bench: Bench) -> Iterator[Row]:
             trips = lost / tokens / (link.rtt_ms / 1e3)
             yield Row(f"{name}: time over native, in round trips", "", trips, target="<= 1.2")
             yield Row(f"{name}: waits", "", _most(rounds, "round_trips") / tokens)
+
+
+def launches(bench: Bench) -> Iterator[Row]:
+    """Real models' ops at widths so small that launching them is all the work, as on a GPU."""
+    on_gpu = None if NATIVE == "cpu" else "<= 1.1"
+    # The name, the workload, how many to time, the link, and the targets for time, ops and waits.
+    for name, workload, count, link, (time_target, ops_target, waits_target) in (
+        ("32-layer Llama, a token", "generate_narrow", 16, LOOPBACK, (on_gpu, None, None)),
+        ("12-layer GPT, a training step", "train_narrow", 10, LOOPBACK, (on_gpu, None, None)),
+        ("ResNet-18, an image", "classify", 50, LOOPBACK, (None, None, "== 1")),
+        ("ResNet-18, a new size", "classify_any_size", 50, LOOPBACK, (None, None, "== 1")),
+        ("ResNet-18, a new size, 40 ms", "classify_any_size", 10, HOME, (None, None, "== 1")),
+        ("LSTM, forward and backward", "lstm", 50, LOOPBACK, ("<= 1.3", "< 50", None)),
+    ):
+        with Arena(workload, link, count) as arena:
+            arena.add_teletensor()
+            arena.add_native()
+            rounds = arena.run(bench.rounds)
+        yield from _times(name, "ms", rounds, count, native=time_target)
+        yield Row(f"{name}: ops", "", _most(rounds, "ops") / count, target=ops_target)
+        waits = _most(rounds, "round_trips") / count
+        yield Row(f"{name}: round trips", "", waits, target=waits_target)
 
 
 def item(bench: Bench) -> Iterator[Row]:

@@ -17,7 +17,7 @@ import crowding
 import loading
 import ranks
 import teletensor
-from against_peers import chain, connect, generate, item, scale, train, transfer
+from against_peers import chain, connect, generate, item, launches, scale, train, transfer
 from rows import HEADING, Row, compared
 from sides import DEVICES, RGPU_PYTHON, Bench, Figures, rerouted
 from slow_link import SlowLink
@@ -140,12 +140,14 @@ def load(_bench: Bench) -> Iterator[Row]:
             yield compared(f"GPT-2 as {dtype}: to its largest tensor", "MiB", pairs, "<= 1.5")
 
 
+NEED_TRANSFORMERS = ("train", "generate", "launches")
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
         chain,
         train,
         generate,
+        launches,
         item,
         transfer,
         connect,
@@ -177,7 +179,7 @@ def main() -> int:
         if name in ("cache", "load") and not caching.can_run():
             print(f"{name}: not run, since models can't be downloaded", file=table)
             continue
-        if name in ("train", "generate") and importlib.util.find_spec("transformers") is None:
+        if name in NEED_TRANSFORMERS and importlib.util.find_spec("transformers") is None:
             print(f"{name}: not run, since this Python lacks transformers", file=table)
             continue
         if name == "cpu" and not (options.build / "bench/cpu-bench").exists():

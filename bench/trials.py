@@ -7,6 +7,7 @@ workload up, then runs one trial for each line of input and answers with a line 
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import json
 import logging
 import os
@@ -83,14 +84,22 @@ def chain(meter: Meter, ops: int) -> Trial:
 
 
 def train(meter: Meter, steps: int) -> Trial:
+    return _train(meter, steps, workloads.small_gpt(width=384, layers=6), workloads.BATCH_SHAPE)
+
+
+def train_narrow(meter: Meter, steps: int) -> Trial:
+    return _train(meter, steps, workloads.small_gpt(width=32, layers=12), (2, 8))
+
+
+def _train(meter: Meter, steps: int, model: Any, batch_shape: tuple[int, int]) -> Trial:
     """It keeps each step's loss, as a script does for its log, and reads only the last."""
-    model = workloads.small_gpt(width=384, layers=6).to(meter.device).train()
+    model.to(meter.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     batches = np.random.default_rng(0)
     losses = []
 
     def step() -> None:
-        batch = torch.from_numpy(batches.integers(0, 512, workloads.BATCH_SHAPE)).to(meter.device)
+        batch = torch.from_numpy(batches.integers(0, 512, batch_shape)).to(meter.device)
         losses.append(workloads.train_step(model, optimizer, batch).detach())
 
     def trial() -> object:
@@ -106,15 +115,61 @@ def train(meter: Meter, steps: int) -> Trial:
 def generate(meter: Meter, tokens: int) -> Trial:
     # distilgpt2's shape with random weights: the same work, and no download.
     model = workloads.small_gpt(width=768, layers=6, words=50257, head_width=64, positions=1024)
+    return _generate(meter, tokens, model)
+
+
+def generate_narrow(meter: Meter, tokens: int) -> Trial:
+    return _generate(meter, tokens, workloads.small_llama())
+
+
+def _generate(meter: Meter, tokens: int, model: Any) -> Trial:
     lengths = iter(range(16, 1024 - tokens, tokens))
     model.to(meter.device)
 
     def trial() -> object:
         # Each prompt is longer than any text so far, so every token brings new shapes.
-        prompt = torch.arange(next(lengths))[None]
+        prompt = torch.arange(next(lengths))[None] % model.config.vocab_size
         with meter.measure("all"):
             text = workloads.generate(model, prompt, tokens).cpu()
         return text[0].tolist()
+
+    return trial
+
+
+def classify(meter: Meter, images: int) -> Trial:
+    return _classify(meter, images, itertools.repeat((64, 64)))
+
+
+def classify_any_size(meter: Meter, images: int) -> Trial:
+    return _classify(meter, images, itertools.product(range(48, 96), range(48, 80)))
+
+
+def _classify(meter: Meter, images: int, sizes: Iterator[tuple[int, int]]) -> Trial:
+    model = workloads.small_resnet().to(meter.device).eval()
+
+    def trial() -> object:
+        batches = [torch.ones(1, 3, *next(sizes)) for _ in range(images)]
+        with meter.measure("all"), torch.no_grad():
+            scores = [model(each.to(meter.device)).logits.cpu() for each in batches]
+        return [each.abs().sum().item() for each in scores]
+
+    return trial
+
+
+def lstm(meter: Meter, passes: int) -> Trial:
+    """Forward and backward through two layers and 100 steps, with a wait after each pass."""
+    torch.manual_seed(0)
+    network: Any = torch.nn.LSTM(32, 32, 2).to(meter.device)
+    sequence = torch.linspace(-1, 1, 100 * 8 * 32).view(100, 8, 32).to(meter.device)
+
+    def one_pass() -> float:
+        network.zero_grad()
+        network(sequence)[0].sum().backward()
+        return float(network.weight_ih_l0.grad.norm())
+
+    def trial() -> object:
+        with meter.measure("all"):
+            return [one_pass() for _ in range(passes)]
 
     return trial
 
@@ -179,7 +234,10 @@ def there_and_back(meter: Meter, size_bytes: int) -> Trial:
     return trial
 
 
-WORKLOADS = (chain, train, generate, item, transfer, tensors, there_and_back)
+WORKLOADS = (
+    *(chain, train, generate, item, transfer, tensors, there_and_back),
+    *(train_narrow, generate_narrow, classify, classify_any_size, lstm),
+)
 
 
 def main() -> None:

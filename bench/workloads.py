@@ -34,8 +34,42 @@ def small_gpt(
         embd_pdrop=0.0,
         attn_pdrop=0.0,
     )
-    model = transformers.GPT2LMHeadModel(config)
-    draws = np.random.default_rng(0)  # PyTorch's own differ between its versions.
+    return seeded(transformers.GPT2LMHeadModel(config))
+
+
+def small_llama(layers: int = 32) -> Any:
+    """Llama's architecture, so narrow that its kernels take no longer than their launches."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return seeded(transformers.LlamaForCausalLM(config))
+
+
+def small_resnet() -> Any:
+    """ResNet-18's layers, with 4 to 32 channels."""
+    import transformers
+
+    config = transformers.ResNetConfig(
+        embedding_size=4,
+        hidden_sizes=[4, 8, 16, 32],
+        depths=[2, 2, 2, 2],
+        layer_type="basic",
+        num_labels=10,
+    )
+    torch.manual_seed(0)
+    return transformers.ResNetForImageClassification(config)
+
+
+def seeded(model: Any) -> Any:
+    """Gives a model's matrices the same values in every version of PyTorch."""
+    draws = np.random.default_rng(0)
     for weight in model.parameters():
         if weight.dim() == 2:
             values = 0.02 * draws.standard_normal(weight.shape, np.float32)
