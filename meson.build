@@ -45,6 +45,8 @@ have_server = get_option('server').require(
   error_message: 'the server runs only on Linux',
 ).allowed()
 in_wheel = get_option('wheel')
+# The GPU smoke test's wheel has the conformance suite among its programs.
+tests_in_wheel = in_wheel and get_option('tests').enabled()
 python = import('python').find_installation(get_option('python'), pure: false, required: in_wheel)
 if in_wheel
   program_dir = python.get_install_dir() / 'teletensor/bin'
@@ -69,6 +71,8 @@ if have_server and not in_wheel
   subdir('bench')
   subdir('tests')
   subdir('tools')
+elif tests_in_wheel
+  subdir('tests')
 endif
 
 summary({'Server': have_server, 'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? architectures : false}, bool_yn: true, list_sep: ', ')

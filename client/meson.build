@@ -37,7 +37,8 @@ executable(
 
 if in_wheel
   python.install_sources('python/_teletensor_command.py')
-else
+endif
+if tests_in_wheel or not in_wheel
   subdir('cpp')
 endif
 

@@ -28,7 +28,7 @@ RUN pip install --no-cache-dir --no-build-isolation --config-settings=setup-args
     && python docker/gather.py /gathered
 
 FROM toolchain AS cuda-build
-ARG GPU_ARCHITECTURES=75,80,86,89,90
+ARG GPU_ARCHITECTURES=75,80,86,89,90,100,120
 # Naming torch again keeps the compiler to the version of its libraries.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir "torch==$(python -c 'import torch; print(torch.__version__.split("+")[0])')" \

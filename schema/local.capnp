@@ -25,6 +25,9 @@ struct ToWorker {
       number @6 :UInt64;
       refusal @7 :Text;
     }
+    selfTest @8 :Void;
+    # In place of a session. The worker tries each backend on each device, sends its findings and
+    # exits.
   }
 }
 
@@ -74,6 +77,12 @@ struct FromWorker {
       number @6 :UInt64;
       address @7 :Text;
       serverName @8 :Text;
+    }
+    finding :group {
+      grade @15 :UInt8;
+      # A `Finding` of shared/base/findings.h.
+      subject @16 :Text;
+      text @17 :Text;
     }
   }
 }

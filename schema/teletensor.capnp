@@ -25,7 +25,10 @@ struct VersionRange {
   newest @1 :UInt16;
 }
 
-const versions :VersionRange = (oldest = 1, newest = 1);
+const versions :VersionRange = (oldest = 1, newest = 2);
+# Version 2 adds the instructions `trim` and `resetPeak`, the last two results of a `memory` wait, the
+# `teletensor::rnn` ops, and the ATen ops that only CUDA has kernels for, on every device. A client
+# sends none of those to a server of version 1.
 
 const certifiedName :Text = "ca.teletensor.invalid";
 
@@ -192,6 +195,9 @@ struct Batch {
   #                                 runs beside the stream. Unless `report` is 0, `Listener.settled`
   #                                 is called with it at the end.
   #   9 relative                    From here on some ids are differences; see below.
+  #  10 trim                        Gives the freed memory that the session keeps for reuse back to its
+  #                                 devices.
+  #  11 resetPeak  device           Starts the peak of a `memory` wait afresh.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
   #
   # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
@@ -291,7 +297,8 @@ struct Batch {
     # become empty storages, so the client frees each one whatever happens.
 
     memory @12 :UInt32;
-    # For that device, two results: the bytes that the user may still allocate, and of how many.
+    # For that device, four results: the bytes that the user may still allocate, and of how many; then
+    # the bytes that the session has reserved, freed ones included, and the most that it has.
   }
 }
 
@@ -304,6 +311,9 @@ struct Receipt {
   # is held, which counts as poisoned until the failure is reported; if it had never been written,
   # it is poisoned for good. After an `outOfMemory` failure every written storage that is older than
   # the failure is safe from updates too, so that half an optimizer step is never applied.
+  #
+  # A bad index fails its op in the same way on every device, though a server may go on with later ops
+  # before its device has found that out.
   #
   # The next wait reports the first failure, once, and releases what is held. Reading a poisoned
   # storage always fails. Overwriting all of it cures it.
@@ -398,6 +408,9 @@ enum DType {
 #   6 heartbeat     Sent every second.
 #   7 invitation    To the backend's own collective: NCCL's id. A node's first rank sends it to the
 #                   node's others, once, when they first agree on a call that uses it.
+#   8 joined        To the node's others: the sender has joined that collective, or else the payload
+#                   says why it can't. The call begins when all have joined, or with the schedules
+#                   when one has failed.
 #
 # `from` and `to` are ranks. Lane 0 has the calls of the whole group, lane 1 what `from` sends to
 # `to` with that tag, and lane 2 what it receives.
@@ -494,8 +507,9 @@ struct GroupRequest {
       # the peer learns its outputs from the others and lists none, 2 if its backend's own
       # collective can do the call, and 4 if it can't do its part, in which case a `Failure` follows.
       # With 2, which the worker sets, comes the identity of its device. A node uses that collective
-      # if all its peers have one, and no two the same. A send and a receive match by their tag, and
-      # in other calls the peers must agree on it. Among n peers:
+      # if all its peers have one, and no two the same. In a group of one node the worker adds 8 if
+      # the peer's inputs, and its outputs, lie one after the other in memory. A send and a receive
+      # match by their tag, and in other calls the peers must agree on it. Among n peers:
       #
       #   operation         inputs            outputs
       #    0 all-reduce     1                 1

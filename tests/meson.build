@@ -24,7 +24,42 @@ on_devices = declare_dependency(
   dependencies: [teletensor, core, gtest],
 )
 
-programs = {
+programs = {}
+if have_torch
+  counting_backend = build_target(
+    'teletensor-counting',
+    'cpp/conformance/counting_backend.cpp',
+    dependencies: host_backend,
+    target_type: in_wheel ? 'static_library' : 'shared_library',
+  )
+  programs += {
+    'conformance': executable(
+      'conformance-tests',
+      'cpp/conformance/conformance_test.cpp',
+      'cpp/conformance/creation_cases.cpp',
+      'cpp/conformance/draw.cpp',
+      'cpp/conformance/elementwise_cases.cpp',
+      'cpp/conformance/indexing_cases.cpp',
+      'cpp/conformance/interplay_test.cpp',
+      'cpp/conformance/neural_cases.cpp',
+      'cpp/conformance/packed_cases.cpp',
+      'cpp/conformance/reduction_cases.cpp',
+      'cpp/conformance/settings_test.cpp',
+      'cpp/conformance/window_cases.cpp',
+      link_with: counting_backend,
+      dependencies: [on_devices, torch],
+      override_options: quick,
+      install: in_wheel,
+      install_dir: program_dir,
+      install_rpath: '$ORIGIN:$ORIGIN/../../torch/lib',
+    ),
+  }
+endif
+if in_wheel
+  subdir_done()
+endif
+
+programs += {
   'library': executable(
     'library-tests',
     'cpp/library/autodiff_test.cpp',
@@ -78,6 +113,7 @@ executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
 executable('experts-probe', 'cpp/programs/experts_probe.cpp', dependencies: teletensor, override_options: quick)
 
 if have_torch
+  shared_module('fake-cuda', 'cpp/programs/fake_cuda.cpp', dependencies: torch)
   programs += {
     'protocol': executable(
       'protocol-tests',
@@ -93,27 +129,6 @@ if have_torch
       'cpp/shared/tls_stream_test.cpp',
       'cpp/test_server.cpp',
       dependencies: [connection, server, teletensor, gtest],
-      override_options: quick,
-    ),
-    'conformance': executable(
-      'conformance-tests',
-      'cpp/conformance/conformance_test.cpp',
-      'cpp/conformance/creation_cases.cpp',
-      'cpp/conformance/draw.cpp',
-      'cpp/conformance/elementwise_cases.cpp',
-      'cpp/conformance/indexing_cases.cpp',
-      'cpp/conformance/interplay_test.cpp',
-      'cpp/conformance/neural_cases.cpp',
-      'cpp/conformance/packed_cases.cpp',
-      'cpp/conformance/reduction_cases.cpp',
-      'cpp/conformance/settings_test.cpp',
-      'cpp/conformance/window_cases.cpp',
-      link_with: shared_library(
-        'teletensor-counting',
-        'cpp/conformance/counting_backend.cpp',
-        dependencies: host_backend,
-      ),
-      dependencies: [on_devices, torch],
       override_options: quick,
     ),
   }

@@ -53,6 +53,7 @@ struct Welcome {
   std::string worker_pin;
   std::string server_pin;
   std::chrono::seconds linger{};
+  std::uint16_t protocol = 0;  // The version that both sides speak.
 };
 
 class Connection {

@@ -189,10 +189,10 @@ class Handshake {
     return kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
   }
 
-  wire::Ticket::Reader ticket_in(wire::Admission::Reader admission) const {
+  wire::Ticket::Reader ticket_in(wire::Admission::Reader admission) {
     check_versions(wire::VERSIONS, admission.getVersions(), link_.endpoint);
-    passed(Stage::kVersions, "both speak protocol ",
-           std::min(wire::VERSIONS->getNewest(), admission.getVersions().getNewest()));
+    protocol_ = std::min(wire::VERSIONS->getNewest(), admission.getVersions().getNewest());
+    passed(Stage::kVersions, "both speak protocol ", protocol_);
     if (admission.isTicket()) return admission.getTicket();
     if (admission.isExpired()) {
       throw Error(ErrorKind::kDenied, "the invitation to the server at ", link_.endpoint,
@@ -235,7 +235,8 @@ class Handshake {
                     .peer_name = response.getPeerName(),
                     .worker_pin = pass.worker_pin,
                     .server_pin = pass.server_pin,
-                    .linger = std::chrono::seconds(response.getLingerSeconds())};
+                    .linger = std::chrono::seconds(response.getLingerSeconds()),
+                    .protocol = protocol_};
     for (const auto device : response.getDevices())
       welcome.devices.push_back({device.getKind(), device.getIndex()});
     return {kj::mv(rpc), response.getSession(), std::move(welcome), std::move(pass),
@@ -247,6 +248,7 @@ class Handshake {
   std::shared_ptr<net::Traffic> traffic_;
   kj::ForkedPromise<void> cancelled_;
   Progress progress_;
+  std::uint16_t protocol_ = 0;
   net::TlsContext tls_;
   Clock::time_point deadline_ = Clock::now() + kDialTime;
   std::vector<net::Address> addresses_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <deque>
 #include <optional>
@@ -47,6 +48,30 @@ class Pacing {
   std::deque<Clock::time_point> sent_;  // The credit bounds it.
   Clock::time_point last_sent_;
   std::optional<Clock::duration> quickest_;
+};
+
+// A wait leaves the server idle, and a timer can't fire in under a millisecond. So the program's
+// own thread sends the first ops after a wait. A few ops and another wait still make one batch.
+class HeadStart {
+ public:
+  void note_wait() { next_ = 0; }
+
+  // For each op. It reads the clock only just after a wait.
+  bool is_due() {
+    if (next_ == kTimes.size()) return false;
+    const Pacing::Clock::time_point now = Pacing::Clock::now();
+    if (next_ == 0) first_op_ = now;
+    if (now - first_op_ < kTimes.at(next_)) return false;
+    return next_++ > 0;
+  }
+
+ private:
+  static constexpr std::array kTimes = {
+      std::chrono::microseconds(0), std::chrono::microseconds(100), std::chrono::microseconds(300),
+      std::chrono::microseconds(600)};
+
+  std::size_t next_ = 0;
+  Pacing::Clock::time_point first_op_;
 };
 
 }  // namespace teletensor::client

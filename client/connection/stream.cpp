@@ -150,6 +150,7 @@ void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
   open_->reply = reply;
   ++reply->missing_receipts;
   seal();
+  head_start_.note_wait();
   covering_wait_ =
       wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? last_sealed_ : 0;
 }
@@ -268,6 +269,7 @@ void Stream::run(EncodedSignature& signature, const Operands& operands,
   covering_wait_ = 0;
   ++open_->ops;
   ++ops_;
+  if (head_start_.is_due() && unacknowledged_.empty()) return seal();
   appended();
 }
 
@@ -460,7 +462,21 @@ Stream::Memory Stream::memory(DeviceId device) {
       return std::uint64_t(*size);
     throw Error(ErrorKind::kProtocol, "the server did not say how much memory it has");
   };
-  return {size_at(0), size_at(1)};
+  if (sizes.size() < 4) return {size_at(0), size_at(1)};
+  return {size_at(0), size_at(1), size_at(2), size_at(3)};
+}
+
+void Stream::trim_memory() {
+  const Lock lock = lock_with_credit();
+  open_->code.put_enum(Opcode::kTrim);
+  seal();  // Another program may be waiting for that memory.
+}
+
+void Stream::reset_peak_memory(DeviceId device) {
+  const Lock lock = lock_with_credit();
+  open_->code.put_enum(Opcode::kResetPeak);
+  open_->code.put_enum(device);
+  appended();
 }
 
 void Stream::start(std::string_view request, const Report* report) {

@@ -16,6 +16,7 @@
 #include <span>
 
 #include "client/connection/cache_index.h"
+#include "client/connection/pacing.h"
 #include "shared/ops/call_writer.h"
 
 namespace teletensor::client {
@@ -140,9 +141,15 @@ class Stream {
   struct Memory {
     std::uint64_t free_bytes;
     std::uint64_t total_bytes;
+    // By this session, with the freed memory that it keeps. Protocol 1 leaves them at 0.
+    std::uint64_t reserved_bytes;
+    std::uint64_t peak_reserved_bytes;
   };
   // Waits. It is what this user may still allocate on the device, of how much.
   Memory memory(DeviceId device);
+  // These two need protocol 2.
+  void trim_memory();
+  void reset_peak_memory(DeviceId device);
 
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
@@ -255,6 +262,7 @@ class Stream {
   std::map<std::uint64_t, std::shared_ptr<Report>> reports_;  // Those still to come.
   std::uint64_t last_report_ = 0;
 
+  HeadStart head_start_;
   CacheIndex cache_;
   std::uint64_t table_ = 1;
   std::uint32_t defined_count_ = 0;

@@ -5,8 +5,7 @@ endif
 public_headers = include_directories('include', '../../shared/include')
 linux = host_machine.system() == 'linux'
 
-client_library = shared_library(
-  'teletensor',
+client_sources = files(
   'autodiff/backward.cpp',
   'autodiff/record.cpp',
   'collective/calls.cpp',
@@ -54,8 +53,30 @@ client_library = shared_library(
   'sharding/ranks.cpp',
   'tensor.cpp',
   'transfer.cpp',
+)
+client_dependencies = [connection, host_backend, capture_backend, file_formats]
+
+# In a wheel it is only a part of the conformance suite.
+if in_wheel
+  teletensor = declare_dependency(
+    link_with: static_library(
+      'teletensor',
+      client_sources,
+      include_directories: public_headers,
+      dependencies: client_dependencies,
+      override_options: {'optimization': '0'},
+    ),
+    include_directories: public_headers,
+    dependencies: client_dependencies,
+  )
+  subdir_done()
+endif
+
+client_library = shared_library(
+  'teletensor',
+  client_sources,
   include_directories: public_headers,
-  dependencies: [connection, host_backend, capture_backend, file_formats],
+  dependencies: client_dependencies,
   link_args: linux ? ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'] : [],
   link_depends: 'exports.map',
   version: meson.project_version(),

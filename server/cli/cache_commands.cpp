@@ -92,6 +92,7 @@ void clear_caches(const StateFolder& state, const std::optional<std::string>& us
   for (const User& each : user ? std::vector{records.user_named(*user)} : records.users) {
     const fs::path path = state.cache_path(each.name);
     if (fs::exists(path)) CacheFile(CacheFile::open(path), kWholeFile).clear();
+    fs::remove_all(state.kernels_path(each.name));
   }
 }
 

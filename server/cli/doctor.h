@@ -6,7 +6,7 @@
 namespace teletensor::server {
 
 // Prints a line for each check: the peers, the certificate, the devices and the isolation. Returns
-// whether all have passed. It leaves this process confined.
+// whether all have passed.
 bool doctor(const ServeSettings& settings, const StateFolder& state);
 
 }  // namespace teletensor::server

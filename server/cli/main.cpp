@@ -207,13 +207,16 @@ class CommandLine {
     CLI::App& worker = command(
         app_, "worker", "",
         [this] {
-          run_worker({parse_devices(settings_.get("devices", "auto")),
-                      unsigned(settings_.limits().threads.value_or(0))},
+          const std::vector<DeviceName> devices = parse_devices(settings_.get("devices", "auto"));
+          if (probe_) run_gpu_probe(devices);
+          run_worker({devices, unsigned(settings_.limits().threads.value_or(0))},
                      parse_isolation(settings_.get("isolation", "auto")),
-                     {paths_.begin(), paths_.end()});
+                     {{paths_.begin(), paths_.end()}, name_});
         },
         false);
     worker.group("")->add_option("--hide", paths_);
+    worker.add_option("--own-folder", name_);
+    worker.add_flag("--probe", probe_);
     settings(worker, {"devices", "threads", "isolation"});
   }
 
@@ -225,6 +228,7 @@ class CommandLine {
   std::string deadline_ = "10min";
   std::vector<std::string> paths_;
   bool json_ = false;
+  bool probe_ = false;
   bool print_config_ = false;
   bool stop_at_end_of_input_ = false;
 };

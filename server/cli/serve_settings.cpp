@@ -185,6 +185,7 @@ ServeOptions ServeSettings::options(const StateFolder& state) const {
                        .advertise = public_address("advertise"),
                        .peer_address = public_address("peer_address"),
                        .peers = [list = allowlist()] { return list; },
+                       .devices = get("devices", "auto"),
                        .worker_arguments = {"worker", "--devices=" + get("devices", "auto"),
                                             concat("--threads=", limits().threads.value_or(0)),
                                             "--isolation=" + get("isolation", "auto")},

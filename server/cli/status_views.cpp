@@ -37,6 +37,13 @@ std::string joined(const json& names) {
   return fmt::format("{}", fmt::join(names.get<std::vector<std::string>>(), ", "));
 }
 
+// Empty while all is well.
+std::string gpu_trouble(const json& status) {
+  const json trouble = status.value("gpu_trouble", json());
+  if (trouble.is_null()) return "";
+  return concat("new sessions can't reach the GPUs: ", trouble.get<std::string>(), "\n");
+}
+
 std::string headline(const json& status) {
   if (!status["running"])
     return concat("no server is running on ", status["state"].get<std::string>(),
@@ -44,7 +51,7 @@ std::string headline(const json& status) {
   return concat("teletensor ", status["version"].get<std::string>(),
                 status["draining"] ? " is draining " : " is serving ", joined(status["devices"]),
                 " on ", status["listen"].get<std::string>(), " (process ", status["pid"].get<int>(),
-                ")\n");
+                ")\n", gpu_trouble(status));
 }
 
 std::string describe_expiry(std::int64_t time) {
@@ -121,7 +128,7 @@ bool print_status(const StateFolder& state, bool as_json) {
   std::cout << (as_json ? status.dump(2, ' ', false, json::error_handler_t::replace) + "\n"
                         : headline(status) + format_table(users_table(status)) +
                               format_table(sessions_table(status)));
-  return status["running"];
+  return status["running"] && gpu_trouble(status).empty();
 }
 
 bool run_top(const StateFolder& state) {

@@ -83,7 +83,7 @@ bool Mesh::has_room(Rank to) { return link_of_[to]->has_room(); }
 void Mesh::on_frame(PeerLink& link, const Header& header, std::string_view payload) {
   const auto member = members_->all().find(header.to);
   if (member == members_->all().end() || header.from >= roster_.size() ||
-      link_of_[header.from] != &link || header.kind > Header::Kind::kInvitation ||
+      link_of_[header.from] != &link || header.kind > Header::Kind::kJoined ||
       header.lane > collective::LaneKind::kReceiving) {
     return on_loss(link, "broke the protocol: a frame is not from it, or not for this worker");
   }

@@ -22,6 +22,13 @@ std::uint64_t Ledger::Row::total_bytes() const {
   return std::accumulate(held_bytes.begin(), held_bytes.end(), std::uint64_t{0});
 }
 
+std::uint64_t Ledger::Row::total_reserved_bytes() const {
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < kMaxDevices; ++i)
+    total += std::max(held_bytes[i].load(), reserved_bytes[i].load());
+  return total;
+}
+
 Ledger Ledger::create() {
   Descriptor memory(memfd_create("teletensor-ledger", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   // A worker that could shrink it could crash the supervisor.
@@ -50,6 +57,8 @@ void Ledger::close_row(std::size_t index) const {
   Row& closed = row(index);
   for (auto& bytes : closed.held_bytes) bytes = 0;
   for (auto& bytes : closed.claimed_bytes) bytes = 0;
+  for (auto& bytes : closed.reserved_bytes) bytes = 0;
+  closed.owes_trim = 0;
   closed.session = 0;
 }
 

@@ -19,11 +19,16 @@ class Ledger {
   // By the device's position in the server's list.
   struct Row {
     std::uint64_t total_bytes() const;
+    std::uint64_t total_reserved_bytes() const;
 
     std::atomic<std::uint64_t> session;  // Its id, or 0 for a free row.
     std::array<std::atomic<std::uint64_t>, kMaxDevices> held_bytes;
     // What the session is about to allocate.
     std::array<std::atomic<std::uint64_t>, kMaxDevices> claimed_bytes;
+    // What its backend has taken, with scratch and freed memory, or 0 if that keeps no account.
+    std::array<std::atomic<std::uint64_t>, kMaxDevices> reserved_bytes;
+    // Another of the user's sessions sets this when it needs that freed memory.
+    std::atomic<std::uint64_t> owes_trim;
   };
 
   static Ledger create();

@@ -80,7 +80,8 @@ std::string metrics_of(const Sessions& sessions) {
   return out.text();
 }
 
-std::string response_to(const std::string& request, const Sessions& sessions) {
+std::string response_to(const std::string& request, const Sessions& sessions,
+                        const GpuWatch& gpus) {
   std::string method;
   std::string target;
   std::istringstream(request) >> method >> target;
@@ -93,6 +94,8 @@ std::string response_to(const std::string& request, const Sessions& sessions) {
   if (method != "GET" && method != "HEAD") return respond("501 Not Implemented", "use GET\n");
   if (path == "/metrics") return respond("200 OK", metrics_of(sessions));
   if (path != "/health") return respond("404 Not Found", "there are /metrics and /health\n");
+  if (const auto& trouble = gpus.trouble())
+    return respond("503 Service Unavailable", *trouble + "\n");
   return sessions.is_draining() ? respond("503 Service Unavailable", "draining\n")
                                 : respond("200 OK", "ok\n");
 }
@@ -108,7 +111,7 @@ struct Exchange {
       if (count > 0) text.append(bytes.data(), count);
       if (text.find("\r\n\r\n") == std::string::npos && text.find("\n\n") == std::string::npos)
         return read();
-      text = response_to(text, sessions);
+      text = response_to(text, sessions, gpus);
       return write();
     });
   }
@@ -122,6 +125,7 @@ struct Exchange {
 
   net::Socket socket;
   const Sessions& sessions;
+  const GpuWatch& gpus;
   std::string text;
 };
 
@@ -146,29 +150,30 @@ nlohmann::json describe_sessions(const Sessions& sessions) {
                     {"received_bytes", worker.usage().received_bytes},
                     {"sent_bytes", worker.usage().sent_bytes},
                     {"memory_bytes", record->memory().total_bytes()},
+                    {"reserved_memory_bytes", record->memory().total_reserved_bytes()},
                     {"memory_bytes_by_device", by_device},
                     {"host_memory_bytes", worker.host_memory_bytes()}});
   }
   return list;
 }
 
-kj::Promise<void> serve_metrics(net::EventLoop& loop, Descriptor listener,
-                                const Sessions& sessions) {
+kj::Promise<void> serve_metrics(net::EventLoop& loop, Descriptor listener, const Sessions& sessions,
+                                const GpuWatch& gpus) {
   struct Open {
     std::size_t count = 0;
     net::Tasks tasks;
   };
-  return accept_each(
-      loop, std::move(listener),
-      [&loop, &sessions, open = std::make_shared<Open>()](Descriptor socket, const net::Address&) {
-        if (open->count == kMaxRequests) return;
-        std::unique_ptr<Exchange> exchange(
-            new Exchange{net::Socket(loop, std::move(socket)), sessions});
-        ++open->count;
-        kj::Promise<void> done = loop.within(kRequestTime, exchange->read());
-        open->tasks.add(
-            done.attach(std::move(exchange), kj::defer([&count = open->count] { --count; })));
-      });
+  return accept_each(loop, std::move(listener),
+                     [&loop, &sessions, &gpus, open = std::make_shared<Open>()](
+                         Descriptor socket, const net::Address&) {
+                       if (open->count == kMaxRequests) return;
+                       std::unique_ptr<Exchange> exchange(
+                           new Exchange{net::Socket(loop, std::move(socket)), sessions, gpus});
+                       ++open->count;
+                       kj::Promise<void> done = loop.within(kRequestTime, exchange->read());
+                       open->tasks.add(done.attach(std::move(exchange),
+                                                   kj::defer([&count = open->count] { --count; })));
+                     });
 }
 
 }  // namespace teletensor::server

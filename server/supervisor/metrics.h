@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/supervisor/gpu_watch.h"
 #include "server/supervisor/sessions.h"
 
 namespace teletensor::server {
@@ -11,7 +12,7 @@ namespace teletensor::server {
 nlohmann::json describe_sessions(const Sessions& sessions);
 
 // Answers GET /metrics and GET /health for as long as the promise lasts.
-kj::Promise<void> serve_metrics(net::EventLoop& loop, Descriptor listener,
-                                const Sessions& sessions);
+kj::Promise<void> serve_metrics(net::EventLoop& loop, Descriptor listener, const Sessions& sessions,
+                                const GpuWatch& gpus);
 
 }  // namespace teletensor::server

@@ -55,11 +55,23 @@ bool Sessions::is_worker(int pid) const {
 
 SessionRecord& Sessions::spare() {
   if (!records_.empty() && records_.back().id.empty()) return records_.back();
-  auto worker = std::make_unique<WorkerProcess>(loop_, worker_arguments_);
-  const auto record = records_.insert(records_.end(), {.worker = std::move(worker)});
+  std::vector<std::string> arguments = worker_arguments_;
+  std::filesystem::path folder = has_gpus() ? kernels_.new_worker_folder() : "";
+  if (!folder.empty()) arguments.push_back("--own-folder=" + folder.native());
+  auto worker = std::make_unique<WorkerProcess>(loop_, std::move(arguments));
+  return add_spare(std::move(worker), std::move(folder));
+}
+
+SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
+                                   std::filesystem::path folder) {
+  const auto record =
+      records_.insert(records_.end(), {.worker = std::move(worker), .folder = std::move(folder)});
   // A spare that dies is replaced only when one is needed, so a broken backend can't cause a loop.
   tasks_.add(record->worker->exited()
                  .then([this, record](const std::string& reason) {
+                   if (!record->folder.empty())
+                     kernels_.take_back(record->keeps_kernels() ? record->user : "", record->row,
+                                        record->folder);
                    if (!record->id.empty()) {
                      bury(*record, reason);
                    } else if (!closing_ && !record->worker->pin().empty()) {
@@ -91,14 +103,26 @@ std::string Sessions::fate(std::string_view secret_hash) const {
   return "session expired, or the server has restarted";
 }
 
-const WorkerProcess& Sessions::warm_up() {
-  WorkerProcess& worker = *spare().worker;
+void Sessions::wait_until_ready(WorkerProcess& worker) {
   try {
     loop_.run(worker.ready());
   } catch (const kj::Exception& error) {
     throw Error(ErrorKind::kRuntime, error.getDescription().cStr());
   }
-  devices_ = worker.devices();
+}
+
+const WorkerProcess& Sessions::warm_up() {
+  auto first = std::make_unique<WorkerProcess>(loop_, worker_arguments_);
+  wait_until_ready(*first);
+  devices_ = first->devices();
+  if (!has_gpus()) return *add_spare(std::move(first), {}).worker;
+  // The test leaves a context on each GPU, so that worker can't be a session's.
+  for (const auto& [grade, subject, text] : loop_.run(first->self_test())) {
+    if (grade == Finding::kFailed) throw Error(ErrorKind::kRuntime, subject, ": ", text);
+    if (grade == Finding::kWarning) spdlog::warn("{}: {}", subject, text);
+  }
+  WorkerProcess& worker = *spare().worker;
+  wait_until_ready(worker);
   return worker;
 }
 
@@ -167,6 +191,7 @@ kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
   SessionRecord& record = spare();
   open_row(wanted);
   wanted.worker = std::move(record.worker);
+  wanted.folder = std::move(record.folder);
   record = std::move(wanted);
   spdlog::info("session {} of {} started from {} in process {}", record.id, record.user,
                record.peer, record.worker->pid());
@@ -192,6 +217,7 @@ void Sessions::start(const SessionRecord& record, const std::string& secret,
   } catch (const Error& error) {
     spdlog::warn("session {} has no cache: {}", record.id, error.what());
   }
+  if (record.keeps_kernels()) kernels_.lend(record.user, record.row, record.folder);
   const auto fill = [&](wire::SessionStart::Builder start) {
     start.setSecret(net::as_data(secret));
     start.setPeerAddress(concat(dialler_.own_address()));

@@ -8,7 +8,7 @@
 
 #include "server/cluster/dialler.h"
 #include "server/ipc/ledger.h"
-#include "server/supervisor/state_folder.h"
+#include "server/supervisor/kernel_caches.h"
 #include "server/supervisor/worker_process.h"
 
 namespace teletensor::server {
@@ -16,6 +16,7 @@ namespace teletensor::server {
 struct SessionRecord {
   // Of a session, and not the spare.
   const Ledger::Row& memory() const { return ledger->row(row); }
+  bool keeps_kernels() const { return !folder.empty() && limits.cache_bytes.value_or(0) != 0; }
   std::chrono::seconds age() const {
     return std::chrono::floor<std::chrono::seconds>(std::chrono::steady_clock::now() - started);
   }
@@ -32,6 +33,7 @@ struct SessionRecord {
   std::shared_ptr<const Ledger> ledger;
   std::size_t row = 0;
   std::unique_ptr<WorkerProcess> worker;
+  std::filesystem::path folder;  // The worker's own, on a server with GPUs.
 };
 
 struct Ticket {
@@ -51,7 +53,7 @@ class Sessions {
   Sessions(net::EventLoop& loop, const StateFolder& state,
            std::vector<std::string> worker_arguments, const Limits& defaults, Dialler& dialler);
 
-  // Waits for the first worker.
+  // Waits for the first worker. With GPUs, one tries them first. Throws if they can't be served.
   const WorkerProcess& warm_up();
   const std::vector<std::string>& devices() const { return devices_; }
 
@@ -83,6 +85,9 @@ class Sessions {
 
  private:
   SessionRecord& spare();
+  SessionRecord& add_spare(std::unique_ptr<WorkerProcess> worker, std::filesystem::path folder);
+  void wait_until_ready(WorkerProcess& worker);
+  bool has_gpus() const { return !devices_.empty() && !devices_.front().starts_with("cpu"); }
   void bury(const SessionRecord& record, const std::string& reason);
   std::optional<std::string> refusal(const SessionRecord& wanted) const;
   std::vector<std::uint32_t> devices_for(const User& user) const;
@@ -98,6 +103,7 @@ class Sessions {
   std::vector<std::string> worker_arguments_;
   Limits defaults_;
   Dialler& dialler_;
+  KernelCaches kernels_{state_};
   std::vector<std::string> devices_;
   std::list<SessionRecord> records_;
   std::deque<std::pair<std::string, std::string>> fates_;  // The latest, by the secret's hash.

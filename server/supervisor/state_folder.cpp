@@ -280,6 +280,7 @@ void StateFolder::revoke(const std::string& name) const {
     std::erase_if(records.users, [&](const User& user) { return user.name == name; });
   });
   unlink(cache_path(name).c_str());
+  std::filesystem::remove_all(kernels_path(name));
 }
 
 Descriptor StateFolder::listen_for_operator() const {

@@ -63,13 +63,18 @@ class StateFolder {
     return path_ / "cache" / (user + ".chunks");
   }
 
+  // See KernelCaches.
+  std::filesystem::path kernels_path(const std::string& user) const {
+    return path_ / "kernels" / user;
+  }
+
   Records read() const;
   void update(const std::function<void(Records&)>& change) const;
 
   // Adds the user if need be, and returns a new token. Earlier tokens stay valid, unless they have
   // expired and `change` doesn't renew them.
   std::string invite(const std::string& name, const std::function<void(User&)>& change) const;
-  // It also removes the user's cache.
+  // It also removes the user's caches.
   void revoke(const std::string& name) const;
 
   // Claims the folder for one server, until the descriptor closes.

@@ -52,8 +52,13 @@ class StopRequests {
 // Answers the commands that an operator runs beside the server.
 class OperatorDesk {
  public:
-  OperatorDesk(net::EventLoop& loop, const StateFolder& state, Sessions& sessions, json constants)
-      : loop_(loop), state_(state), sessions_(sessions), constants_(std::move(constants)) {}
+  OperatorDesk(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
+               const GpuWatch& gpus, json constants)
+      : loop_(loop),
+        state_(state),
+        sessions_(sessions),
+        gpus_(gpus),
+        constants_(std::move(constants)) {}
 
   void accept(Descriptor socket) {
     // Landlock doesn't keep a worker that may make sockets from this one.
@@ -94,6 +99,7 @@ class OperatorDesk {
   void answer(Channel& channel, const std::string& refusal) const {
     json status = constants_;
     status["draining"] = sessions_.is_draining();
+    status["gpu_trouble"] = gpus_.trouble() ? json(*gpus_.trouble()) : json();
     status["sessions"] = describe_sessions(sessions_);
     channel.send<wire::OperatorReply>([&](wire::OperatorReply::Builder reply) {
       reply.setJson(status.dump(-1, ' ', false, json::error_handler_t::replace));
@@ -104,6 +110,7 @@ class OperatorDesk {
   net::EventLoop& loop_;
   const StateFolder& state_;
   Sessions& sessions_;
+  const GpuWatch& gpus_;
   json constants_;
   net::Bell drained_;
   net::Tasks tasks_;
@@ -174,13 +181,15 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   std::optional<Listening> metrics = listen_for_metrics(loop, options);
   Sessions sessions(loop, state, options.worker_arguments, options.limits, dialler);
   Gate gate(loop, state, sessions, options.certificate);
+  wake_gpu_driver(loop, options.devices);
   const WorkerProcess& spare = sessions.warm_up();
   const std::vector<std::string>& devices = sessions.devices();
+  GpuWatch gpus(loop, devices);
   if (!spare.why_no_libtorch().empty())
     spdlog::warn("PyTorch clients will be refused: {}", printable(spare.why_no_libtorch()));
   spdlog::info("workers are isolated by: {}", spare.protections());
   if (!spare.weaknesses().empty()) spdlog::warn("isolation: {}", spare.weaknesses());
-  OperatorDesk desk(loop, state, sessions,
+  OperatorDesk desk(loop, state, sessions, gpus,
                     {{"version", TELETENSOR_VERSION},
                      {"pid", getpid()},
                      {"listen", concat(port.endpoint)},
@@ -200,7 +209,7 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   if (metrics) {
     spdlog::info("metrics are at http://{}/metrics, and a health check at /health",
                  concat(metrics->endpoint));
-    tasks.add(serve_metrics(loop, std::move(metrics->socket), sessions));
+    tasks.add(serve_metrics(loop, std::move(metrics->socket), sessions, gpus));
   }
   spdlog::info("serving {} on {}; links name {}; the state is in {}", fmt::join(devices, ", "),
                concat(port.endpoint), concat(address), printable(state.path().native()));

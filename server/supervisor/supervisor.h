@@ -18,6 +18,7 @@ struct ServeOptions {
   std::optional<net::Endpoint> peer_address;  // Likewise.
   // Is asked before each dial, so that the operator can change it without a restart.
   std::function<Allowlist()> peers;
+  std::string devices;  // As the operator typed them.
   std::vector<std::string> worker_arguments;
   Limits limits;
   CertificateFiles certificate;

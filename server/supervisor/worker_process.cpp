@@ -20,6 +20,8 @@ constexpr auto kStartTime = 120s;
 constexpr auto kExitTime = 1s;
 // A worker that ends by itself may first finish caching.
 constexpr auto kOwnExitTime = 5s;
+constexpr auto kSelfTestTime = 60s;  // For each device.
+constexpr std::size_t kMaxFindings = 4 * kMaxDevices;
 constexpr std::size_t kMaxReasonChars = 2048;
 constexpr std::size_t kMaxDials = 64;
 
@@ -134,6 +136,10 @@ kj::Promise<void> WorkerProcess::listen() {
     } else if (message.isEnding()) {
       if (!doomed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
       doom(kOwnExitTime);
+    } else if (message.isFinding() && !dial_ && findings_.size() < kMaxFindings) {
+      const auto found = message.getFinding();
+      findings_.push_back({std::min(Finding(found.getGrade()), Finding::kFailed),
+                           found.getSubject(), found.getText()});
     } else if (message.isDial() && dial_) {
       const auto request = message.getDial();
       dial(request.getNumber(), request.getAddress(), request.getServerName());
@@ -150,6 +156,26 @@ std::string WorkerProcess::describe_exit() const {
 
 kj::Promise<std::string> WorkerProcess::exited() {
   return gone_.addBranch().then([this] { return describe_exit(); });
+}
+
+kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::self_test() {
+  channel_->send<wire::ToWorker>([](wire::ToWorker::Builder message) { message.setSelfTest(); });
+  return findings(kSelfTestTime * devices_.size());
+}
+
+// A process that is stuck in a driver may not even die, so this doesn't wait for that.
+kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chrono::seconds limit) {
+  return gone_.addBranch().exclusiveJoin(loop_.after(limit)).then([this, limit] {
+    if (running_ || exit_signal_ != 0 || exit_status_ != 0) {
+      const std::string fate =
+          running_ ? "they gave no answer within " + format_duration(limit) : describe_exit();
+      findings_.push_back(
+          {Finding::kFailed, "devices",
+           fate + "; see whether nvidia-smi works, and what the server's log says"});
+    }
+    kill();
+    return std::move(findings_);
+  });
 }
 
 // What it shares with other processes, such as its libraries, doesn't count.

@@ -7,6 +7,7 @@
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "shared/base/findings.h"
 
 namespace teletensor::server {
 
@@ -25,6 +26,12 @@ class WorkerProcess {
     std::uint64_t received_bytes = 0;
   };
 
+  struct Found {
+    Finding grade;
+    std::string subject;
+    std::string text;
+  };
+
   // Starts this same program with `arguments`. Destroying the handle kills the process.
   WorkerProcess(net::EventLoop& loop, std::vector<std::string> arguments);
   ~WorkerProcess();
@@ -33,6 +40,11 @@ class WorkerProcess {
   kj::Promise<void> ready() { return ready_.addBranch(); }
   // Resolves when the process is gone, with why, for the log.
   kj::Promise<std::string> exited();
+
+  // Has a spare that is ready try its devices, in place of a session.
+  kj::Promise<std::vector<Found>> self_test();
+  // Resolves when the process is gone. If it has crashed or run out of time, the last one says so.
+  kj::Promise<std::vector<Found>> findings(std::chrono::seconds limit);
 
   void give_cache(const Descriptor& file, std::uint64_t capacity_bytes);
   void start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger, Dial dial);
@@ -76,6 +88,7 @@ class WorkerProcess {
   std::string protections_;
   std::string weaknesses_;
   std::vector<std::uint32_t> device_order_;
+  std::vector<Found> findings_;
   Usage usage_;
   bool connected_ = true;
   std::string reason_;

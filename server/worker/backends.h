@@ -17,8 +17,8 @@ class Backends {
   // Empty if the server has LibTorch.
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }
 
-  // A backend on some of those devices. Throws if the server lacks it. On CPUs, LibTorch can stand
-  // in for the native one.
+  // A backend on some of those devices. Throws if the server lacks it. LibTorch can stand in
+  // for the native one.
   std::unique_ptr<Backend> make(bool native, const BackendOptions& options) const;
 
  private:

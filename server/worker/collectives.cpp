@@ -24,11 +24,12 @@ bool covers(const Loan& loan, const Storage& storage) {
 }  // namespace
 
 Collectives::Collectives(Cluster& cluster, Backend& backend, StorageTable& storages,
-                         Failures& failures, Settle settle)
+                         Failures& failures, PendingChecks& checks, Settle settle)
     : cluster_(cluster),
       backend_(backend),
       storages_(storages),
       failures_(failures),
+      checks_(checks),
       settle_(std::move(settle)) {}
 
 // The cluster ends every request within its group's timeout, which is the deadline of this wait.
@@ -72,7 +73,7 @@ Done Collectives::ending(std::uint64_t report, GroupCall& call) {
       ended_.push_back(&call);
     }
     changed_.notify_one();
-    if (report != 0) settle_(report, completion);
+    if (report != 0 || !completion.notice.empty()) settle_(report, completion);
   };
 }
 
@@ -150,6 +151,7 @@ std::vector<Collectives::Use> Collectives::find_uses(const collective::Declarati
 }
 
 Cause Collectives::blocks(const std::vector<Use>& uses) {
+  for (const Use& use : uses) checks_.settle(checks_.blocking(*use.storage));
   for (const auto& [storage, loan] : uses) {
     Cause cause =
         loan.writes && covers(loan, *storage) ? nullptr : failures_.blocks_reading(*storage);
@@ -175,6 +177,7 @@ void Collectives::lend(const std::vector<Use>& uses, GroupCall& call,
           .push_back({storage->buffer.get(), loan.begin_bytes, loan.end_bytes - loan.begin_bytes});
     }
     if (loan.begin_bytes == loan.end_bytes) continue;
+    if (loan.writes && storage->buffer) ++storage->buffer->version;
     // This call's loans are the storage's latest.
     if (storage->loans.empty() || storage->loans.back().borrower != &call)
       call.storages.push_back(storage);

@@ -7,7 +7,7 @@
 
 #include "schema/teletensor.capnp.h"
 #include "server/cluster/cluster.h"
-#include "server/worker/failures.h"
+#include "server/worker/pending_checks.h"
 
 namespace teletensor::server {
 
@@ -30,11 +30,11 @@ struct GroupCall {
 
 class Collectives {
  public:
-  // Called on any thread.
+  // Called on any thread. The report is 0 for a completion that has only its notice to give.
   using Settle = std::function<void(std::uint64_t report, const collective::Completion&)>;
 
   Collectives(Cluster& cluster, Backend& backend, StorageTable& storages, Failures& failures,
-              Settle settle);
+              PendingChecks& checks, Settle settle);
 
   // The `start` instruction. It throws only protocol errors.
   void start(std::uint64_t report, std::string_view message);
@@ -82,6 +82,7 @@ class Collectives {
   Backend& backend_;
   StorageTable& storages_;
   Failures& failures_;
+  PendingChecks& checks_;
   Settle settle_;
   std::map<GroupCall*, std::unique_ptr<GroupCall>> calls_;
 

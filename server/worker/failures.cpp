@@ -61,6 +61,10 @@ std::optional<Error> Failures::report() {
                " earlier values.");
 }
 
+Error in_op(const Error& error, const Signature& signature) {
+  return Error(error.kind(), error.what(), "\nin ", signature.describe());
+}
+
 Error poisoned_by(const Cause& cause) {
   return Error(cause->kind(),
                "this tensor has no values, because of an earlier error: ", cause->what());

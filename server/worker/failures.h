@@ -61,6 +61,9 @@ class Failures {
   std::uint64_t current_ = 0;  // That lane's incident, or 0.
 };
 
+// The error, with the op and its arguments.
+Error in_op(const Error& error, const Signature& signature);
+
 // What a caller is told when it waits for the values of a poisoned storage.
 Error poisoned_by(const Cause& cause);
 

@@ -88,9 +88,15 @@ class Rules {
       return;
     }
     if (!fs::is_directory(path, missing)) access &= kUse & ~LANDLOCK_ACCESS_FS_READ_DIR;
-    const Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
+    allow_whole(path, access);
+  }
+
+  // Returns the descriptor that it has named the path by.
+  Descriptor allow_whole(const fs::path& path, std::uint64_t access) const {
+    Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
     const landlock_path_beneath_attr rule{access & handled_, opened.get()};
     syscall(SYS_landlock_add_rule, set_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
+    return opened;
   }
 
   void enforce(std::uint32_t flags) const {
@@ -118,14 +124,14 @@ std::optional<fs::path> folder_that_hides_libraries() {
   return std::nullopt;
 }
 
-void restrict_files(bool gpus, const std::vector<fs::path>& secrets) {
+void restrict_files(bool gpus, const SandboxPaths& paths) {
   const long version =
       syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
   if (version < 0) throw Error(ErrorKind::kRuntime, describe_errno(errno));
   const bool threaded = children_of("/proc/self/task").size() > 1;
   if (threaded && version < 8)
     throw Error(ErrorKind::kRuntime, "a library has started threads too early");
-  const Rules rules(version, secrets);
+  const Rules rules(version, paths.secrets);
   for (const char* const path : {"/usr", "/lib", "/lib64", "/proc", "/sys", "/etc/ld.so.cache",
                                  "/etc/localtime", "/dev/urandom"})
     rules.allow(path, kRead);
@@ -135,10 +141,17 @@ void restrict_files(bool gpus, const std::vector<fs::path>& secrets) {
     for (const fs::path& device : children_of("/dev")) {
       if (device.filename().native().starts_with("nvidia")) rules.allow(device, kUse);
     }
-    for (const char* const path : {"/dev/dxg", "/dev/zero", "/proc/self/task"})
-      rules.allow(path, kUse);
+    for (const char* const path : {"/dev/dxg", "/dev/zero"}) rules.allow(path, kUse);
+    // The driver names its threads there, and fails if it can't. A rule belongs to an inode, and
+    // procfs makes a new one whenever the old one has left the kernel's cache. An open descriptor
+    // keeps it there.
+    static const Descriptor kThreads = rules.allow_whole("/proc/self/task", kUse);
     rules.allow("/etc/nccl.conf", kRead);
     rules.allow("/dev/shm", kOwn);  // For NCCL.
+  }
+  if (!paths.own_folder.empty()) {
+    rules.allow_whole(paths.own_folder,
+                      kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_REMOVE_DIR);
   }
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   if (const char* const reports = std::getenv("TELETENSOR_SANITIZER_REPORTS"))

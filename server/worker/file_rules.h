@@ -7,10 +7,16 @@
 
 namespace teletensor::server {
 
+struct SandboxPaths {
+  std::vector<std::filesystem::path> secrets;  // Nothing under these can be read.
+  std::filesystem::path own_folder;            // It may be under one of them, or be empty for none.
+};
+
 // From now on this process may read only the system's libraries, the folders of those that it has
-// loaded, and what the kernel says of the machine, less anything under `secrets`. It may write only
-// to a GPU's devices. Landlock also keeps it out of other processes' memory. Throws why it can't.
-void restrict_files(bool gpus, const std::vector<std::filesystem::path>& secrets);
+// loaded, and what the kernel says of the machine, less the secrets. It may write only to a GPU's
+// devices and its own folder. Landlock also keeps it out of other processes' memory. Throws why it
+// can't.
+void restrict_files(bool gpus, const SandboxPaths& paths);
 
 // A folder that other accounts may not enter, with libraries of this process below it.
 std::optional<std::filesystem::path> folder_that_hides_libraries();

@@ -29,9 +29,14 @@ Interpreter::Interpreter(Backend& backend, const Quota& quota, CacheFile* cache,
     : backend_(backend),
       device_count_(backend.devices().size()),
       storages_(backend, quota),
-      collectives_(cluster, backend, storages_, failures_, std::move(settle)),
-      filler_(backend, cache) {
-  backend.limit_memory(quota.limit_bytes());
+      budget_(backend, quota),
+      collectives_(cluster, backend, storages_, failures_, checks_, std::move(settle)),
+      filler_(backend, cache) {}
+
+bool Interpreter::TensorOperand::replaces_all() const {
+  const Layout& layout = argument->layout();
+  return argument->flags.access == Access::kOverwrite && layout.dense() &&
+         layout.extent_bytes() == storage->size_bytes;
 }
 
 template <class Action>
@@ -42,6 +47,7 @@ Cause Interpreter::attempt(const Action& action) {
   } catch (const std::exception&) {
     const Error error = current_error();
     if (ends_session(error)) throw;
+    checks_.settle_all();  // One of those may be the first failure.
     return failures_.fail(error);
   }
 }
@@ -52,6 +58,7 @@ void Interpreter::execute(std::string_view code, std::string_view data, bool dat
   ByteReader instructions(code);
   ByteReader payload(data);
   while (!instructions.done()) step(instructions.get_uint(), instructions, payload);
+  budget_.publish();
 }
 
 void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data) {
@@ -94,6 +101,7 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       define(code.get_bytes());
       return;
     case Opcode::kForget:
+      checks_.settle_all();
       definitions_.clear();
       definition_bytes_ = 0;
       return;
@@ -109,6 +117,12 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
     case Opcode::kRelative:
       ids_are_relative_ = true;
       return;
+    case Opcode::kTrim:
+      attempt([&] { budget_.trim(); });
+      return;
+    case Opcode::kResetPeak:
+      attempt([&] { budget_.reset_peak(DeviceId(code.get_below(device_count_, "device"))); });
+      return;
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
   }
@@ -123,13 +137,18 @@ Storage& Interpreter::create(StorageId id, DeviceId device, std::uint64_t size_b
 Storage& Interpreter::exclusive(StorageId id) {
   Storage& storage = storages_.at(id);
   collectives_.wait_for(storage, 0, kMaxSizeBytes, /*writes=*/true);
+  checks_.settle(checks_.blocking(storage));
   return storage;
 }
 
 void Interpreter::allocate(StorageId id, DeviceId device, std::uint64_t size_bytes) {
   collectives_.make_room(device, size_bytes);
   Storage& storage = create(id, device, size_bytes);
-  storage.poison = attempt([&] { storages_.provide_memory(storage); });
+  storage.poison = attempt([&] {
+    storages_.quota().claim(device, size_bytes);
+    budget_.make_room(device, size_bytes);
+    storages_.provide_memory(storage);
+  });
 }
 
 void Interpreter::revive(Storage& storage) {
@@ -144,12 +163,14 @@ void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_vi
     Storage& storage = storages_.at(id);
     collectives_.wait_for(storage, offset_bytes, bytes.size(), /*writes=*/true);
     check_range(storage, offset_bytes, bytes.size());
+    checks_.settle(checks_.blocking(storage));
     Cause cause = failures_.blocks_reading(storage);
     if (!cause) cause = failures_.blocks_writing(storage);
     if (cause) {
       failures_.skip_update(storage, cause);
     } else if (!bytes.empty()) {
       filler_.before_change(storage, offset_bytes);
+      ++storage.buffer->version;
       backend_.write(*storage.buffer, offset_bytes, bytes);
       storage.written = true;
       filler_.note_upload(storage, offset_bytes, bytes.size(), data_is_cached_, ops());
@@ -185,6 +206,7 @@ void Interpreter::decode_operands(Definition& definition, ByteReader& code, bool
   tensors_.clear();
   call_.outputs.clear();
   call_.results.clear();
+  call_.check = nullptr;
   call_.operands.resize(definition.operand_arguments.size());
   for (std::size_t i = 0; i < call_.operands.size(); ++i) {
     const Argument& argument = *definition.operand_arguments[i];
@@ -220,27 +242,66 @@ Cause Interpreter::bind_tensors() {
     collectives_.wait_for(*storage, view->offset * info(layout.dtype()).size_bytes,
                           layout.extent_bytes(), argument->flags.access != Access::kRead);
   }
-  for (const auto& [id, argument, view, storage] : tensors_) {
+  settle_checks_for_updates();
+  for (const TensorOperand& tensor : tensors_) {
+    const auto& [id, argument, view, storage] = tensor;
     const Layout& layout = argument->layout();
     if (!layout.fits(view->offset, storage->size_bytes)) {
       throw Error(ErrorKind::kValue, "the view ", layout, " with strides ",
                   format_list(layout.strides()), " at offset ", view->offset,
                   " lies outside its storage of ", storage->size_bytes, " bytes");
     }
-    const Access access = argument->flags.access;
-    const bool replaces_all = access == Access::kOverwrite && layout.dense() &&
-                              layout.extent_bytes() == storage->size_bytes;
-    Cause cause = replaces_all ? nullptr : failures_.blocks_reading(*storage);
-    if (!cause && access != Access::kRead) cause = failures_.blocks_writing(*storage);
+    Cause cause = tensor.replaces_all() ? nullptr : failures_.blocks_reading(*storage);
+    if (!cause && tensor.is_written()) cause = failures_.blocks_writing(*storage);
     if (cause) return cause;
   }
   for (const auto& [id, argument, view, storage] : tensors_) {
     storages_.provide_memory(*storage);  // Only one that is being cured can lack it.
-    if (argument->flags.access != Access::kRead) filler_.before_change(*storage);
+    if (argument->flags.access != Access::kRead && storage->buffer) {
+      filler_.before_change(*storage);
+      ++storage->buffer->version;
+    }
     const bool empty = argument->layout().extent_bytes() == 0;
     *view = empty ? View{} : View{storage->buffer.get(), view->offset};
   }
   return nullptr;
+}
+
+// It also finds the checks that the op goes on to depend on.
+void Interpreter::settle_checks_for_updates() {
+  depends_on_ = 0;
+  if (checks_.empty()) return;
+  checks_.make_room();
+  const auto find_dependencies = [this] {
+    PendingChecks::Set found = 0;
+    for (const TensorOperand& tensor : tensors_) {
+      if (!tensor.replaces_all()) found |= checks_.blocking(*tensor.storage);
+    }
+    return found;
+  };
+  depends_on_ = find_dependencies();
+  PendingChecks::Set due = 0;
+  for (const TensorOperand& tensor : tensors_) {
+    if (tensor.is_written()) due |= checks_.due_before_writing(*tensor.storage, depends_on_);
+  }
+  if (due == 0) return;
+  checks_.settle(due);
+  depends_on_ = find_dependencies();
+}
+
+void Interpreter::note_updates(const Signature& signature) {
+  const PendingChecks::Set own = call_.check ? 1 : 0;
+  if (call_.check) depends_on_ = checks_.add(std::move(call_.check), signature, depends_on_);
+  for (const TensorOperand& tensor : tensors_) {
+    if (!tensor.is_written()) continue;
+    Storage& storage = *tensor.storage;
+    // If the op's own check fails, the storage has what it had before, which may be no values.
+    const PendingChecks::Set holding = storage.written && !storage.poison ? own : 0;
+    if (storage.size_bytes > 0) checks_.mark(storage, depends_on_ | (own & ~holding), holding);
+    Failures::note_write(storage);
+    if (storage.buffer) ++storage.buffer->version;  // The kernel may have looked at it first.
+  }
+  depends_on_ |= own;
 }
 
 Cause Interpreter::invoke(Definition& definition) {
@@ -251,25 +312,25 @@ Cause Interpreter::invoke(Definition& definition) {
     if (Cause cause = bind_tensors()) return cause;
     if (!definition.kernel) definition.kernel = backend_.prepare(signature);
     storages_.quota().claim(signature.device, size_bytes);
+    budget_.make_room(signature.device, size_bytes);
+    call_.takes_check = signature.declares_outputs;
     definition.kernel->run(call_);
   } catch (const std::exception&) {
     call_.outputs.clear();
     storages_.quota().account(signature.device, 0);
     const Error error = current_error();
     if (error.kind() == ErrorKind::kSessionEnded) throw;  // The op only happened to notice.
-    throw Error(error.kind(), error.what(), "\nin ", signature.describe());
+    throw in_op(error, signature);
   }
-  for (const TensorOperand& tensor : tensors_) {
-    if (tensor.argument->flags.access != Access::kRead) Failures::note_write(*tensor.storage);
-  }
+  note_updates(signature);
   return nullptr;
 }
 
 void Interpreter::skip_updates(const Cause& cause) {
   for (const TensorOperand& tensor : tensors_) {
-    if (tensor.storage != nullptr && tensor.argument->flags.access != Access::kRead) {
-      failures_.skip_update(*tensor.storage, cause);
-    }
+    if (tensor.storage == nullptr || !tensor.is_written()) continue;
+    checks_.settle_all();  // One of those may be the first failure.
+    failures_.skip_update(*tensor.storage, cause);
   }
 }
 
@@ -291,11 +352,14 @@ void Interpreter::run(Definition& definition, ByteReader& code) {
     Storage& storage = create(id, signature.device, layout->extent_bytes());
     storage.poison = cause;
     storage.written = !cause;
-    if (!cause) storages_.give_memory(storage, std::move(call_.outputs.at(next++)));
+    if (cause) continue;
+    checks_.mark(storage, depends_on_);
+    storages_.give_memory(storage, std::move(call_.outputs.at(next++)));
   }
 }
 
 void Interpreter::throw_pending_failure() {
+  checks_.settle_all();
   if (const auto error = failures_.report()) throw Error(*error);
 }
 
@@ -320,8 +384,7 @@ std::vector<Result> Interpreter::memory(DeviceId device) {
   if (std::size_t(device) >= device_count_)
     throw Error(ErrorKind::kProtocol, "there is no such device");
   throw_pending_failure();
-  const auto [free_bytes, total_bytes] = storages_.quota().memory(device);
-  return {std::int64_t(free_bytes), std::int64_t(total_bytes)};
+  return budget_.report(device);
 }
 
 std::vector<Result> Interpreter::ask(std::string_view instruction) {

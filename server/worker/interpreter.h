@@ -9,6 +9,7 @@
 
 #include "server/cache/filler.h"
 #include "server/worker/collectives.h"
+#include "server/worker/memory_budget.h"
 #include "shared/ops/bytes.h"
 
 namespace teletensor::server {
@@ -32,6 +33,9 @@ class Interpreter {
   std::vector<Result> ask(std::string_view instruction);
   std::vector<Result> memory(DeviceId device);
 
+  // As the instruction `trim`, for a session that is idle.
+  void trim_memory() { budget_.trim(); }
+
   std::uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
   bool is_caching() const { return !filler_.is_idle(); }
 
@@ -48,6 +52,9 @@ class Interpreter {
     const Argument* argument = nullptr;
     View* view = nullptr;
     Storage* storage = nullptr;  // Null until it is found.
+
+    bool is_written() const { return argument->flags.access != Access::kRead; }
+    bool replaces_all() const;
   };
 
   void step(std::uint64_t opcode, ByteReader& code, ByteReader& data);
@@ -63,9 +70,11 @@ class Interpreter {
   // Checks the decoded call and runs it. If poison stops it, returns the cause.
   Cause invoke(Definition& definition);
   Cause bind_tensors();
+  void settle_checks_for_updates();
+  void note_updates(const Signature& signature);
   void skip_updates(const Cause& cause);
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
-  // Once no collective is using any of it.
+  // Once no collective is using any of it, and no unsettled check bears on it.
   Storage& exclusive(StorageId id);
   void throw_pending_failure();
 
@@ -77,6 +86,8 @@ class Interpreter {
   std::size_t device_count_;
   StorageTable storages_;
   Failures failures_;
+  PendingChecks checks_{storages_, failures_};
+  MemoryBudget budget_;
   Collectives collectives_;
   CacheFiller filler_;
   bool data_is_cached_ = false;
@@ -91,6 +102,7 @@ class Interpreter {
   Call call_;
   std::vector<TensorOperand> tensors_;
   std::vector<Storage*> outputs_;
+  PendingChecks::Set depends_on_ = 0;
 };
 
 }  // namespace teletensor::server

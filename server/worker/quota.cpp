@@ -1,5 +1,7 @@
 #include "server/worker/quota.h"
 
+#include <algorithm>
+
 #include "server/ipc/process_memory.h"
 #include "shared/backends/gpu_memory.h"
 #include "shared/base/error.h"
@@ -11,7 +13,8 @@ Quota::Quota(Ledger ledger, std::size_t row, std::vector<SessionDevice> devices,
     : ledger_(std::move(ledger)),
       own_(ledger_.row(row)),
       devices_(std::move(devices)),
-      limit_bytes_(limit_bytes) {}
+      limit_bytes_(limit_bytes),
+      peak_bytes_(devices_.size()) {}
 
 std::uint64_t Quota::taken_bytes(DeviceId device) const {
   std::uint64_t total = 0;
@@ -58,17 +61,65 @@ std::string Quota::describe_other_holder(DeviceId device) const {
 }
 
 void Quota::account(DeviceId device, std::int64_t change_bytes) const {
-  own_.held_bytes[column(device)] += change_bytes;
+  const std::uint64_t held = own_.held_bytes[column(device)] += change_bytes;
+  std::atomic<std::uint64_t>& peak = peak_bytes_[std::size_t(device)];
+  if (held > peak.load(std::memory_order_relaxed)) peak.store(held, std::memory_order_relaxed);
   if (limit_bytes_ != 0) own_.claimed_bytes[column(device)] = 0;
 }
 
-Quota::Memory Quota::memory(DeviceId device) const {
+MemoryUse Quota::held(DeviceId device) const {
+  const std::uint64_t held = own_.held_bytes[column(device)];
+  return {held, held, peak_bytes_[std::size_t(device)]};
+}
+
+void Quota::reset_peak(DeviceId device) const {
+  peak_bytes_[std::size_t(device)] = own_.held_bytes[column(device)].load();
+}
+
+bool Quota::is_users_only_session() const {
+  return std::ranges::all_of(
+      ledger_.rows(), [this](const Ledger::Row& row) { return &row == &own_ || row.session == 0; });
+}
+
+void Quota::set_reserved(DeviceId device, std::uint64_t size_bytes) const {
+  own_.reserved_bytes[column(device)] = size_bytes;
+}
+
+Quota::Others Quota::others(DeviceId device) const {
+  Others total;
+  for (const Ledger::Row& row : ledger_.rows()) {
+    if (&row == &own_) continue;
+    const std::uint64_t tensors =
+        row.claimed_bytes[column(device)] + row.held_bytes[column(device)];
+    const std::uint64_t reserved = std::max(tensors, row.reserved_bytes[column(device)].load());
+    total.reserved_bytes += reserved;
+    total.freed_bytes += reserved - tensors;
+  }
+  return total;
+}
+
+void Quota::ask_others_to_trim(DeviceId device) const {
+  for (Ledger::Row& row : ledger_.rows()) {
+    if (&row != &own_ && row.reserved_bytes[column(device)] > row.held_bytes[column(device)])
+      row.owes_trim = 1;
+  }
+}
+
+bool Quota::others_owe_trim() const {
+  return std::ranges::any_of(ledger_.rows(), [this](const Ledger::Row& row) {
+    return &row != &own_ && row.session != 0 && row.owes_trim != 0;
+  });
+}
+
+Quota::Memory Quota::memory(DeviceId device, std::uint64_t freed_bytes) const {
   const DeviceName& name = devices_[std::size_t(device)].name;
   const std::uint64_t taken = taken_bytes(device);
   Memory physical{};
   if (name.kind == "cuda") {
     const GpuInfo& gpu = require_gpu(name.index);
-    physical = {free_gpu_bytes(gpu).value_or(gpu.memory_bytes - std::min(taken, gpu.memory_bytes)),
+    const std::optional<std::uint64_t> unused = free_gpu_bytes(gpu);
+    physical = {unused ? std::min(*unused + freed_bytes, gpu.memory_bytes)
+                       : gpu.memory_bytes - std::min(taken, gpu.memory_bytes),
                 gpu.memory_bytes};
   } else {
     physical = {bytes_listed("/proc/meminfo", "MemAvailable"),

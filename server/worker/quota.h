@@ -29,8 +29,25 @@ class Quota {
     std::uint64_t free_bytes;
     std::uint64_t total_bytes;
   };
-  // Of the limit or of the device, whichever is less.
-  Memory memory(DeviceId device) const;
+  // Of the limit or of the device, whichever is less. The session can reuse `freed_bytes` of what
+  // the device counts as taken.
+  Memory memory(DeviceId device, std::uint64_t freed_bytes) const;
+  // This session's tensors.
+  MemoryUse held(DeviceId device) const;
+  void reset_peak(DeviceId device) const;
+  bool is_users_only_session() const;
+
+  // The rest is for MemoryBudget.
+  void set_reserved(DeviceId device, std::uint64_t size_bytes) const;
+  struct Others {
+    std::uint64_t reserved_bytes = 0;
+    std::uint64_t freed_bytes = 0;  // Of those.
+  };
+  Others others(DeviceId device) const;
+  void ask_others_to_trim(DeviceId device) const;
+  bool others_owe_trim() const;
+  bool owes_trim() const { return own_.owes_trim != 0; }
+  void note_trimmed() const { own_.owes_trim = 0; }
 
  private:
   std::size_t column(DeviceId device) const { return devices_[std::size_t(device)].position; }
@@ -41,6 +58,7 @@ class Quota {
   Ledger::Row& own_;
   std::vector<SessionDevice> devices_;
   std::uint64_t limit_bytes_;
+  mutable std::vector<std::atomic<std::uint64_t>> peak_bytes_;
 };
 
 }  // namespace teletensor::server

@@ -12,7 +12,6 @@
 #include <csignal>
 #include <utility>
 
-#include "server/worker/file_rules.h"
 #include "server/worker/syscall_rules.h"
 #include "shared/base/error.h"
 
@@ -22,10 +21,11 @@ namespace {
 // Far above what systems hand out. Each worker adds its process id.
 constexpr uid_t kFirstUid = 2'000'000'000;
 
-// Without starting the driver, which makes threads.
+// This loads the driver, so that its folder stays readable. It doesn't start it, which makes
+// threads.
 bool may_use_gpus(const std::vector<DeviceName>& devices) {
-  return devices.empty() ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr
-                         : devices.front().kind == "cuda";
+  if (!devices.empty() && devices.front().kind != "cuda") return false;
+  return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr;
 }
 
 // In the order of Backends, which reports those that are missing.
@@ -63,7 +63,7 @@ Isolation parse_isolation(std::string_view text) {
 }
 
 Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
-                 const std::vector<std::filesystem::path>& secrets) {
+                 const SandboxPaths& paths) {
   if (isolation == Isolation::kOff) {
     weaknesses_.emplace_back("it is turned off, so a link is as good as a login");
     return;
@@ -91,7 +91,7 @@ Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
     attempt("Landlock",
             "workers can read this account's files, the server's key among them; use Linux 5.13 or "
             "later with Landlock on, or start the server as root",
-            [&] { restrict_files(gpus, secrets); });
+            [&] { restrict_files(gpus, paths); });
     needs_uid_ = weaknesses_.size() > before && geteuid() == 0;
     if (needs_uid_) weaknesses_.pop_back();
     // Landlock would have kept other workers out of its memory.
@@ -106,7 +106,6 @@ Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
                printable(folder->native()), "`"));
   }
   const std::uint32_t kept =
-
       needs_uid_ && geteuid() == 0 ? (1U << CAP_SETUID) | (1U << CAP_SETGID) : 0;
   attempt("no capabilities", "a worker keeps the server's",
           [&] { check(keep_only_capabilities(kept)); });

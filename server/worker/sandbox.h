@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "server/worker/file_rules.h"
 #include "shared/backends/backend.h"
 
 namespace teletensor::server {
@@ -20,9 +21,7 @@ Isolation parse_isolation(std::string_view text);
 class Sandbox {
  public:
   // Loads the plugins for those devices, and confines this process, which must have one thread.
-  // Nothing under `secrets` can be read afterwards.
-  Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
-          const std::vector<std::filesystem::path>& secrets);
+  Sandbox(Isolation isolation, const std::vector<DeviceName>& devices, const SandboxPaths& paths);
 
   // Takes the last step, once the backends have started.
   void close();

@@ -22,6 +22,13 @@ struct Loan {
   bool writes;
 };
 
+// The unsettled checks that a storage depends on. Bit i stands for the check numbered `as_of` - i.
+struct Dependencies {
+  std::uint64_t as_of = 0;
+  std::uint64_t poisoning = 0;  // If one of these fails, the storage has no values.
+  std::uint64_t holding = 0;    // If one of these fails, an update to it was skipped.
+};
+
 struct Storage {
   std::unique_ptr<Buffer> buffer;  // Null if there are no bytes, or the storage was born poisoned.
   std::uint64_t size_bytes = 0;
@@ -32,6 +39,7 @@ struct Storage {
   // See Failures.
   std::uint64_t born_in_incident = 0;
   std::uint64_t held_in_incident = 0;
+  Dependencies checks;      // See PendingChecks.
   std::vector<Loan> loans;  // See Collectives.
   // See CacheFiller.
   bool uploaded = false;
@@ -49,6 +57,8 @@ class StorageTable {
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
   Storage& at(StorageId id);
   void free(Storage& storage);
+  // With those that are not live.
+  std::deque<Storage>& all() { return by_id_; }
 
   const Quota& quota() const { return quota_; }
   void give_memory(Storage& storage, std::unique_ptr<Buffer> buffer);

@@ -10,7 +10,9 @@
 #include "server/worker/allotment.h"
 #include "server/worker/backends.h"
 #include "server/worker/door.h"
+#include "server/worker/self_test.h"
 #include "server/worker/session.h"
+#include "shared/backends/nvidia_driver.h"
 #include "shared/collective/wire.h"
 #include "shared/net/mailbox.h"
 
@@ -29,6 +31,8 @@ constexpr auto kAnswerTime = 15min;
 constexpr auto kFarewellTime = 500ms;
 // For the cache to catch up, when a client closes right after an upload.
 constexpr std::chrono::milliseconds kCachingTime = 3s;
+// A session that has been idle this long gives back the freed memory that it keeps.
+constexpr auto kTrimTime = 5s;
 constexpr std::size_t kMaxUnansweredCalls = 65536;
 
 void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices) {
@@ -36,6 +40,16 @@ void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<Dev
     out[i].setKind(devices[i].kind);
     out[i].setIndex(devices[i].index);
   }
+}
+
+void send_finding(Channel& supervisor, Finding grade, const std::string& subject,
+                  const std::string& text) {
+  supervisor.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+    auto finding = message.initFinding();
+    finding.setGrade(std::uint8_t(grade));
+    finding.setSubject(subject);
+    finding.setText(text);
+  });
 }
 
 class Worker {
@@ -76,6 +90,11 @@ class Worker {
                          message.getDialled().getRefusal());
       } else if (message.isNotice()) {
         tell(message.getNotice());
+      } else if (message.isSelfTest()) {
+        tasks_.add(executor_.run([this] {
+          run_self_test(backends_, std::bind_front(send_finding, std::ref(supervisor_)));
+          std::_Exit(0);
+        }));
       } else {
         end(message.getEnd());
       }
@@ -153,12 +172,30 @@ class Worker {
     interpreter_ = std::make_unique<Interpreter>(*backend_, allotment_->quota, cache_.get(),
                                                  cluster_, std::bind_front(&Worker::settle, this));
     tasks_.add(executor_.run([this] { allotment_->keep_to_cores(); }));
+    // A GPU's context opens while the client is still starting. It takes memory, so it is left for
+    // the first op where this may be a rank of a job, which will use another GPU.
+    if (allotment_->devices.size() == 1 || allotment_->quota.is_users_only_session())
+      run_between_batches([this] { backend_->warm_up({}); });
     session_ = std::make_unique<Session>(
         *interpreter_, executor_, outbox_, cache_.get(),
         Session::Hooks{
             std::bind_front(&Worker::end, this), std::bind_front(&Worker::close, this),
             [this](std::function<void()> function) { mailbox_.post(std::move(function)); }});
     tasks_.add(beat());
+  }
+
+  // For work that no client has asked for. If it fails, the next op will meet the same cause and
+  // report it.
+  void run_between_batches(std::function<void()> work) {
+    ++chores_;
+    tasks_.add(executor_
+                   .run([work = std::move(work)] {
+                     try {
+                       work();
+                     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+                     }
+                   })
+                   .then([this] { --chores_; }));
   }
 
   void describe_session(wire::Entrance::AttachResults::Builder out) {
@@ -196,6 +233,8 @@ class Worker {
                           session_->is_busy();
       idleness_ = active ? 0s : idleness_ + kHeartbeatInterval;
       client_knows_ |= batches_ > 0;
+      if (chores_ == 0 && (idleness_ == kTrimTime || allotment_->quota.owes_trim()))
+        run_between_batches([this] { interpreter_->trim_memory(); });
       if (silence_ >= allotment_->linger) {
         end(concat("session expired, after ", format_duration(allotment_->linger),
                    " with no word from its client"));
@@ -252,6 +291,8 @@ class Worker {
   void settle(std::uint64_t report, const collective::Completion& completion) {
     mailbox_.post([this, report, completion] {
       if (outbox_.size() >= kMaxUnansweredCalls) return end("the client ignores its reports");
+      if (!completion.notice.empty()) tell(completion.notice);
+      if (report == 0) return;
       outbox_.send([report, completion](wire::Listener::Client& client) {
         auto request = client.settledRequest();
         request.setReport(report);
@@ -313,6 +354,7 @@ class Worker {
   std::chrono::seconds silence_{};
   std::uint64_t batches_ = 0;
   std::chrono::seconds idleness_{};
+  std::size_t chores_ = 0;  // That the executor has yet to finish.
   bool ending_ = false;
   net::Tasks tasks_;
 };
@@ -324,16 +366,35 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 }
 
+// The driver and PyTorch each keep the kernels that they compile at run time.
+void keep_kernels_in(const std::filesystem::path& folder) {
+  setenv("CUDA_CACHE_PATH", (folder / kKernelFolder / "cuda").c_str(), 1);
+  setenv("PYTORCH_KERNEL_CACHE_PATH", (folder / kKernelFolder).c_str(), 1);
+}
+
 }  // namespace
 
-void run_worker(const BackendOptions& options, Isolation isolation,
-                const std::vector<std::filesystem::path>& secrets) {
+void run_gpu_probe(const std::vector<DeviceName>& devices) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  net::EventLoop loop;
+  Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
+  try {
+    choose_devices(devices);
+    send_finding(supervisor, Finding::kOk, "devices", "the driver finds them");
+  } catch (const Error& error) {
+    send_finding(supervisor, Finding::kFailed, "devices", printable(error.what()));
+  }
+  std::_Exit(0);
+}
+
+void run_worker(const BackendOptions& options, Isolation isolation, const SandboxPaths& paths) {
   // The closed channel also says that the supervisor is gone, but a stopped worker can't see that.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_NAME, "teletensor");  // Or `top` would list it as "exe".
   std::signal(SIGXFSZ, SIG_IGN);     // A cache that may not grow is only full.
   keep_freed_memory();
-  Sandbox sandbox(isolation, options.devices, secrets);
+  if (!paths.own_folder.empty()) keep_kernels_in(paths.own_folder);
+  Sandbox sandbox(isolation, options.devices, paths);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;

@@ -10,7 +10,14 @@ namespace teletensor::server {
 // Where the supervisor puts the worker's end of their channel.
 inline constexpr int kWorkerChannelDescriptor = 3;
 
+// Where, within its own folder, a worker finds its user's compiled kernels once it has a session.
+inline constexpr const char* kKernelFolder = "kernels";
+
 [[noreturn]] void run_worker(const BackendOptions& options, Isolation isolation,
-                             const std::vector<std::filesystem::path>& secrets);
+                             const SandboxPaths& paths);
+
+// In place of a worker, and with no sandbox: starts the GPU driver, looks for those devices, sends
+// one finding and exits.
+[[noreturn]] void run_gpu_probe(const std::vector<DeviceName>& devices);
 
 }  // namespace teletensor::server

@@ -10,6 +10,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -29,6 +30,10 @@ struct DeviceName {
 class Buffer {
  public:
   virtual ~Buffer() = default;
+
+  // A worker raises this whenever the bytes may change, so that a backend can tell whether what it
+  // has learned about them still holds.
+  std::uint64_t version = 0;
 };
 
 // A tensor operand. The buffer is null if the tensor has no elements.
@@ -41,15 +46,29 @@ struct View {
 using Operand =
     std::variant<View, std::string_view, bool, std::int64_t, double, std::complex<double>>;
 
+// The verdict on an op's values, such as its indices. It waits until the device has looked at them,
+// but not for any later work, and throws if they were bad. The op's outputs are then meaningless,
+// and the tensors that it would have updated are unchanged.
+using Check = std::function<void()>;
+
 struct Call {
+  // For a kernel whose verdict is not in yet.
+  void add_check(Check verdict) {
+    if (!takes_check) return verdict();
+    check = std::move(verdict);
+  }
+
   std::vector<Operand> operands;  // As in Signature::operand_arguments().
   std::uint64_t seed = 0;
+  // Whether the caller takes the `check` and calls it later. Otherwise `run` waits for it.
+  bool takes_check = false;
 
   // The kernel adds a buffer for each new tensor, which may be null for an empty one. Nothing else
   // refers to that memory, and the tensor starts at its first byte.
   std::vector<std::unique_ptr<Buffer>> outputs;
   // The kernel fills this in if the signature doesn't declare its outputs.
   std::vector<Result> results;
+  Check check;
 };
 
 // A signature made ready to run many times.
@@ -82,8 +101,10 @@ class Fence {
 struct NodeStep {
   enum class Kind : std::uint8_t {
     kAllReduce,
-    kReduce,     // Only the peer has a `to`.
-    kBroadcast,  // Only the peer has a `from`.
+    kReduceScatter,  // `from` has an equal part for each end, in their order.
+    kReduce,         // Only the peer has a `to`.
+    kAllGather,      // `to` has an equal part for each end, in their order.
+    kBroadcast,      // Only the peer has a `from`.
     kSend,
     kReceive,
   };
@@ -113,15 +134,28 @@ class NodeCollective {
   virtual bool reaches(Buffer& buffer) const = 0;
   virtual bool can_reduce(DType dtype, collective::Reduction reduction) const = 0;
 
+  // A place in the device's queue of calls, which is given up when it is destroyed. It has passed
+  // when no call of another group is ahead of it. A call's rounds may start only then, since two
+  // groups whose rounds reach two devices in opposite orders would wait for each other for ever.
+  virtual std::unique_ptr<Fence> take_turn(const void* group) = 0;
+
   // End 0 makes the invitation, once, and then every end joins with it.
   virtual std::string invite() = 0;
   virtual void join(std::string_view invitation) = 0;
+  // Throws if it never will.
+  virtual bool has_joined() = 0;
 
-  // The ends start matching rounds, one at a time, on memory that no other work is using. A round
-  // may start before `join`.
+  // The ends start matching rounds, one at a time, on memory that no other work is using.
   virtual void start(const NodeRound& round) = 0;
-  // Whether all have joined and the last round is complete. Throws if it has failed.
+  // Whether the last round is complete. Throws if it has failed.
   virtual bool finished() = 0;
+};
+
+// What a backend that keeps freed memory for reuse has taken from one device.
+struct MemoryUse {
+  std::uint64_t in_use_bytes = 0;    // By tensors and scratch.
+  std::uint64_t reserved_bytes = 0;  // That, and the freed memory.
+  std::uint64_t peak_reserved_bytes = 0;
 };
 
 class Backend {
@@ -136,9 +170,19 @@ class Backend {
   virtual std::unique_ptr<Kernel> prepare(const Signature& signature) = 0;
   virtual void synchronize() = 0;
 
-  // What a session's tensors may take on each device. The caller counts those. This is for what it
-  // can't see: scratch, and freed memory that the backend keeps.
-  virtual void limit_memory(std::uint64_t /*size_bytes*/) {}
+  // Does now the slow work that the device's first use would otherwise begin with.
+  virtual void warm_up(DeviceId /*device*/) {}
+  // Throws, with the cause and the remedy, unless the libraries that the backend opens only when an
+  // op needs them work on that device.
+  virtual void try_libraries(DeviceId /*device*/) {}
+
+  // Nothing if the backend keeps no account of its memory. It then ignores the next two as well.
+  virtual std::optional<MemoryUse> memory_use(DeviceId /*device*/) { return std::nullopt; }
+  virtual void reset_peak_memory(DeviceId /*device*/) {}
+  // The most that it may reserve. An allocation that would take more fails.
+  virtual void limit_memory(DeviceId /*device*/, std::uint64_t /*size_bytes*/) {}
+  // Gives the freed memory that it keeps back to the devices.
+  virtual void release_cached_memory() {}
 
   // After the work so far on those regions' devices, or null if work is complete when calls return.
   virtual std::unique_ptr<Fence> fence(std::span<const Region> /*regions*/) { return nullptr; }

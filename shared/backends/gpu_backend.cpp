@@ -1,13 +1,9 @@
 #include "shared/backends/gpu_backend.h"
 
-#include <algorithm>
-#include <limits>
 #include <map>
 
 namespace teletensor {
 namespace {
-
-constexpr std::uint64_t kLeastScratchBytes = std::uint64_t{256} << 20;
 
 struct Fences final : Fence {
   bool passed() override {
@@ -21,22 +17,41 @@ struct Fences final : Fence {
 }  // namespace
 
 GpuBackend::GpuBackend(std::vector<DeviceName> devices, OpenGpu* open, Locate locate)
-    : names_(std::move(devices)), open_(open), locate_(locate), opened_(names_.size()) {}
+    : names_(std::move(devices)),
+      open_(open),
+      locate_(locate),
+      cap_bytes_(names_.size()),
+      opened_(names_.size()) {}
 
 Gpu& GpuBackend::use(DeviceId device) {
   std::atomic<Gpu*>& opened = opened_.at(std::size_t(device));
   if (Gpu* const gpu = opened) return *gpu;
   const std::scoped_lock lock(opening_);
   Gpu& gpu = *open_(index_of(device));
-  if (cap_bytes_ != 0) cap_memory(gpu, index_of(device), cap_bytes_);
+  if (const auto& cap = cap_bytes_[std::size_t(device)]) cap_memory(gpu, index_of(device), *cap);
   opened = &gpu;
   return gpu;
 }
 
-// An op needs room beside its tensors, and an allocator rounds up.
-void GpuBackend::limit_memory(std::uint64_t size_bytes) {
-  const bool limited = size_bytes != 0 && size_bytes < std::numeric_limits<std::int64_t>::max();
-  cap_bytes_ = limited ? size_bytes + std::max(size_bytes / 8, kLeastScratchBytes) : 0;
+std::optional<MemoryUse> GpuBackend::memory_use(DeviceId device) {
+  Gpu* const gpu = opened_.at(std::size_t(device));
+  return gpu != nullptr ? measure_memory(*gpu, index_of(device)) : MemoryUse();
+}
+
+void GpuBackend::reset_peak_memory(DeviceId device) {
+  if (Gpu* const gpu = opened_.at(std::size_t(device))) reset_peak(*gpu, index_of(device));
+}
+
+void GpuBackend::limit_memory(DeviceId device, std::uint64_t size_bytes) {
+  const std::scoped_lock lock(opening_);
+  cap_bytes_.at(std::size_t(device)) = size_bytes;
+  if (Gpu* const gpu = opened_[std::size_t(device)]) cap_memory(*gpu, index_of(device), size_bytes);
+}
+
+void GpuBackend::release_cached_memory() {
+  for (std::size_t i = 0; i < opened_.size(); ++i) {
+    if (Gpu* const gpu = opened_[i]) trim_memory(*gpu, names_[i].index);
+  }
 }
 
 void GpuBackend::write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {

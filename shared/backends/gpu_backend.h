@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <shared_mutex>
 
 #include "shared/backends/backend.h"
 
@@ -17,6 +18,15 @@ struct GpuAddress {
 };
 
 using Locate = GpuAddress (*)(Buffer& buffer);
+
+// A few bytes on their way from a GPU to the host. It has passed once they have arrived.
+class Readback : public Fence {
+ public:
+  static constexpr std::size_t kMaxBytes = 16;
+
+  // Waits for the ops that came before it, and for no later one.
+  virtual std::string_view bytes() = 0;
+};
 
 // One GPU, with the stream that a backend's ops run on. It lasts as long as the process, and any
 // thread may use it. The methods are those of Backend.
@@ -33,8 +43,16 @@ class Gpu {
   virtual std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
                                                           Locate locate) = 0;
 
+  // Copies the bytes as the ops so far leave them, and returns at once.
+  virtual std::unique_ptr<Readback> read_soon(const char* from, std::size_t size_bytes) = 0;
+
   // Throws kSessionEnded if an error has ruined the GPU's context.
   virtual void require_healthy() = 0;
+
+  // Hold this, with a std::shared_lock, around whatever may make CUDA wait for a whole GPU. That is
+  // any op, allocation or release. It keeps those out of the middle of a collective's launch.
+  virtual void lock_shared() = 0;
+  virtual void unlock_shared() = 0;
 };
 
 // The cuda plugin exports these as `teletensor_check_gpu` and `teletensor_open_gpu`. The first
@@ -53,7 +71,11 @@ class GpuBackend : public Backend {
   void write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override;
   void read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override;
   void synchronize() override;
-  void limit_memory(std::uint64_t size_bytes) override;
+  void warm_up(DeviceId device) override { use(device); }
+  std::optional<MemoryUse> memory_use(DeviceId device) override;
+  void reset_peak_memory(DeviceId device) override;
+  void limit_memory(DeviceId device, std::uint64_t size_bytes) override;
+  void release_cached_memory() override;
   std::unique_ptr<Fence> fence(std::span<const Region> regions) override;
   std::unique_ptr<NodeCollective> node_collective(DeviceId device, std::size_t index,
                                                   std::size_t count) override;
@@ -63,15 +85,18 @@ class GpuBackend : public Backend {
   Gpu& use(DeviceId device);
   std::uint32_t index_of(DeviceId device) const { return names_.at(std::size_t(device)).index; }
 
-  // Caps all that the backend takes of that GPU, just after it is opened.
+  // The backend's allocator on a GPU that has been opened.
+  virtual MemoryUse measure_memory(Gpu& gpu, std::uint32_t index) = 0;
+  virtual void reset_peak(Gpu& gpu, std::uint32_t index) = 0;
   virtual void cap_memory(Gpu& gpu, std::uint32_t index, std::uint64_t size_bytes) = 0;
+  virtual void trim_memory(Gpu& gpu, std::uint32_t index) = 0;
 
  private:
   std::vector<DeviceName> names_;
   OpenGpu* open_;
   Locate locate_;
-  std::uint64_t cap_bytes_ = 0;
   std::mutex opening_;
+  std::vector<std::optional<std::uint64_t>> cap_bytes_;
   std::vector<std::atomic<Gpu*>> opened_;
 };
 

@@ -1,6 +1,7 @@
 #include "shared/backends/nvidia_driver.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <array>
 
@@ -13,8 +14,10 @@ namespace {
 constexpr int kStubLibrary = 34;
 constexpr int kNoDevice = 100;
 constexpr int kDriverMismatch = 803;
+constexpr int kUnknownError = 999;
 constexpr int kMajorAttribute = 75;
 constexpr int kMinorAttribute = 76;
+constexpr int kMemoryPoolsAttribute = 115;
 
 void* library() {
   static void* const kLibrary = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
@@ -26,13 +29,19 @@ int call(const char* name, Arguments... arguments) {
   return reinterpret_cast<int (*)(Arguments...)>(nvidia_driver_symbol(name))(arguments...);
 }
 
+const char* remedy_for(int status) {
+  if (status == kDriverMismatch) return "reboot, if it has just been upgraded";
+  if (status == kUnknownError && access("/dev/nvidia-uvm", F_OK) != 0)
+    return "/dev/nvidia-uvm is missing, so run `nvidia-modprobe -u -c 0` as root";
+  return "see whether nvidia-smi works";
+}
+
 void check(int status) {
   if (status == 0) return;
   const char* why = nullptr;
   if (call("cuGetErrorString", status, &why) != 0 || why == nullptr) why = "an unknown error";
   throw Error(ErrorKind::kUnsupported, "the NVIDIA driver doesn't work: ", why, " (", status, "); ",
-              status == kDriverMismatch ? "reboot, if it has just been upgraded"
-                                        : "see whether nvidia-smi works");
+              remedy_for(status));
 }
 
 GpuInfo describe_gpu(int index) {
@@ -50,6 +59,9 @@ GpuInfo describe_gpu(int index) {
     check(call("cuDeviceGetAttribute", &digits, attribute, device));
     gpu.architecture = (10 * gpu.architecture) + digits;
   }
+  int pools = 0;
+  gpu.has_memory_pools =
+      call("cuDeviceGetAttribute", &pools, kMemoryPoolsAttribute, device) == 0 && pools != 0;
   return gpu;
 }
 

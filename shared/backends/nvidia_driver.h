@@ -10,7 +10,8 @@ struct GpuInfo {
   std::string name;
   std::string uuid;  // 16 bytes.
   std::uint64_t memory_bytes = 0;
-  int architecture = 0;  // 86 for sm_86.
+  int architecture = 0;           // 86 for sm_86.
+  bool has_memory_pools = false;  // Some virtual GPUs lack them.
 };
 
 struct NvidiaDriver {

@@ -167,6 +167,7 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
   for (const Declared& peer : all) {
     Shape arriving = compare.flow_into(peer, source);
     if (peer.rank == own.rank && agreed.learns) agreed.outputs = std::move(arriving);
+    agreed.parts_adjoin &= peer.declaration->parts_adjoin;
     if (!agreed.has_node_collective() || roster.entries[peer.rank].node != own_node) continue;
     const std::string& device = peer.declaration->node_device;
     if (device.empty() || !node_devices.insert(device).second) agreed.node_device.clear();
@@ -199,7 +200,8 @@ std::string Declaration::encode() const {
   out.put_uint(tag);
   out.put_enum(dtype);
   for (const Shape* const counts : {&shape, &inputs, &outputs}) put_counts(out, *counts);
-  out.put_uint((learns ? 1 : 0) + (has_node_collective() ? 2 : 0) + (failure ? 4 : 0));
+  out.put_uint((learns ? 1 : 0) + (has_node_collective() ? 2 : 0) + (failure ? 4 : 0) +
+               (parts_adjoin ? 8 : 0));
   if (has_node_collective()) out.put_bytes(node_device);
   if (failure) {
     out.put_enum(failure->kind() <= ErrorKind::kPeer ? failure->kind() : ErrorKind::kRuntime);
@@ -223,8 +225,9 @@ Declaration Declaration::decode(std::string_view bytes) {
   d.shape = get_counts(in, kMaxRank);
   d.inputs = get_counts(in, kMaxPeers);
   d.outputs = get_counts(in, kMaxPeers);
-  const std::uint64_t flags = in.get_below(8, "a declaration's flags");
+  const std::uint64_t flags = in.get_below(16, "a declaration's flags");
   d.learns = (flags & 1) != 0;
+  d.parts_adjoin = (flags & 8) != 0;
   if ((flags & 2) != 0) d.node_device = in.get_bytes().substr(0, kMaxIdentityBytes);
   if ((flags & 4) != 0) {
     const ErrorKind kind = get_enum(in, ErrorKind::kPeer);

@@ -59,6 +59,9 @@ struct Declaration {
   bool learns = false;
   // The identity of its device, if the backend's own collective can do this call within the node.
   std::string node_device;
+  // Whether its many parts lie one after the other in memory, as that collective's all-gather and
+  // reduce-scatter need. Once agreed, it holds for all peers or for none.
+  bool parts_adjoin = false;
   // Why the peer can't do its part.
   std::optional<Error> failure;
 };

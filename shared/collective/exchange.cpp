@@ -38,7 +38,7 @@ void Exchange::begin() {
 bool Exchange::poll() {
   if (stage_ == Stage::kNewMemory) {
     if (new_memory_ && !new_memory_->passed()) return false;
-    // Even with no steps: an end must not leave while the others wait for it to join.
+    // Even with no steps, since the ends in one process launch each round together.
     start_round(Stage::kNodeBefore, plan_.before);
   }
   if (stage_ == Stage::kNodeBefore) {

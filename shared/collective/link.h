@@ -23,6 +23,7 @@ struct Header {
     kFarewellHeard,
     kHeartbeat,  // Between the ends of a link, and not for a peer.
     kInvitation,
+    kJoined,
   };
 
   Kind kind = Kind::kHeartbeat;

@@ -15,6 +15,9 @@ using Kind = Header::Kind;
 constexpr std::string_view kRemedy = ". The group is broken; form a new one";
 constexpr std::size_t kMaxFailureChars = 8192;
 constexpr std::size_t kMaxHeldMessages = 8 * kMaxPeers;
+// Peers that call two groups in opposite orders would each wait for their turn for ever. So after
+// this long a call does without, and takes the schedules, which need no order.
+constexpr std::chrono::milliseconds kLongestWaitForTurn = std::chrono::seconds(5);
 
 std::uint64_t total_bytes(const std::vector<Region>& regions) {
   std::uint64_t total = 0;
@@ -33,6 +36,13 @@ std::vector<Region> regions_of(const Operands& operands) {
   std::vector<Region> regions = operands.inputs;
   regions.insert(regions.end(), operands.outputs.begin(), operands.outputs.end());
   return regions;
+}
+
+bool adjoin(const std::vector<Region>& parts) {
+  return std::ranges::adjacent_find(parts, [](const Region& part, const Region& next) {
+           return next.buffer != part.buffer ||
+                  next.offset_bytes != part.offset_bytes + part.size_bytes;
+         }) == parts.end();
 }
 
 void provide_outputs(Request& request) {
@@ -111,17 +121,21 @@ void Member::start(Request request) {
                   kMaxLanes, " pairs of peer and tag; wait for some first");
     }
     const std::vector<Region> regions = regions_of(queued.operands);
-    queued.call.node_device = offer_node_collective(queued.call, regions);
+    offer_node_collective(queued, regions);
     queued.earlier_work = seat_.backend.fence(regions);
     pump(key);
   });
 }
 
 // Sends and receives stay out, since their lanes would not reach it in one order at both ends.
-std::string Member::offer_node_collective(const Declaration& call,
-                                          const std::vector<Region>& regions) {
+void Member::offer_node_collective(Queued& request, const std::vector<Region>& regions) {
+  withdraw_offer(request);  // These fields are not the caller's to set.
+  Declaration& call = request.call;
   const std::vector<Rank>& node = node_of(seat_.nodes, seat_.rank);
-  if (node.size() == 1 || call.operation >= Operation::kBarrier || call.failure) return {};
+  if (node.size() == 1 || call.operation >= Operation::kBarrier || call.failure ||
+      node_join_.failure()) {
+    return;
+  }
   std::unique_ptr<NodeCollective>& own = seat_.node_collective;
   if (!own) {
     own = seat_.backend.node_collective(seat_.roster.entries[seat_.rank].device,
@@ -133,7 +147,28 @@ std::string Member::offer_node_collective(const Declaration& call,
   };
   const bool able = own && (!call.reduces() || own->can_reduce(call.dtype, call.reduction)) &&
                     std::ranges::all_of(regions, is_reached);
-  return able ? own->device_identity() : "";
+  if (!able) return;
+  call.node_device = own->device_identity();
+  call.parts_adjoin = seat_.nodes.size() == 1 && adjoin(request.operands.inputs) &&
+                      adjoin(request.operands.outputs);
+  request.turn = own->take_turn(&seat_.roster);
+}
+
+void Member::withdraw_offer(Queued& request) {
+  request.call.node_device.clear();
+  request.call.parts_adjoin = false;
+  request.turn = nullptr;
+}
+
+bool Member::awaits_turn(Lane& lane) const {
+  Queued& request = lane.requests.front();
+  if (!request.turn) return false;
+  if (!node_join_.failure()) {
+    if (request.turn->passed()) return false;
+    if (lane.waited < std::min(kLongestWaitForTurn, seat_.roster.timeout / 2)) return true;
+  }
+  withdraw_offer(request);
+  return false;
 }
 
 std::vector<Rank> Member::others_in(const LaneKey& key) const {
@@ -183,15 +218,16 @@ bool Member::step(const LaneKey& key, Lane& lane) {
                          seat_.roster.name(departed), " has left the group; form a new one"));
       return true;
     }
+    if (!lane.declared && awaits_turn(lane)) return false;
     if (!lane.declared) declare(key, lane);
     const std::size_t others = key.kind == LaneKind::kGroup ? seat_.roster.size() - 1 : 1;
     if (lane.arrivals.size() < others) return false;
-    if (std::optional<Error> mismatch = decide(key, lane)) {
+    if (std::optional<Error> mismatch = decide(lane)) {
       finish(lane, std::move(mismatch));
       return true;
     }
   }
-  if (!run(lane)) return false;
+  if (!begin_exchange(key, lane) || !run(lane)) return false;
   finish(lane, std::nullopt);
   return true;
 }
@@ -212,8 +248,8 @@ void Member::declare(const LaneKey& key, Lane& lane) {
   lane.exchange.emplace(seat_, presumed, request.operands, header_for(key));
 }
 
-std::optional<Error> Member::decide(const LaneKey& key, Lane& lane) {
-  Request& request = lane.requests.front();
+std::optional<Error> Member::decide(Lane& lane) {
+  Queued& request = lane.requests.front();
   std::vector<Declared> all = {{seat_.rank, &request.call}};
   for (const auto& [rank, arrivals] : lane.arrivals) all.push_back({rank, &arrivals.front().call});
   std::ranges::sort(all, {}, &Declared::rank);
@@ -223,33 +259,28 @@ std::optional<Error> Member::decide(const LaneKey& key, Lane& lane) {
     return error;
   }
   if (request.call.learns) provide_outputs(request);
-  if (request.call.has_node_collective()) invite_node();
-  if (!lane.exchange) lane.exchange.emplace(seat_, request.call, request.operands, header_for(key));
+  if (!request.call.has_node_collective()) withdraw_offer(request);
   lane.agreed = true;
   lane.waited = {};
-  if (lane.exchange) lane.exchange->begin();
   return std::nullopt;
 }
 
-// Not before a call needs it, since joining costs time and device memory.
-void Member::invite_node() {
-  const std::vector<Rank>& node = node_of(seat_.nodes, seat_.rank);
-  if (node.front() != seat_.rank || std::exchange(node_joined_, true)) return;
-  const std::string invitation = seat_.node_collective->invite();
-  for (const Rank other : std::span(node).subspan(1)) {
-    seat_.link.send(
-        {.kind = Kind::kInvitation, .from = std::uint16_t(seat_.rank), .to = std::uint16_t(other)},
-        invitation);
+// Says whether it has begun. The first call that uses the node's collective waits for that to
+// start.
+bool Member::begin_exchange(const LaneKey& key, Lane& lane) {
+  if (lane.begun) return true;
+  Queued& request = lane.requests.front();
+  if (request.call.has_node_collective() && !node_join_.advance(lane.waited)) return false;
+  if (const auto& why = node_join_.failure(); why && request.call.has_node_collective()) {
+    withdraw_offer(request);
+    request.notice = concat("its devices can't exchange tensors directly, so this group's ",
+                            "collectives go through host memory, which is slower. ", *why);
   }
-  seat_.node_collective->join(invitation);
-}
-
-void Member::take_invitation(Rank from, std::string_view invitation) {
-  if (!seat_.node_collective || from != node_of(seat_.nodes, seat_.rank).front() ||
-      std::exchange(node_joined_, true)) {
-    throw Error(ErrorKind::kProtocol, "an invitation is not its to send");
-  }
-  seat_.node_collective->join(invitation);
+  if (!lane.exchange) lane.exchange.emplace(seat_, request.call, request.operands, header_for(key));
+  lane.begun = true;
+  lane.waited = {};
+  if (lane.exchange) lane.exchange->begin();
+  return true;
 }
 
 bool Member::run(Lane& lane) {
@@ -271,14 +302,15 @@ void Member::finish(Lane& lane, std::optional<Error> failure) {
   if (lane.requests.empty()) --busy_lanes_;
   const bool spoiled = failure && lane.agreed;
   lane.exchange.reset();
-  lane.declared = lane.agreed = lane.caught_up = false;
+  lane.declared = lane.agreed = lane.begun = lane.caught_up = false;
   lane.waited = {};
   for (auto next = lane.arrivals.begin(); next != lane.arrivals.end();) {
     --arrivals_from_[next->first];
     next->second.erase(next->second.begin());
     next = next->second.empty() ? lane.arrivals.erase(next) : std::next(next);
   }
-  request.done({std::move(failure), spoiled, std::move(request.call)});
+  request.turn = nullptr;
+  request.done({std::move(failure), spoiled, std::move(request.call), std::move(request.notice)});
 }
 
 void Member::receive(const Header& header, std::string_view payload) {
@@ -294,7 +326,10 @@ void Member::take(const Header& header, std::string_view payload) {
   if (header.kind == Kind::kFailure)
     return break_off(Error(ErrorKind::kPeer, payload.substr(0, kMaxFailureChars)));
   if (failure_ || presence_[seat_.rank] != Presence::kHere) return;
-  if (header.kind == Kind::kInvitation) return take_invitation(header.from, payload);
+  if (header.kind == Kind::kInvitation || header.kind == Kind::kJoined) {
+    node_join_.receive(header, payload);
+    return pump_all();
+  }
   LaneKey key{LaneKind::kGroup, kNoRank, 0};
   if (header.lane != LaneKind::kGroup) {
     key = {header.lane == LaneKind::kSending ? LaneKind::kReceiving : LaneKind::kSending,
@@ -365,8 +400,11 @@ void Member::resume() {
 bool Member::needs_polling() const {
   return std::ranges::any_of(lanes_, [](const auto& entry) {
     const Lane& lane = entry.second;
-    return lane.exchange ? lane.exchange->needs_polling()
-                         : !lane.requests.empty() && lane.requests.front().earlier_work;
+    if (lane.exchange) return lane.exchange->needs_polling();
+    if (lane.requests.empty()) return false;
+    const Queued& first = lane.requests.front();
+    // Without an exchange, a call that is agreed waits for its node to join.
+    return first.earlier_work || lane.agreed || (first.turn && !lane.declared);
   });
 }
 

@@ -7,7 +7,7 @@
 #include <deque>
 #include <functional>
 
-#include "shared/collective/exchange.h"
+#include "shared/collective/node_join.h"
 
 namespace teletensor::collective {
 
@@ -20,6 +20,8 @@ struct Completion {
   bool spoiled = false;
   // With what it has learned.
   Declaration call;
+  // For the user to read, or empty.
+  std::string notice;
 };
 
 struct Request {
@@ -74,6 +76,9 @@ class Member {
   // It is not declared until the device has finished its earlier work, which may take any time.
   struct Queued : Request {
     std::shared_ptr<Fence> earlier_work;
+    // On its device, for as long as it may use the backend's own collective.
+    std::shared_ptr<Fence> turn;
+    std::string notice;
   };
 
   struct Lane {
@@ -83,6 +88,7 @@ class Member {
     // Of the first request.
     bool declared = false;
     bool agreed = false;
+    bool begun = false;
     bool caught_up = false;  // The runner has had what was held, and now gets data as it comes.
     std::optional<Exchange> exchange;
     std::chrono::milliseconds waited{};
@@ -94,15 +100,16 @@ class Member {
   void take_declaration(const LaneKey& key, Rank from, std::string_view payload);
   void take_data(const LaneKey& key, const Header& header, std::string_view payload);
   void take_farewell(Rank from);
-  void take_invitation(Rank from, std::string_view invitation);
 
   void pump(LaneKey key);
   void pump_all();
   bool step(const LaneKey& key, Lane& lane);
   void declare(const LaneKey& key, Lane& lane);
-  std::optional<Error> decide(const LaneKey& key, Lane& lane);
-  std::string offer_node_collective(const Declaration& call, const std::vector<Region>& regions);
-  void invite_node();
+  std::optional<Error> decide(Lane& lane);
+  void offer_node_collective(Queued& request, const std::vector<Region>& regions);
+  static void withdraw_offer(Queued& request);
+  bool awaits_turn(Lane& lane) const;
+  bool begin_exchange(const LaneKey& key, Lane& lane);
   bool run(Lane& lane);
   void finish(Lane& lane, std::optional<Error> failure);
 
@@ -120,7 +127,7 @@ class Member {
   std::vector<std::size_t> arrivals_from_;
   std::vector<Presence> presence_;
   std::size_t departures_ = 0;
-  bool node_joined_ = false;
+  NodeJoin node_join_{seat_};
   std::optional<Error> failure_;
   std::vector<std::function<void()>> leavers_;
   std::set<Rank> unheard_;  // Those that have not yet answered this peer's farewell.

@@ -8,6 +8,7 @@ collective = declare_dependency(
     'exchange.cpp',
     'local_members.cpp',
     'member.cpp',
+    'node_join.cpp',
     'node_plan.cpp',
     'roster.cpp',
     'routes.cpp',

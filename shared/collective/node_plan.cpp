@@ -27,6 +27,10 @@ class NodePlanner {
   NodePlan plan() {
     if (call_.operation <= Operation::kBroadcast) {
       plan_whole_tensor();
+    } else if (call_.operation == Operation::kAllGather && are_one_block(outputs_)) {
+      add(plan_.before, kAllGather, inputs_[0], block_of(outputs_), self_);
+    } else if (call_.operation == Operation::kReduceScatter && are_one_block(inputs_)) {
+      add(plan_.before, kReduceScatter, block_of(inputs_), outputs_[0], self_);
     } else if (call_.operation == Operation::kAllGather) {
       for (Rank owner = 0; owner < outputs_.size(); ++owner)
         spread(owner == self_ ? inputs_[0] : outputs_[owner], outputs_[owner],
@@ -45,6 +49,18 @@ class NodePlanner {
     if (from.size_bytes == 0 && to.size_bytes == 0) return;
     round.steps.push_back(
         {kind, from, to, std::size_t(std::ranges::find(node_, peer) - node_.begin())});
+  }
+
+  // The peers have agreed on the parts' sizes, so all give the same answer.
+  bool are_one_block(const std::vector<Region>& parts) const {
+    return alone_ && call_.parts_adjoin && std::ranges::all_of(parts, [&](const Region& part) {
+             return part.size_bytes == parts.front().size_bytes;
+           });
+  }
+
+  static Region block_of(const std::vector<Region>& parts) {
+    const Region& first = parts.front();
+    return {first.buffer, first.offset_bytes, first.size_bytes * parts.size()};
   }
 
   // Reduces an input at the root, where the sum then stands for that input. It goes to `result`, if

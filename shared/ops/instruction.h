@@ -23,6 +23,8 @@ enum class Opcode : std::uint8_t {
   kLane,
   kStart,
   kRelative,
+  kTrim,
+  kResetPeak,
   kFirstSignature = 16,
 };
 

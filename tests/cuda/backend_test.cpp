@@ -1,6 +1,11 @@
 // What is particular to the cuda backend, on real or simulated GPUs. The conformance suite checks
 // the Host device against ATen, and here it is the reference for shapes that suite doesn't reach.
 
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <thread>
+
 #include "shared/backends/backend.h"
 #include "tests/cpp/library/groups.h"
 #include "tests/cuda/simulator/faults.h"
@@ -210,18 +215,65 @@ TEST_F(CudaMemory, ASessionsLimitCoversScratch) {
   EXPECT_EQ(x[-1].item<int>(), 0);
 }
 
+// What each of a server's sessions has reserved.
+std::vector<std::int64_t> reserved_mib(const LocalServer& server) {
+  const std::string command = concat("teletensor status --json --state ", server.state());
+  // NOLINTNEXTLINE(bugprone-command-processor,cert-env33-c): the path is the test's own
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
+  const nlohmann::json status = nlohmann::json::parse(output.get());
+  std::vector<std::int64_t> sizes;
+  for (const nlohmann::json& session : status.at("sessions"))
+    sizes.push_back(session.at("reserved_memory_bytes").get<std::int64_t>() >> 20);
+  return sizes;
+}
+
+TEST_F(CudaMemory, FreedMemoryGoesToTheUsersNextSessionAndThenBackToTheGpu) {
+  const LocalServer server({{"--memory=400MiB"}, "cuda:0"});
+  Devices sessions;
+  for (int i = 0; i < 3; ++i)
+    sessions.push_back(Device::remote(server.link(), {.own_session = true}));
+  for (const Device& session : sessions) {
+    Tensor large = Tensor::from(std::vector<std::uint8_t>(380 << 20, 1), session);
+    EXPECT_EQ(large[-1].item<int>(), 1);
+    session.synchronize();
+    const std::vector<std::int64_t> sizes = reserved_mib(server);
+    EXPECT_GE(std::ranges::max(sizes), 380);
+    EXPECT_LE(std::reduce(sizes.begin(), sizes.end()), 400 + 256);
+    large = zeros({}, session);
+    session.synchronize();
+  }
+  for (int i = 0; i < 100 && std::ranges::max(reserved_mib(server)) > 64; ++i)
+    std::this_thread::sleep_for(200ms);
+  EXPECT_LE(std::ranges::max(reserved_mib(server)), 64);
+}
+
+TEST_F(CudaMemory, ABadIndexOnAServerSpoilsOnlyWhatFollowsFromIt) {
+  const Device gpu = device_named("RemoteCuda");
+  const Tensor x = ones({99}, gpu);
+  const Tensor total = zeros({}, gpu);
+  const Tensor bad = gather(x, 0, arange(100, gpu)) + 1;
+  const Tensor good = gather(x, 0, arange(99, gpu)) + 1;
+  total.copy_from(sum(bad));
+  expect_error(ErrorKind::kIndex, "has no index 99", [&] { values_of(good); });
+  EXPECT_EQ(values_of(good), Floats(99, 2));
+  expect_error(ErrorKind::kIndex, "earlier error", [&] { values_of(bad); });
+}
+
 class CudaFaults : public CudaOps {
  protected:
   void SetUp() override {
     if (!gpus_are_simulated()) GTEST_SKIP() << "only simulated GPUs fail on demand";
   }
 
+  static std::filesystem::path folder() {
+    const char* const given = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
+    return given != nullptr ? given : "/dev/shm";
+  }
+
   // How many of the simulator's files have that in their names.
   static std::ptrdiff_t count_files(std::string_view part) {
-    const char* const folder = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
     return std::ranges::count_if(
-        std::filesystem::directory_iterator(folder != nullptr ? folder : "/dev/shm"),
-        [&](const auto& file) {
+        std::filesystem::directory_iterator(folder()), [&](const auto& file) {
           return file.path().filename().native().find(part) != std::string::npos;
         });
   }
@@ -267,6 +319,54 @@ TEST_F(CudaFaults, NcclJoinsDistinctGpusAndLeavesSharedOnesToTheSchedule) {
         EXPECT_EQ(values_of(pending.wait()), Floats(5, 3));
       EXPECT_EQ(count_files("rank-") - before, devices == three ? 3 : 0) << layout;
     }
+  }
+}
+
+TEST_F(CudaFaults, TheSchedulesTakeOverWhereNcclFailsToStart) {
+  const std::ofstream file(folder() / simulator::kNoNcclFile);
+  for (const std::string layout : {"Cuda", "CudaSessions"}) {
+    const std::vector<Peer> peers = register_peers(devices_in(layout, 3));
+    for (const std::int64_t length : {std::int64_t{5}, simulator::kFailingCount}) {
+      for (const Pending& pending : sums(peers, length))
+        EXPECT_EQ(values_of(pending.wait()), Floats(length, 3)) << layout;
+    }
+  }
+  std::filesystem::remove(folder() / simulator::kNoNcclFile);
+}
+
+TEST_F(CudaFaults, AllGatherAndReduceScatterAreNcclsOwnCalls) {
+  for (const std::string layout : {"Cuda", "CudaSessions"}) {
+    const std::ptrdiff_t before = count_files("gathered-") + count_files("scattered-");
+    const std::vector<Peer> peers = register_peers(devices_in(layout, 3));
+    on_threads(3, [&](std::size_t rank) {
+      const Tensor own = ones({2}, peers[rank].device()) * double(rank);
+      const Tensor all = all_gather(peers[rank], own).wait();
+      EXPECT_EQ(values_of(all), Floats({0, 0, 1, 1, 2, 2}));
+      EXPECT_EQ(values_of(reduce_scatter(peers[rank], all).wait()), Floats(2, 3.0F * float(rank)));
+    });
+    EXPECT_EQ(count_files("gathered-") + count_files("scattered-") - before, 6) << layout;
+  }
+}
+
+// The simulator ends the process if two communicators run on a GPU at once, or if a thread makes a
+// blocking call while a launch has reached only some of its GPUs.
+TEST_F(CudaFaults, GroupsOnTheSameGpusTakeTurnsAmidOtherOps) {
+  for (const std::string layout : {"Cuda", "CudaSessions"}) {
+    const Devices devices = devices_in(layout, 3);
+    const std::array groups = {register_peers(devices),
+                               register_peers(devices, {}, {.name = "other"})};
+    on_threads(3, [&](std::size_t rank) {
+      for (std::int64_t length = 1; length <= 20; ++length) {
+        const Tensor x = ones({length}, devices[rank]);
+        // Once, the peers start the two calls in different orders.
+        const std::size_t first = length == 10 ? rank % 2 : 0;
+        const Pending one = all_reduce(groups.at(first)[rank], x * double(first + 1));
+        const Pending other = all_reduce(groups.at(1 - first)[rank], x * double(2 - first));
+        EXPECT_EQ(sum(x + 1).item<float>(), 2 * length);
+        EXPECT_EQ(values_of(one.wait()), Floats(length, 3.0F * float(first + 1)));
+        EXPECT_EQ(values_of(other.wait()), Floats(length, 3.0F * float(2 - first)));
+      }
+    });
   }
 }
 

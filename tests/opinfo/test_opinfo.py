@@ -15,7 +15,7 @@ import teletensor
 from sweep import Sweep, WrongValueError, all_ops
 
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
-ON_CPU = DEVICES.startswith("cpu")
+NATIVE = DEVICES.partition(":")[0]
 SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
 CHOSEN = os.environ.get("TELETENSOR_TEST_OPS", "").split()
 UNSUPPORTED = tomllib.loads(Path(__file__).with_name("unsupported.toml").read_text())
@@ -48,21 +48,25 @@ def test_each_entry_names_an_op_and_its_reason():
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_ops_match_the_cpu(link, name, capsys, monkeypatch):
+def test_ops_match_native_pytorch(link, name, capsys, monkeypatch):
     # In all the others, every result comes from the server.
     monkeypatch.setenv("TELETENSOR_KNOWN_VALUES", str(name == "known_values"))
     check, dtype, fewest = SWEEPS[name]
-    listed = {op for op, entry in UNSUPPORTED.items() if name in entry["sweeps"]}
+    listed = {
+        op
+        for op, entry in UNSUPPORTED.items()
+        if name in entry["sweeps"] and entry.get("only", NATIVE) == NATIVE
+    }
     passed = samples = ops_sent = 0
     errors, wrong = {}, {}
     for op in [op for op in all_ops() if op.full_name in CHOSEN or not CHOSEN]:
         device = teletensor.connect(link)  # A new session, if the last op has ended its own.
         limit = None if op.full_name in listed else SAMPLES
-        # The expected values come from the CPU, and a GPU rounds differently.
-        tolerance = None if ON_CPU else 1e-2
+        # A GPU's atomic sums come out differently from run to run.
+        tolerance = 2**-6 if NATIVE == "cuda" and name == "bfloat16" else None
         if name == "bfloat16" and "linear_cross_entropy.chunked" in op.full_name:
             tolerance = 2**-5  # PyTorch chooses the precision of its sums by the device's name.
-        sweep = Sweep(device, dtype, limit, tolerance)
+        sweep = Sweep(device, dtype, limit, tolerance, NATIVE)
         before = teletensor.stats(device).ops
         try:
             count = check(sweep, op)
@@ -79,7 +83,5 @@ def test_ops_match_the_cpu(link, name, capsys, monkeypatch):
     for op, error in (errors | wrong).items():
         print(op, error)
     assert total >= fewest or CHOSEN
-    assert ops_sent > samples / 4
-    if ON_CPU:
-        assert (set(wrong), set(errors)) == (set(), listed & set(CHOSEN or listed))
-    assert passed >= (0.99 if ON_CPU else 0.9) * total
+    assert ops_sent >= samples / 4
+    assert (set(wrong), set(errors)) == (set(), listed & set(CHOSEN or listed))

@@ -1,6 +1,7 @@
 """Ways to drive and observe real processes."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -15,13 +16,30 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import teletensor
 from slow_link import SlowLink
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(shutil.which("teletensor")).parents[1]
+SIMULATOR = BUILD / "tests/cuda/simulator"
 ON_GPU = os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith("cuda")
+
+
+def simulated_gpus(**settings):
+    """The variables that put a server on a simulated machine. Its ATen ops only leave zeros."""
+    libraries = f"{SIMULATOR}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    variables = {"LD_LIBRARY_PATH": libraries, "TELETENSOR_PLUGIN_PATH": str(SIMULATOR)}
+    return variables | {f"SIMULATED_{name.upper()}": str(each) for name, each in settings.items()}
+
+
+def fake_cuda():
+    """A mode whose tensors PyTorch takes for CUDA's. They have shapes and no values."""
+    if not torch.cuda.is_available():
+        ctypes.CDLL(BUILD / "tests/libfake-cuda.so").teletensor_fake_cuda()
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 def run_program(*words, link="", seconds=200):

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import sys
 import threading
 
 import pytest
@@ -159,3 +160,24 @@ def test_local_server_explains_bad_settings():
         teletensor.local_server(memroy="1GiB")
     with pytest.raises(teletensor.Error, match="has no unit"):
         teletensor.local_server(memory="8")
+
+
+def test_backward_passes_still_run_on_this_machines_own_gpu(shared_server):
+    output = run_script(
+        f"""
+        import sys, torch, teletensor
+        sys.path[:0] = {sys.path}
+        from harness import fake_cuda
+        device = teletensor.connect()
+        with fake_cuda():
+            layer = torch.nn.Linear(3, 2, device="cuda")
+            x = torch.ones(4, 3, device="cuda", requires_grad=True)
+            (layer(x) * layer(x)).sum().backward()
+            (grad,) = torch.autograd.grad((x * x + x).cpu().sum(), x)
+            print([(each.device.type, *each.shape) for each in (layer.weight.grad, grad)])
+        y = torch.ones(2, device=device, requires_grad=True)
+        print(torch.autograd.grad((y * y).sum(), y)[0].tolist())
+        """,
+        shared_server.link,
+    )
+    assert output.splitlines() == ["[('cuda', 2, 3), ('cuda', 4, 3)]", "[2.0, 2.0]"]

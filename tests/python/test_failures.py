@@ -22,8 +22,6 @@ from harness import (
     worker_of,
 )
 
-needs_recoverable_errors = pytest.mark.skipif(ON_GPU, reason="a CUDA assert ends the session")
-
 
 def out_of_range(device):
     return torch.zeros(3, device=device)[torch.tensor([7], device=device)]
@@ -37,7 +35,6 @@ def keep_busy(device):
     return x
 
 
-@needs_recoverable_errors
 def test_a_bad_index_is_raised_once_and_harms_nothing_else(device, server):
     other_session = torch.ones(2, device=teletensor.connect(server.link))
     bystander = torch.ones(2, device=device)
@@ -55,7 +52,6 @@ def test_a_bad_index_is_raised_once_and_harms_nothing_else(device, server):
             poisoned.cpu()
 
 
-@needs_recoverable_errors
 def test_skipped_updates_are_counted_and_keep_their_values(device):
     momentum, weights = torch.ones(1, device=device), torch.ones(1, device=device)
     bad = out_of_range(device)
@@ -68,7 +64,6 @@ def test_skipped_updates_are_counted_and_keep_their_values(device):
         torch.remote.synchronize(device)
 
 
-@needs_recoverable_errors
 @pytest.mark.parametrize("cure", [lambda x: x.fill_(5), lambda x: x.copy_(torch.full((2,), 5))])
 def test_only_overwriting_all_of_a_poisoned_tensor_cures_it(device, cure):
     bad = out_of_range(device).repeat(2)

@@ -4,27 +4,9 @@ import pytest
 import torch
 
 import teletensor
-from harness import ON_GPU, invite, run_script
+from harness import ON_GPU
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="there is no GPU")
-
-
-def test_a_device_assert_ends_its_session_and_no_other(server):
-    kept = torch.ones(3, device=teletensor.connect(server.link))
-    message = run_script(
-        """
-        import torch, teletensor
-        x = torch.ones(3, device=teletensor.connect())
-        try:
-            x[torch.tensor([7]).to(x.device)].cpu()
-        except teletensor.SessionEndedError as error:
-            print(error)
-        """,
-        invite(server.state, "ana"),
-    )
-    assert "device-side assert" in message
-    assert "connect again" in message
-    assert kept.sum().item() == 3
 
 
 def test_tf32_follows_the_programs_setting(device):

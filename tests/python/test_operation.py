@@ -160,7 +160,9 @@ def test_with_the_operators_certificate_links_need_no_pin_and_outlast_its_renewa
     def make(name, *flags):
         words = ["req", "-x509", "-newkey", "ed25519", "-noenc", "-subj", f"/CN={name}", *flags]
         files = ["-keyout", f"{name}.key", "-out", f"{name}.pem"]
-        subprocess.run(["openssl", *words, *files], cwd=tmp_path, check=True, capture_output=True)
+        # The GPU check's libraries may be of another version than this machine's command.
+        program = ["env", "-u", "LD_LIBRARY_PATH", "openssl"]
+        subprocess.run([*program, *words, *files], cwd=tmp_path, check=True, capture_output=True)
 
     def issue(host):
         make("server", "-CA", "lab.pem", "-CAkey", "lab.key", "-addext", f"subjectAltName={host}")

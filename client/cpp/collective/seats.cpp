@@ -69,7 +69,15 @@ class RemoteSeat final : public Seat {
 class LocalGroup {
  public:
   LocalGroup(const std::map<Rank, Backend*>& backends, const collective::Roster& roster)
-      : members_(roster, backends, nullptr) {}
+      : members_(roster, backends, nullptr) {
+    const std::scoped_lock lock(registry().mutex);
+    registry().groups.insert(this);
+  }
+
+  ~LocalGroup() {
+    const std::scoped_lock lock(registry().mutex);
+    registry().groups.erase(this);
+  }
 
   template <class Action>
   void act(Rank rank, const Action& action) {
@@ -95,6 +103,7 @@ class LocalGroup {
         if (gap.count() > 0) member.tick(std::min(gap, 5 * client::kPollInterval));
       }
       move_on();
+      if (needs_polling()) move_others_on();
     }
   }
 
@@ -108,6 +117,25 @@ class LocalGroup {
 
  private:
   static constexpr std::chrono::microseconds kDevicePollInterval{20};
+
+  struct Registry {
+    std::mutex mutex;
+    std::set<LocalGroup*> groups;
+  };
+
+  static Registry& registry() {
+    static Registry& shared = *new Registry;  // A group may outlive any static object.
+    return shared;
+  }
+
+  // This group's turn on a device may come after a call of another, which no thread is waiting for.
+  void move_others_on() {
+    const std::scoped_lock lock(registry().mutex);
+    for (LocalGroup* const other : registry().groups) {
+      if (other == this) continue;
+      if (const std::unique_lock held(other->mutex_, std::try_to_lock); held) other->move_on();
+    }
+  }
 
   bool needs_polling() {
     return std::ranges::any_of(members_.all(),

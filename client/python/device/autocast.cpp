@@ -2,6 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <ranges>
+
 #include "client/python/device/devices.h"
 #include "client/python/device/op.h"
 
@@ -38,7 +40,8 @@ void run_cast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         dtype = at::autocast::prioritize(dtype, tensor, kRemote);
       });
     }
-    for (c10::IValue& argument : arguments) cast(argument, dtype);
+    // Last to first, as PyTorch's kernels do it.
+    for (c10::IValue& argument : std::views::reverse(arguments)) cast(argument, dtype);
   }
   op.callBoxed(stack);
 }
@@ -60,6 +63,9 @@ void register_autocast(torch::Library& aten, torch::Library& fallback) {
   add<Policy::kWidest>(aten, {AT_FORALL_PROMOTE(TELETENSOR_NAME)});
 #undef TELETENSOR_NAME
   // NOLINTEND(bugprone-suspicious-missing-comma)
+  // CUDA casts these where they reach cuDNN.
+  add<Policy::kLower>(aten, {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input",
+                             "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"});
   // CUDA gives the norms a dtype by way of another overload, and refuses the last.
   add<Policy::kFloat>(aten, {"norm.Scalar", "norm.ScalarOpt_dim", "binary_cross_entropy"});
   fallback.fallback(torch::CppFunction::makeFallthrough());

@@ -1,11 +1,10 @@
-// What programs expect of any accelerator, though a server on the CPU lacks it.
+// Ops that a GPU's kernel takes more dtypes for than the CPU's does.
 #pragma once
 
 #include <torch/library.h>
 
 namespace teletensor::device {
 
-// The libraries are for the device's key and its autograd key.
-void register_composites(torch::Library& aten, torch::Library& autograd);
+void register_composites(torch::Library& aten);
 
 }  // namespace teletensor::device

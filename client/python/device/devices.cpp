@@ -113,36 +113,56 @@ c10::Storage storage_of(c10::DataPtr data, std::size_t size_bytes) {
           /*resizable=*/true};
 }
 
-// Its figures are those of this process's tensors. What the server has cached is not among them.
+client::Stream::Memory ask_for_memory(const Device& device) {
+  client::Stream::Memory memory{};
+  observed("memory", device, 0, [&] { memory = device.stream().memory(device.id); });
+  return memory;
+}
+
+// The reserved figures are the server's, and the others are those of this process's tensors.
 struct RemoteAllocator final : c10::DeviceAllocator {
   bool initialized() override { return device_count() > 0; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 
+  // A session that has ended has given all of its memory back already.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    raising_in_python([] {
+      for (const auto& device : all_devices()) {
+        if (device->id == DeviceId() && device->protocol() >= 2 && !device->stream().ended())
+          device->stream().trim_memory();
+      }
+    });
+  }
+
   void resetPeakStats(c10::DeviceIndex index) override {
-    const std::shared_ptr<Device> device = raising_in_python([&] { return device_at(index); });
-    device->peak_allocated_bytes = device->allocated_bytes.load();
+    raising_in_python([&] {
+      const std::shared_ptr<Device> device = device_at(index);
+      device->peak_allocated_bytes = device->allocated_bytes.load();
+      if (device->protocol() >= 2) device->stream().reset_peak_memory(device->id);
+    });
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const std::shared_ptr<Device> device = raising_in_python([&] { return device_at(index); });
-    c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* const each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
-                             &stats.requested_bytes}) {
-      each->front().current = device->allocated_bytes;
-      each->front().peak = device->peak_allocated_bytes;
-    }
-    return stats;
+    return raising_in_python([&] {
+      const std::shared_ptr<Device> device = device_at(index);
+      c10::CachingDeviceAllocator::DeviceStats stats;
+      for (auto* const each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
+                               &stats.requested_bytes}) {
+        each->front().current = device->allocated_bytes;
+        each->front().peak = device->peak_allocated_bytes;
+      }
+      if (device->protocol() < 2) return stats;
+      const client::Stream::Memory memory = ask_for_memory(*device);
+      stats.reserved_bytes.front().current = std::int64_t(memory.reserved_bytes);
+      stats.reserved_bytes.front().peak = std::int64_t(memory.peak_reserved_bytes);
+      return stats;
+    });
   }
 
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    return raising_in_python([&] {
-      const std::shared_ptr<Device> device = device_at(index);
-      client::Stream::Memory memory{};
-      observed("memory", *device, 0, [&] { memory = device->stream().memory(device->id); });
-      return std::pair<std::size_t, std::size_t>(memory.free_bytes, memory.total_bytes);
-    });
+    const auto memory = raising_in_python([&] { return ask_for_memory(*device_at(index)); });
+    return {memory.free_bytes, memory.total_bytes};
   }
 
   c10::DataPtr allocate(std::size_t size_bytes) override {

@@ -23,6 +23,7 @@ struct Device : std::enable_shared_from_this<Device> {
   c10::Device torch_device() const { return {kRemote, index}; }
   const DeviceName& name() const { return connection->devices()[std::size_t(id)]; }
   bool is_gpu() const { return std::string_view(name().kind) != "cpu"; }
+  std::uint16_t protocol() const { return connection->welcome().protocol; }
 
   std::shared_ptr<client::Connection> connection;
   DeviceId id{};

@@ -8,7 +8,9 @@
 #include "client/python/device/python.h"
 #include "client/python/device/shapes.h"
 #include "client/python/device/stopwatch.h"
+#include "client/python/device/unobserved.h"
 #include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -86,23 +88,15 @@ class Answer {
                       results_.at(next_result_++));
   }
 
-  // A plan that predicts the results that have been taken.
-  Plan learnt;
-
  private:
-  c10::IValue value(std::monostate /*absent*/) {
-    learnt.outputs.emplace_back();
-    return at::Tensor();
-  }
+  static c10::IValue value(std::monostate /*absent*/) { return at::Tensor(); }
 
   c10::IValue value(const Layout& layout) {
     TORCH_CHECK(next_id_ < ids_.size(), "the server returned too many tensors");
-    learnt.outputs.emplace_back(layout);
     return adopt_tensor(device_, ids_[next_id_++], layout);
   }
 
   c10::IValue value(ListOf header) {
-    learnt.list_lengths.push_back(header.length);
     c10::List<at::Tensor> list;
     while (list.size() < header.length) list.push_back(next().toTensor());
     return list;
@@ -120,11 +114,11 @@ class Answer {
   std::size_t next_id_ = 0;
 };
 
-Returns ask(const Op& op, Arguments arguments, Device& device, std::string_view key, Plan& plan) {
+Returns ask(const Op& op, Arguments arguments, Device& device, Plan& plan) {
   EncodedCall call(op, arguments, device, /*fresh_outs=*/true);
   Ids ids(most_outputs(op, arguments));
   std::optional<Answer> received;
-  observed(plan.route == Plan::Route::kAskOnce ? "first" : op.name, device, 0, [&] {
+  observed(op.name, device, 0, [&] {
     std::vector<Result> results =
         device.stream().ask(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
     received.emplace(device, std::move(results), std::move(ids));
@@ -139,10 +133,6 @@ Returns ask(const Op& op, Arguments arguments, Device& device, std::string_view 
       if (out.sizes() != made.sizes()) resize_tensor(out, made.sizes(), made.strides());
       out.copy_(made);
     });
-  }
-  if (plan.route == Plan::Route::kAskOnce) {
-    answer.learnt.signature.bytes = call.writer().signature(answer.learnt.outputs);
-    device.plans.insert(key, std::make_shared<Plan>(std::move(answer.learnt)));
   }
   return returns;
 }
@@ -179,7 +169,7 @@ Returns dispatch(const Op& op, Arguments arguments, Device& device, bool resized
   EncodedCall call(op, arguments, device, /*fresh_outs=*/false);
   const std::shared_ptr<Plan> plan = plan_for(op, arguments, device, call);
   if (plan->route != Plan::Route::kRun || !plan->resizes.empty()) check_outs(op, arguments);
-  if (plan->route != Plan::Route::kRun) return ask(op, arguments, device, call.key(), *plan);
+  if (plan->route != Plan::Route::kRun) return ask(op, arguments, device, *plan);
   if (plan->resizes.empty() || resized) {
     Returns returns = run(op, arguments, device, call, *plan);
     evaluation.finish({returns.data(), returns.size()});
@@ -241,16 +231,20 @@ void ask_server(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 bool takes_whole(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
   const c10::FunctionSchema& schema = op.schema();
-  if (!libtorch::is_allowed(schema.name()) ||
-      op.hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
-      op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+  if (!libtorch::is_allowed(schema.name()) || op.hasKernelForDispatchKey(DispatchKey::PrivateUse1))
     return false;
+  // This PyTorch may have been built without CUDA, and so can't say which ops have a kernel there.
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+      libtorch::find_portable_kernel(concat(op.operator_name())) != nullptr) {
+    return true;
   }
-  if (op.hasKernelForDispatchKey(DispatchKey::CPU)) return true;
+  if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) return false;
   if (!op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
       !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
-    return false;
+    return true;  // It has only a GPU's kernel.
   }
+  // The functional batch norms call those of normalization.h.
+  if (schema.name().find("batch_norm") != std::string::npos) return false;
   if (schema.name() == "aten::mode") return true;  // Its composite refuses unknown devices.
   // The other composites only allocate and fill, or call another overload.
   const auto& arguments = schema.arguments();
@@ -269,6 +263,11 @@ void forward(const Op& op, torch::jit::Stack& stack) {
   const Stopwatch stopwatch;
   const std::size_t first = stack.size() - op.parameters.size();
   const Arguments arguments(stack.data() + first, op.parameters.size());
+  if (op.portable_kernel != nullptr &&
+      raising_in_python([&] { return device_of(arguments)->protocol() < 2; })) {
+    const Unobserved unobserved;
+    return op.portable_kernel->callBoxed(op.handle, {}, &stack);
+  }
   Returns returns = raising_in_python([&] {
     if (op.has_indices) move_indices(op, arguments);
     const std::shared_ptr<Device> device = device_of(arguments);

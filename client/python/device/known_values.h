@@ -25,7 +25,7 @@ class KnownValues {
 
   // These two are called before the server is told.
   void note_write() { state_.store(State::kUnknown, std::memory_order_relaxed); }
-  // Batch norm changes its running statistics without saying so, but only ever floats.
+  // A kernel may change a tensor without its schema saying so, but only ever one of floats.
   void note_read(at::ScalarType dtype) {
     if (state() != State::kUnknown && !c10::isIntegralType(dtype, /*includeBool=*/true))
       note_write();

@@ -4,10 +4,12 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "client/python/device/devices.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/local_backward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/process_group.h"
 #include "client/python/device/python.h"
@@ -183,6 +185,8 @@ PYBIND11_MODULE(_C, module) {
     return py::reinterpret_steal<py::object>(
         THPGenerator_Wrap(default_generator(at(index)->index)));
   });
+  module.def("adopt_local_nodes", adopt_local_nodes);
+  module.def("share_one_stream", [](bool on) { return std::exchange(shares_one_stream(), on); });
   module.def("seed_all", seed_all);
   module.def("in_forked_child", in_forked_child);
   define_process_group(module);

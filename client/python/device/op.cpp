@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/base/text.h"
 
@@ -30,9 +31,16 @@ Parameter describe(std::string_view op, const c10::Argument& argument) {
                    "uniform_", "random_", "bernoulli_", "exponential_"});
     parameter.access = overwrites ? Access::kOverwrite : Access::kUpdate;
   }
+  // These change their running statistics without saying so.
+  if (among(argument.name(), {"running_mean", "running_var"}) &&
+      among(op, {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats",
+                 "batch_norm_gather_stats_with_counts"})) {
+    parameter.access = Access::kUpdate;
+  }
   parameter.is_dtype = innermost(argument.real_type()) == c10::TypeKind::ScalarTypeType;
   parameter.is_number = innermost(argument.type()) == c10::TypeKind::NumberType;
-  parameter.stays_on_host = among(argument.name(), {"scalars", "input_lengths", "target_lengths"});
+  parameter.stays_on_host =
+      among(argument.name(), {"scalars", "input_lengths", "target_lengths", "batch_sizes"});
   parameter.is_indices = argument.name() == "indices" &&
                          among(op, {"index", "index_put", "_index_put_impl", "_index_put_impl_"});
   return parameter;
@@ -46,7 +54,8 @@ Op::Op(const char* name, const char* overload)
 Op::Op(const c10::OperatorHandle& dispatcher_op)
     : handle(dispatcher_op),
       name(concat(dispatcher_op.operator_name())),
-      schema_digest(libtorch::digest_of(dispatcher_op.schema())) {
+      schema_digest(libtorch::digest_of(dispatcher_op.schema())),
+      portable_kernel(libtorch::find_portable_kernel(name)) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::string_view base =
       std::string_view(schema.name()).substr(schema.name().find("::") + 2);
@@ -55,9 +64,11 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
   has_out = std::ranges::any_of(parameters, &Parameter::is_out);
   has_indices = std::ranges::any_of(parameters, &Parameter::is_indices);
 
-  // Indexing is tagged because of boolean masks, which its shape function refuses by itself.
-  data_dependent = handle.hasTag(at::Tag::dynamic_output_shape) &&
-                   !among(name, {"aten::index.Tensor", "aten::repeat_interleave.Tensor"});
+  // Indexing is tagged because of boolean masks, which its shape function refuses by itself. The
+  // CTC loss has its lengths as constants.
+  data_dependent =
+      handle.hasTag(at::Tag::dynamic_output_shape) &&
+      !among(name, {"aten::index.Tensor", "aten::repeat_interleave.Tensor", "aten::_ctc_loss"});
   for (const c10::Argument& result : schema.returns()) {
     auto& returned = returned_parameters.emplace_back();
     if (innermost(result.type()) != c10::TypeKind::TensorType) data_dependent = true;
@@ -87,9 +98,6 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
                                    "sum",         "cumsum",       "count_nonzero",
                                    "min",         "max",          "amin",
                                    "amax"});
-  device_dependent = base.find("batch_norm") != std::string_view::npos ||
-                     base.starts_with("native_group_norm") || base.starts_with("_embedding_bag") ||
-                     base.starts_with("log_sigmoid_forward");
 }
 
 std::vector<at::Tensor> written_tensors(const Op& op, Arguments arguments) {

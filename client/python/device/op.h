@@ -37,7 +37,8 @@ struct Op {
   bool numbers_set_shapes = false;
   bool exact_on_integers = false;  // With the same result on every device.
   bool data_dependent = false;     // Or it returns something that is not a tensor.
-  bool device_dependent = false;   // In its outputs' sizes or dtypes.
+  // Stands in for it where a server is too old to have it, or is null.
+  const c10::KernelFunction* portable_kernel;
 };
 
 // Calls `visit` on a tensor, or on each defined one in a list.

@@ -8,9 +8,8 @@ namespace teletensor::device {
 
 struct Plan {
   enum class Route : std::uint8_t {
-    kRun,      // The outputs are known.
-    kAsk,      // They depend on the data, or the op is expected to fail.
-    kAskOnce,  // They depend on the server's device, and will then be known.
+    kRun,  // The outputs are known.
+    kAsk,  // They depend on the data, or the op is expected to fail.
   };
 
   Route route = Route::kRun;

@@ -13,10 +13,13 @@
 #include "client/python/device/event.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/local_backward.h"
 #include "client/python/device/local_ops.h"
+#include "client/python/device/normalization.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
+#include "client/python/device/rnn.h"
 #include "shared/backends/libtorch/device_schema.h"
 
 namespace teletensor::device {
@@ -49,6 +52,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(c10::Device device) const override {
     keep_backward_on_this_thread();
+    if (shares_one_stream()) device = {kRemote, 0};
     return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
   }
 
@@ -151,9 +155,14 @@ void install() {
   register_local_ops(aten);
   register_copies(aten);
   register_attention(aten, own);
-  register_composites(aten, library("aten", AutogradPrivateUse1));
+  torch::Library& autograd = library("aten", AutogradPrivateUse1);
+  register_normalization(aten, autograd);
+  register_rnn(aten, autograd, own);
+  register_composites(aten);
   register_forwarded_ops(aten, library("_", PrivateUse1));
   register_autocast(library("aten", AutocastPrivateUse1), library("_", AutocastPrivateUse1));
+  for (const c10::DispatchKey key : {AutogradCUDA, AutogradMPS, AutogradXPU})
+    register_local_backward(library("aten", key));
   for (const char* schema : libtorch::kDeviceSchemas) own.def(schema);
   own.impl("clock", Meta, TORCH_FN(clock_shape));
   for (const c10::DispatchKey key :

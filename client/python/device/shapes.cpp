@@ -3,8 +3,10 @@
 #include <ATen/EmptyTensor.h>
 
 #include "client/python/device/python.h"
+#include "client/python/device/shape_rules.h"
 #include "client/python/device/unobserved.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/tensor/shape.h"
 
 namespace teletensor::device {
 namespace {
@@ -82,6 +84,22 @@ Plan run_on_meta(const Op& op, Arguments arguments) {
   return plan;
 }
 
+Plan plan_from(const Op& op, Arguments arguments, const torch::jit::Stack& results) {
+  Plan plan;
+  if (!op.has_out) {
+    for (const c10::IValue& result : results) add_outputs(result, plan);
+    return plan;
+  }
+  // The `out` tensors come after any other that the op writes.
+  const std::vector<at::Tensor> written = written_tensors(op, arguments);
+  for (std::size_t i = 0, position = written.size() - results.size(); i < results.size(); ++i) {
+    const at::Tensor& result = results[i].toTensor();
+    if (written.at(position + i).sizes() != result.sizes())
+      plan.resizes.emplace_back(position + i, libtorch::result_layout(result));
+  }
+  return plan;
+}
+
 // Where PyTorch's shape function describes the CUDA kernel, and the CPU's differs.
 void correct_for_cpu(const Op& op, Arguments arguments, Outputs& outputs) {
   if (op.name != "aten::native_layer_norm") return;
@@ -95,13 +113,23 @@ void correct_for_cpu(const Op& op, Arguments arguments, Outputs& outputs) {
   }
 }
 
-// The kernels of these ops keep a channels-last layout, which their shape functions lose.
-void keep_channels_last(const Op& op, Arguments arguments, Outputs& outputs) {
-  static constexpr std::array kOps = {"aten::convolution",    "aten::_convolution",
-                                      "aten::reflection_pad", "aten::replication_pad",
-                                      "aten::pixel_shuffle",  "aten::pixel_unshuffle"};
-  if (std::ranges::none_of(kOps, [&](const char* name) { return op.name.starts_with(name); }))
-    return;
+// And where it describes the CPU's. cuSOLVER returns the right singular vectors by rows.
+void correct_for_gpu(const Op& op, Outputs& outputs) {
+  if (op.name != "aten::_linalg_svd") return;
+  if (std::optional<Layout>& vectors = outputs.at(2))
+    vectors = contiguous_layout(vectors->dtype(), vectors->sizes());
+}
+
+bool keeps_channels_last(const Op& op, Arguments arguments, const Device& device) {
+  const auto is = [&](const char* name) { return op.name.starts_with(name); };
+  if (is("aten::convolution") || is("aten::_convolution"))
+    return !device.is_gpu() || arguments[0].toTensor().scalar_type() != at::kDouble;
+  return !device.is_gpu() && (is("aten::reflection_pad") || is("aten::replication_pad") ||
+                              is("aten::pixel_shuffle") || is("aten::pixel_unshuffle"));
+}
+
+// For the kernels that keep a channels-last layout, which their shape functions lose.
+void keep_channels_last(Arguments arguments, Outputs& outputs) {
   auto format = at::MemoryFormat::Contiguous;
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
@@ -123,11 +151,13 @@ void keep_channels_last(const Op& op, Arguments arguments, Outputs& outputs) {
 
 Plan infer(const Op& op, Arguments arguments, const Device& device) {
   if (op.data_dependent) return {.route = Plan::Route::kAsk};
-  if (op.device_dependent) return {.route = op.has_out ? Plan::Route::kAsk : Plan::Route::kAskOnce};
   try {
+    if (const auto results = apply_shape_rule(op, arguments, device))
+      return plan_from(op, arguments, *results);
     Plan plan = run_on_meta(op, arguments);
     if (device.name().kind == "cpu") correct_for_cpu(op, arguments, plan.outputs);
-    keep_channels_last(op, arguments, plan.outputs);
+    if (device.is_gpu()) correct_for_gpu(op, plan.outputs);
+    if (keeps_channels_last(op, arguments, device)) keep_channels_last(arguments, plan.outputs);
     return plan;
   } catch (const std::exception&) {
     const bool no_shape_function = dismiss_exception();

@@ -7,7 +7,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from teletensor import _C, _compiling, _notices, _printing, remote
+from teletensor import _C, _compiling, _local_backward, _notices, _printing, remote
 from teletensor.errors import Error, LinkError
 
 _install_lock = threading.Lock()
@@ -94,5 +94,6 @@ def _install() -> None:
         backend_registration.generate_methods_for_privateuse1_backend()
         _printing.install()
         _compiling.install()
+        _local_backward.install()
         _notices.install()
         _installed.set()

@@ -26,7 +26,6 @@ _CURES = {
     "upload": "move it once and keep it there, or send a narrower dtype",
     "synchronize": "drop it unless you are timing: reads wait by themselves",
     "memory": "memory_allocated() needs no round trip",
-    "first": "none needed, unless the shapes keep changing",
 }
 _SHAPE_CURE = "its result depends on the data; try torch.where or a mask of fixed size"
 _SHOWN_LINES = 20

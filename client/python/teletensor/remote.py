@@ -31,6 +31,10 @@ def is_available() -> bool:
     return device_count() > 0
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11's `torch.accelerator.synchronize` returns without waiting."""
+
+
 def is_initialized() -> bool:
     return is_available()
 
@@ -163,13 +167,22 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     torch.accelerator.reset_peak_memory_stats(_connected(device))
 
 
-# What a server has cached is not the client's to see or free.
-memory_reserved = memory_allocated
-max_memory_reserved = max_memory_allocated
+def memory_reserved(device: DeviceLike = None) -> int:
+    """What the session holds of the device, with the freed memory that it keeps for reuse.
+
+    It costs a round trip.
+    """
+    return torch.accelerator.memory_reserved(_connected(device))
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    return torch.accelerator.max_memory_reserved(_connected(device))
 
 
 def empty_cache() -> None:
-    pass
+    """Has every server give the freed memory that it keeps back to its devices. It doesn't wait."""
+    if is_available():
+        torch.accelerator.empty_cache()
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
@@ -177,13 +190,16 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, Any]:
-    """Only the current and peak bytes, over all pools, are counted."""
+    """Only the current and peak bytes, over all pools, are counted. It costs a round trip."""
     return torch.accelerator.memory_stats(_connected(device))
 
 
 def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
     now, peak = memory_allocated(device), max_memory_allocated(device)
-    return f"{get_device_name(device)}: {now:,} bytes in tensors, and {peak:,} at the peak"
+    return (
+        f"{get_device_name(device)}: {now:,} bytes in tensors, and {peak:,} at the peak; "
+        f"{memory_reserved(device):,} reserved"
+    )
 
 
 def _connected(device: DeviceLike) -> int:

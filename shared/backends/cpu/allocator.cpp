@@ -85,23 +85,29 @@ class Cache {
   std::uint64_t total_bytes_ = 0;
 };
 
+// Never destroyed: a tensor may outlive any static object.
+Cache& cache() {
+  static Cache& shared = *new Cache;
+  return shared;
+}
+
 }  // namespace
 
+void release_cached_blocks() { cache().clear(); }
+
 std::shared_ptr<void> allocate(std::uint64_t size_bytes) {
-  // Never destroyed: a tensor may outlive any static object.
-  static Cache& cache = *new Cache;
   if (size_bytes < kSmallestCachedBytes) return {host::allocate_aligned(size_bytes), std::free};
   const bool cacheable = size_bytes <= kMaxCachedBytes / 2;
   if (cacheable) size_bytes = rounded_up(size_bytes);
-  void* data = cacheable ? cache.take(size_bytes) : nullptr;
+  void* data = cacheable ? cache().take(size_bytes) : nullptr;
   try {
     if (data == nullptr) data = fresh_block(size_bytes);
   } catch (const Error&) {
-    cache.clear();
+    cache().clear();
     data = fresh_block(size_bytes);
   }
   if (!cacheable) return {data, std::free};
-  return {data, [size_bytes](void* block) { cache.give(block, size_bytes); }};
+  return {data, [size_bytes](void* block) { cache().give(block, size_bytes); }};
 }
 
 }  // namespace teletensor::cpu

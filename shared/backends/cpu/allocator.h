@@ -12,6 +12,9 @@ inline constexpr std::uint64_t kMaxCachedBytes = std::uint64_t{1} << 30;
 
 std::shared_ptr<void> allocate(std::uint64_t size_bytes);
 
+// Frees the blocks that are kept.
+void release_cached_blocks();
+
 template <class T>
 std::shared_ptr<T[]> allocate_array(std::int64_t count) {
   std::uint64_t size_bytes = 0;

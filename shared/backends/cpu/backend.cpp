@@ -18,6 +18,8 @@ class CpuBackend final : public host::HostBackend {
     return borrow(memory.get(), size_bytes, memory);
   }
 
+  void release_cached_memory() override { release_cached_blocks(); }
+
  private:
   Routine routine_for(const ops::CheckedCall& call, const Frame& shapes) override {
     // OpenMP keeps this for each calling thread. A worker prepares on the thread that it runs on.

@@ -43,6 +43,7 @@ class CudaKernel final : public Kernel {
       : gpu_(gpu), plan_(signature), routine_(find_routine(plan_.call(), signature)) {}
 
   ~CudaKernel() override {
+    const std::shared_lock<Gpu> may_block(gpu_);
     const OnGpu current(gpu_.index(), std::nothrow);
     routine_ = nullptr;  // With its libraries' plans.
   }
@@ -60,7 +61,7 @@ class CudaKernel final : public Kernel {
         });
     if (!plan_.has_work()) return;
     if (!routine_ || !routine_(frame, run)) run_shared_kernel(plan_.call(), frame, run);
-    run.throw_fault(plan_.call().info().name);
+    run.report_fault(plan_.call().info().name, call);
   }
 
  private:
@@ -85,6 +86,7 @@ class CudaBackend final : public GpuBackend {
 
   std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
     auto& gpu = static_cast<NativeGpu&>(use(device));
+    const std::shared_lock<Gpu> may_block(gpu);
     const OnGpu current(gpu.index());
     return std::make_unique<CudaBuffer>(gpu, size_bytes);
   }
@@ -93,10 +95,37 @@ class CudaBackend final : public GpuBackend {
     return std::make_unique<CudaKernel>(static_cast<NativeGpu&>(use(signature.device)), signature);
   }
 
+  // cuDNN opens most of itself only when it is first used.
+  void try_libraries(DeviceId device) override {
+    auto& gpu = static_cast<NativeGpu&>(use(device));
+    const OnGpu current(gpu.index());
+    const auto lock = gpu.lock_libraries();
+    gpu.blas();
+    gpu.dnn();
+  }
+
  private:
+  static Pool& pool_of(Gpu& gpu) { return static_cast<NativeGpu&>(gpu).pool(); }
+
+  MemoryUse measure_memory(Gpu& gpu, std::uint32_t index) override {
+    const OnGpu current(index);
+    return pool_of(gpu).use();
+  }
+
+  void reset_peak(Gpu& gpu, std::uint32_t index) override {
+    const OnGpu current(index);
+    pool_of(gpu).reset_peak();
+  }
+
   void cap_memory(Gpu& gpu, std::uint32_t index, std::uint64_t size_bytes) override {
     const OnGpu current(index);
-    static_cast<NativeGpu&>(gpu).pool().cap(size_bytes);
+    pool_of(gpu).cap(size_bytes);
+  }
+
+  void trim_memory(Gpu& gpu, std::uint32_t index) override {
+    const std::shared_lock may_block(gpu);
+    const OnGpu current(index);
+    pool_of(gpu).trim();
   }
 };
 
@@ -118,12 +147,22 @@ void check_gpu(std::uint32_t index) {
   }
 }
 
+void require_memory_pools(std::uint32_t index) {
+  if (require_gpu(index).has_memory_pools) return;
+  throw Error(ErrorKind::kUnsupported, "cuda:", index,
+              " has no memory pools, which the cuda backend allocates from; on a virtual GPU, have "
+              "its host enable unified memory, or else use the LibTorch backend");
+}
+
 }  // namespace
 }  // namespace teletensor::cuda
 
 extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
     const teletensor::BackendOptions& options) {
-  for (const auto& device : options.devices) teletensor::cuda::check_gpu(device.index);
+  for (const auto& device : options.devices) {
+    teletensor::cuda::check_gpu(device.index);
+    teletensor::cuda::require_memory_pools(device.index);
+  }
   return new teletensor::cuda::CudaBackend(options.devices);
 }
 
@@ -137,6 +176,8 @@ extern "C" [[gnu::visibility("default")]] teletensor::Gpu* teletensor_open_gpu(
   static std::mutex mutex;
   static auto& by_index = *new std::map<int, CudaGpu>;  // A tensor may outlive any static object.
   const std::scoped_lock lock(mutex);
+  BlockingCalls calls;
+  const std::shared_lock may_block(calls);
   const OnGpu current(index);
   return &by_index.try_emplace(index, index, nullptr).first->second;
 }

@@ -46,8 +46,11 @@ def main() -> None:
     print("nvcc", nvcc)
     print("runtime", runtime)
     print("stub", runtime.parent / "stubs/libcuda.so")
-    for folder in dict.fromkeys(folders):
-        print("include", folder)
+    # A toolkit may have a cuDNN or an NCCL of its own, so the folders of just those come first. The
+    # compiler searches the system's folders last, and naming one would break that order.
+    for folder in sorted(dict.fromkeys(folders), key=lambda each: (each / HEADERS[0]).exists()):
+        if not folder.is_relative_to(SYSTEM / "include"):
+            print("include", folder)
     for library in shared:
         print("library", library)
 

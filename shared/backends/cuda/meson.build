@@ -19,8 +19,7 @@ foreach line : found.stdout().splitlines()
   elif kind == 'stub'
     cuda_driver_stub = path
   elif kind == 'include'
-    # After the compiler's own, since this may be /usr/include.
-    cuda_includes += '-idirafter' + path
+    cuda_includes += '-isystem' + path
   else
     cuda_links += path
     folder = fs.parent(path)
@@ -34,6 +33,15 @@ foreach line : found.stdout().splitlines()
 endforeach
 
 architectures = get_option('gpu_architectures')
+if architectures.length() == 0
+  # Blackwell's need CUDA 12.8.
+  known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+  foreach architecture : ['75', '80', '86', '89', '90', '100', '120']
+    if 'sm_' + architecture in known
+      architectures += architecture
+    endif
+  endforeach
+endif
 cuda_headers = declare_dependency(
   compile_args: cuda_includes + ('-DTELETENSOR_CUDA_ARCHITECTURES=' + ','.join(architectures)),
   dependencies: core,
@@ -58,6 +66,7 @@ cuda_host_code = static_library(
   'run.cpp',
   'runtime/gpu.cpp',
   'runtime/handles.cpp',
+  'runtime/launch_order.cpp',
   'runtime/pool.cpp',
   'runtime/staging.cpp',
   'runtime/status.cpp',

@@ -14,6 +14,8 @@ NativeGpu& NativeGpu::open(std::uint32_t index) {
   };
   static Registry& registry = *new Registry;  // A tensor may outlive any static object.
   const std::scoped_lock lock(registry.mutex);
+  BlockingCalls calls;
+  const std::shared_lock may_block(calls);
   const OnGpu current(index);
   const auto [found, is_new] = registry.by_index.try_emplace(index, index);
   NativeGpu& gpu = found->second;

@@ -32,11 +32,16 @@ kernels::Fault* Run::fault(ErrorKind kind, std::string message) {
   return fault_;
 }
 
-void Run::throw_fault(std::string_view op) {
+void Run::report_fault(std::string_view op, Call& call) {
   if (fault_ == nullptr) return;
-  kernels::Fault found;
-  gpu_.read(reinterpret_cast<const char*>(fault_), {reinterpret_cast<char*>(&found), sizeof found});
-  if (found.raised != 0) throw Error(fault_kind_, op, ": ", fault_message_, " ", found.value);
+  static_assert(sizeof(kernels::Fault) <= Readback::kMaxBytes);
+  const std::shared_ptr<Readback> flag =
+      gpu_.read_soon(reinterpret_cast<const char*>(fault_), sizeof(kernels::Fault));
+  call.add_check([flag, op, kind = fault_kind_, message = std::move(fault_message_)] {
+    kernels::Fault found;
+    flag->bytes().copy(reinterpret_cast<char*>(&found), sizeof found);
+    if (found.raised != 0) throw Error(kind, op, ": ", message, " ", found.value);
+  });
 }
 
 }  // namespace teletensor::cuda

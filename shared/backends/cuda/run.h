@@ -9,7 +9,7 @@ namespace teletensor::cuda {
 
 class Run {
  public:
-  explicit Run(NativeGpu& gpu) : gpu_(gpu), current_(gpu.index()) {}
+  explicit Run(NativeGpu& gpu) : gpu_(gpu), may_block_(gpu), current_(gpu.index()) {}
 
   NativeGpu& gpu() const { return gpu_; }
   cudaStream_t stream() const { return gpu_.stream(); }
@@ -27,11 +27,12 @@ class Run {
 
   // A flag on the GPU, for a kernel that meets a bad value.
   kernels::Fault* fault(ErrorKind kind, std::string message);
-  // If the op has a flag, this waits for it, so that the failure is the op's own.
-  void throw_fault(std::string_view op);
+  // If the op has a flag, this makes it the call's check.
+  void report_fault(std::string_view op, Call& call);
 
  private:
   NativeGpu& gpu_;
+  std::shared_lock<Gpu> may_block_;
   OnGpu current_;
   std::vector<Pool::Memory> scratch_;
   std::vector<Shape> shapes_;

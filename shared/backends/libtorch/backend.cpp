@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "shared/backends/libtorch/gpu_backend.h"
+#include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/types.h"
@@ -40,7 +41,7 @@ class TorchBackend final : public Backend {
   }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {
-    return prepare_kernel(signature, at::kCPU);
+    return prepare_kernel(signature, at::kCPU, nullptr);
   }
 
   void synchronize() override {}
@@ -100,6 +101,12 @@ extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_b
     const teletensor::BackendOptions& options) {
   using namespace teletensor::libtorch;
   return translating_errors([&] { return make_backend(options).release(); });
+}
+
+// Only for a CUDA build of PyTorch.
+extern "C" [[gnu::visibility("default")]] void teletensor_load_gpu_libraries(std::string& names) {
+  using namespace teletensor::libtorch;
+  names = translating_errors(load_gpu_libraries);
 }
 
 // MKL opens its libraries for this CPU at the first product and the first vector function.

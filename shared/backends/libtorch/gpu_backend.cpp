@@ -1,12 +1,14 @@
 #include "shared/backends/libtorch/gpu_backend.h"
 
 #include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StreamGuard.h>
 #if TELETENSOR_TORCH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
 
 #include "shared/backends/gpu_backend.h"
+#include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/backends/nvidia_driver.h"
@@ -32,6 +34,7 @@ template <class Action>
 auto on_gpu(Gpu& gpu, c10::Device device, const Action& action) {
   try {
     return translating_errors([&] {
+      const std::shared_lock may_block(gpu);
       // A program that uses LibTorch itself may have given this thread another stream.
       const c10::StreamGuard stream(c10::Stream(c10::Stream::DEFAULT, device));
       return action();
@@ -45,7 +48,7 @@ auto on_gpu(Gpu& gpu, c10::Device device, const Action& action) {
 class GpuKernel final : public Kernel {
  public:
   GpuKernel(Gpu& gpu, c10::Device device, const Signature& signature)
-      : gpu_(gpu), device_(device), kernel_(prepare_kernel(signature, device)) {}
+      : gpu_(gpu), device_(device), kernel_(prepare_kernel(signature, device, &gpu)) {}
 
   void run(Call& call) override {
     on_gpu(gpu_, device_, [&] { kernel_->run(call); });
@@ -72,10 +75,28 @@ class TorchGpuBackend final : public GpuBackend {
                                        cuda_device(index_of(signature.device)), signature);
   }
 
+  void try_libraries(DeviceId id) override {
+    const c10::Device device = cuda_device(index_of(id));
+    on_gpu(use(id), device, [&] { try_gpu_libraries(device); });
+  }
+
  private:
   static Gpu* start_and_open(std::uint32_t index) {
     translating_errors([] { at::globalContext().lazyInitDevice(at::kCUDA); });
     return open_gpu(index);
+  }
+
+  MemoryUse measure_memory(Gpu& /*gpu*/, std::uint32_t index) override {
+    const auto stats =
+        translating_errors([&] { return allocator().getDeviceStats(c10::DeviceIndex(index)); });
+    // The first of each is for all of the allocator's pools together.
+    return {std::uint64_t(stats.allocated_bytes.front().current),
+            std::uint64_t(stats.reserved_bytes.front().current),
+            std::uint64_t(stats.reserved_bytes.front().peak)};
+  }
+
+  void reset_peak(Gpu& /*gpu*/, std::uint32_t index) override {
+    translating_errors([&] { allocator().resetPeakStats(c10::DeviceIndex(index)); });
   }
 
   void cap_memory([[maybe_unused]] Gpu& gpu, [[maybe_unused]] std::uint32_t index,
@@ -88,6 +109,12 @@ class TorchGpuBackend final : public GpuBackend {
     });
 #endif
   }
+
+  void trim_memory(Gpu& gpu, std::uint32_t index) override {
+    on_gpu(gpu, cuda_device(index), [] { allocator().emptyCache(); });
+  }
+
+  static c10::DeviceAllocator& allocator() { return *c10::getDeviceAllocator(at::kCUDA); }
 };
 
 }  // namespace
@@ -107,6 +134,7 @@ std::unique_ptr<Backend> make_gpu_backend(std::vector<DeviceName> devices) {
                 "build of it for CUDA ", format_cuda_version(find_nvidia_driver()->cuda_version),
                 " or earlier");
   }
+  translating_errors(load_runtime_compiler);
   return std::make_unique<TorchGpuBackend>(std::move(devices));
 }
 

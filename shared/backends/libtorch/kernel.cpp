@@ -12,11 +12,14 @@
 #include <cstring>
 
 #include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/libtorch/batch_norm.h"
 #include "shared/backends/libtorch/core_kernel.h"
+#include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/settings.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/backends/libtorch/value_guard.h"
 #include "shared/ops/core/op.h"
 
 namespace teletensor::libtorch {
@@ -105,10 +108,21 @@ void adopt_settings(std::uint32_t settings) {
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
+// What runs in place of the dispatcher's choice, or null.
+const c10::KernelFunction* find_own_kernel(const std::string& op, c10::Device device) {
+  if (const c10::KernelFunction* const kernel = find_batch_norm_kernel(op)) return kernel;
+  return device.is_cpu() ? find_portable_kernel(op) : nullptr;
+}
+
 class TorchKernel final : public Kernel {
  public:
-  TorchKernel(const Signature& signature, c10::Device device)
-      : signature_(signature), device_(device), op_(find_op(signature.op)) {
+  TorchKernel(const Signature& signature, c10::Device device, Gpu* gpu)
+      : signature_(signature),
+        device_(device),
+        gpu_(gpu),
+        op_(find_op(signature.op)),
+        own_kernel_(find_own_kernel(signature.op, device)),
+        value_rule_(find_value_rule(op_.schema())) {
     const auto& parameters = op_.schema().arguments();
     if (parameters.size() != signature.arguments.size() ||
         (signature.schema_digest && signature.schema_digest != digest_of(op_.schema()))) {
@@ -140,8 +154,12 @@ class TorchKernel final : public Kernel {
       if (signature_.seeded) seed_device(device_, call.seed);
       Frame frame{call};
       torch::jit::Stack stack = box_arguments(frame);
-      op_.callBoxed(stack);
+      std::optional<ValueGuard> guard;
+      if (value_rule_ != nullptr)
+        value_rule_(guard.emplace(op_.schema(), stack, frame.sources, gpu_));
+      own_kernel_ != nullptr ? own_kernel_->callBoxed(op_, {}, &stack) : op_.callBoxed(stack);
       for (const Mutated& mutated : frame.mutated) restore_layout(mutated);
+      if (Check check = guard ? guard->finish() : nullptr) call.add_check(std::move(check));
       collect_results(stack, frame);
     });
   }
@@ -160,6 +178,7 @@ class TorchKernel final : public Kernel {
     std::size_t next_output = 0;
     c10::SmallVector<Mutated, 2> mutated;
     c10::SmallVector<at::Tensor, 2> fresh;
+    ValueGuard::Sources sources;
   };
 
   // None for the arguments that are made anew for each run.
@@ -235,6 +254,8 @@ class TorchKernel final : public Kernel {
         view.buffer == nullptr
             ? allocate(argument.layout())
             : view_of(static_cast<TorchBuffer*>(view.buffer)->storage, argument.layout(), offset);
+    if (value_rule_ != nullptr && view.buffer != nullptr)
+      frame.sources.emplace_back(tensor, static_cast<TorchBuffer*>(view.buffer));
     if (argument.flags.conjugated) tensor._set_conj(true);
     if (argument.flags.negated) tensor._set_neg(true);
     if (argument.flags.access != Access::kRead) {
@@ -324,7 +345,10 @@ class TorchKernel final : public Kernel {
 
   const Signature& signature_;
   c10::Device device_;
+  Gpu* gpu_;
   c10::OperatorHandle op_;
+  const c10::KernelFunction* own_kernel_;
+  ValueRule value_rule_;
   std::vector<c10::IValue> constants_;
   std::vector<c10::TypePtr> element_types_;
 };
@@ -337,10 +361,10 @@ std::unique_ptr<Buffer> allocate_buffer(c10::Device device, std::uint64_t size_b
       at::empty({static_cast<std::int64_t>(size_bytes)}, options).storage());
 }
 
-std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device) {
+std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device, Gpu* gpu) {
   at::internal::lazy_init_num_threads();
   if (signature.op.starts_with(ops::kPrefix)) return prepare_core_kernel(signature, device);
-  return translating_errors([&] { return std::make_unique<TorchKernel>(signature, device); });
+  return translating_errors([&] { return std::make_unique<TorchKernel>(signature, device, gpu); });
 }
 
 }  // namespace teletensor::libtorch

@@ -3,7 +3,7 @@
 
 #include <c10/core/Storage.h>
 
-#include "shared/backends/backend.h"
+#include "shared/backends/libtorch/value_range.h"
 
 namespace teletensor::libtorch {
 
@@ -14,12 +14,13 @@ struct TorchBuffer final : Buffer {
   }
 
   c10::Storage storage;
+  std::unique_ptr<KnownRange> known_range;
 };
 
 // It throws ATen's own errors.
 std::unique_ptr<Buffer> allocate_buffer(c10::Device device, std::uint64_t size_bytes);
 
-// For an op of either namespace.
-std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device);
+// For an op of either namespace. `gpu` is that device, or null for the CPU.
+std::unique_ptr<Kernel> prepare_kernel(const Signature& signature, c10::Device device, Gpu* gpu);
 
 }  // namespace teletensor::libtorch

@@ -3,6 +3,7 @@ have_torch = import('python').find_installation(
   modules: 'torch',
   required: get_option('libtorch'),
 ).found()
+torch_has_cuda = false
 if not have_torch
   subdir_done()
 endif
@@ -20,20 +21,33 @@ foreach line : fs.read('allowed_ops.txt').splitlines()
   endif
 endforeach
 
+allowlist = static_library(
+  'allowlist',
+  configure_file(
+    input: 'allowlist.cpp.in',
+    output: 'allowlist.cpp',
+    configuration: {'ALLOWED_OPS': ' '.join(allowed_ops)},
+  ),
+  dependencies: root,
+)
+
 torch = declare_dependency(
   # After every other folder, because a wheel also ships its own copies of other libraries' headers.
   compile_args: '-idirafter' + found[1],
   link_args: ['-L' + torch_libdir, torch_rpath, '-ltorch_cpu', '-lc10'],
-  link_with: static_library(
-    'allowlist',
-    configure_file(
-      input: 'allowlist.cpp.in',
-      output: 'allowlist.cpp',
-      configuration: {'ALLOWED_OPS': ' '.join(allowed_ops)},
-    ),
-    dependencies: root,
-  ),
+  link_with: allowlist,
   dependencies: core,
+)
+
+# What the PyTorch device and the plugin both run.
+torch_kernels = declare_dependency(
+  link_with: static_library(
+    'torch-kernels',
+    'portable_kernels.cpp',
+    'rnn_schema.cpp',
+    dependencies: torch,
+  ),
+  dependencies: torch,
 )
 
 if host_machine.system() == 'linux' and (have_server or not in_wheel)
@@ -41,16 +55,23 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'teletensor-libtorch',
     'attention.cpp',
     'backend.cpp',
+    'batch_norm.cpp',
     'core_kernel.cpp',
     'core_ops.cpp',
     'device_ops.cpp',
     'gpu_backend.cpp',
+    'gpu_libraries.cpp',
+    'kept_graph.cpp',
     'kernel.cpp',
     'packed.cpp',
+    'rnn.cpp',
+    'value_guard.cpp',
+    'value_range.cpp',
+    'value_rules.cpp',
     cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
     link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],
-    dependencies: [torch, host_backend, torch_has_cuda ? cuda_headers : []],
+    dependencies: [torch_kernels, host_backend, torch_has_cuda ? cuda_headers : []],
     build_rpath: in_wheel ? '' : '$ORIGIN/../cuda',
     install: true,
     install_dir: plugin_dir,

@@ -45,11 +45,17 @@ class SimulatedBackend::End final : public NodeCollective {
   std::string device_identity() const override { return concat(std::uint32_t(device_)); }
   bool reaches(Buffer&) const override { return true; }
   bool can_reduce(DType dtype, Reduction) const override { return dtype == DType::kI32; }
+  std::unique_ptr<Fence> take_turn(const void*) override { return nullptr; }
   std::string invite() override { return concat(backend_.meetings_.size()); }
   void join(std::string_view invitation) override {
     std::shared_ptr<Meeting>& meeting = backend_.meetings_[std::string(invitation)];
     if (!meeting) meeting = std::make_shared<Meeting>();
     meeting_ = meeting;
+  }
+
+  bool has_joined() override {
+    if (backend_.cannot_join == device_) throw Error(ErrorKind::kRuntime, "it has no way there");
+    return meeting_ != nullptr;
   }
 
   void start(const NodeRound& round) override {
@@ -59,23 +65,32 @@ class SimulatedBackend::End final : public NodeCollective {
 
   bool finished() override {
     using enum NodeStep::Kind;
-    if (!meeting_) return false;
     for (const auto& [kind, from, to, peer] : std::exchange(unsent_, {})) {
       ++backend_.node_calls;
       for (std::size_t other = 0; other < count_ && from.size_bytes > 0; ++other) {
-        if (kind == kAllReduce || kind == kBroadcast || other == peer)
-          meeting_->by_sender_and_receiver[{index_, other}].push_back(values_in(from));
+        if (kind == kAllReduce || kind == kReduceScatter || kind == kAllGather ||
+            kind == kBroadcast || other == peer) {
+          meeting_->by_sender_and_receiver[{index_, other}].push_back(
+              values_in(kind == kReduceScatter ? part_of(from, other) : from));
+        }
       }
     }
     for (; !unreceived_.empty(); unreceived_.erase(unreceived_.begin())) {
       const auto& [kind, from, to, peer] = unreceived_.front();
       std::vector<std::deque<Values>*> queues;
       for (std::size_t other = 0; other < count_ && to.size_bytes > 0; ++other) {
-        if (kind <= kReduce || other == peer)
+        if (kind <= kAllGather || other == peer)
           queues.push_back(&meeting_->by_sender_and_receiver[{other, index_}]);
       }
       if (std::ranges::any_of(queues, [](const auto* queue) { return queue->empty(); }))
         return false;
+      if (kind == kAllGather) {
+        for (std::size_t other = 0; other < count_; ++other) {
+          put(queues[other]->front(), part_of(to, other));
+          queues[other]->pop_front();
+        }
+        continue;
+      }
       Values sum(to.size_bytes / 4);
       for (std::deque<Values>* const queue : queues) {
         std::ranges::transform(sum, queue->front(), sum.begin(), std::plus());
@@ -87,6 +102,11 @@ class SimulatedBackend::End final : public NodeCollective {
   }
 
  private:
+  Region part_of(const Region& whole, std::size_t end) const {
+    const std::uint64_t size_bytes = whole.size_bytes / count_;
+    return {whole.buffer, whole.offset_bytes + (end * size_bytes), size_bytes};
+  }
+
   SimulatedBackend& backend_;
   DeviceId device_;
   std::size_t index_;
@@ -132,6 +152,7 @@ Simulation::Simulation(const SimulationOptions& options)
       capacity_bytes_(std::size_t{1} << (random_() % 24)) {
   backend_.opaque = options.opaque_memory;
   backend_.has_node_collectives = options.node_collectives;
+  if (options.cannot_join) backend_.cannot_join = DeviceId(*options.cannot_join);
   roster_.timeout = kTimeout;
   for (const Rank node : options.node_of)
     roster_.entries.push_back({.id = PeerId(100 + roster_.size()),

@@ -30,6 +30,7 @@ class SimulatedBackend final : public Backend {
 
   bool opaque = false;
   bool has_node_collectives = false;
+  std::optional<DeviceId> cannot_join;
   std::size_t node_calls = 0;
 
  private:
@@ -44,6 +45,7 @@ struct SimulationOptions {
   std::uint64_t seed = 0;
   bool opaque_memory = false;
   bool node_collectives = false;
+  std::optional<Rank> cannot_join;  // Its node collective fails to start.
 };
 
 class Simulation final : private collective::Link {

@@ -248,6 +248,22 @@ TEST_F(Simulated, ABackendsOwnCollectivesTakeOverWithinEachNode) {
   }
 }
 
+TEST_F(Simulated, TheSchedulesTakeOverWhereABackendsCollectivesFailToStart) {
+  for (Rank peers = 2; peers <= 12; ++peers) {
+    SimulationOptions options = any_nodes(peers);
+    options.node_of[1] = options.node_of[0];
+    options.node_collectives = true;
+    options.cannot_join = Rank(draw(2));
+    Simulation group(options);
+    for (int i = 0; i < 6; ++i) {
+      const auto operation = Operation(i % 3);
+      const Rank root = operation == kAllReduce ? kNoRank : Rank(draw(peers));
+      const Whole call{operation, {}, {}, awkward_length(peers), root};
+      ASSERT_NO_FATAL_FAILURE(call.run(group)) << operation << ", " << peers << " peers";
+    }
+  }
+}
+
 TEST_F(Simulated, PartsOfUnequalLengthsReachTheirPeers) {
   for (Rank round = 0; round < 64 + 24; ++round) {
     const Rank peers = 1 + (round < 64 ? round : round % 12);

@@ -4,11 +4,16 @@
 //   SIMULATED_CUDA_VERSION   [that of the toolkit]
 //   SIMULATED_ARCHITECTURE   [the first that the build has]
 //   SIMULATED_INIT_STATUS    what cuInit returns [0]
+//   SIMULATED_MEMORY_POOLS   0 for a GPU that lacks them [1]
+//   SIMULATED_DEVICE_FILE    a file that cuInit needs, and makes if it may, as the driver does
+//   SIMULATED_LOSS_FILE      while this file exists, cuInit finds no GPU
 #include <cuda.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 
 #include "tests/cuda/simulator/faults.h"
 
@@ -19,7 +24,10 @@ int setting(const char* name, int otherwise) {
   return value != nullptr ? int(std::strtol(value, nullptr, 10)) : otherwise;
 }
 
-int gpus() { return setting("SIMULATED_GPUS", 6); }
+int gpus() {
+  const char* const loss = std::getenv("SIMULATED_LOSS_FILE");
+  return loss != nullptr && access(loss, F_OK) == 0 ? 0 : setting("SIMULATED_GPUS", 6);
+}
 
 thread_local CUcontext current = nullptr;
 
@@ -30,6 +38,11 @@ thread_local CUcontext current = nullptr;
 extern "C" {
 
 CUresult cuInit(unsigned /*flags*/) {
+  const char* const file = std::getenv("SIMULATED_DEVICE_FILE");
+  if (file != nullptr && access(file, F_OK) != 0 && !std::ofstream(file)) return CUDA_ERROR_UNKNOWN;
+  // The driver names the thread that it starts, and gives up if it can't.
+  if (!std::ofstream("/proc/self/task/" + std::to_string(gettid()) + "/comm"))
+    return CUDA_ERROR_OPERATING_SYSTEM;
   return CUresult(setting("SIMULATED_INIT_STATUS", gpus() > 0 ? 0 : CUDA_ERROR_NO_DEVICE));
 }
 
@@ -70,6 +83,10 @@ CUresult cuDeviceTotalMem(std::size_t* size_bytes, CUdevice /*device*/) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) {
+    *value = setting("SIMULATED_MEMORY_POOLS", 1);
+    return CUDA_SUCCESS;
+  }
   const int architecture =
       setting("SIMULATED_ARCHITECTURE", std::array{TELETENSOR_CUDA_ARCHITECTURES}[0]);
   const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;

@@ -15,4 +15,7 @@ inline constexpr std::string_view kRuinousBytes = "ruin the context";
 inline constexpr std::int64_t kFailingCount = 4242;
 inline constexpr std::int64_t kEndlessCount = 4243;
 
+// While the simulator's folder has a file of this name, rank 1 fails to join its communicator.
+inline constexpr std::string_view kNoNcclFile = "no-nccl";
+
 }  // namespace teletensor::simulator

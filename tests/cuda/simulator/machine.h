@@ -21,6 +21,9 @@ int current_gpu();
 // The bytes must be in one allocation of the current GPU.
 void require_on_gpu(const void* data, std::size_t size_bytes);
 
+// For a call that may wait for a whole GPU. It must not come in the middle of an NCCL launch.
+void note_blocking_call();
+
 // The stream must be the current GPU's. A task that returns false is tried again later.
 cudaError_t enqueue_task(cudaStream_t stream, std::function<bool()> task);
 

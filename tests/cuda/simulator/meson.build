@@ -21,3 +21,12 @@ simulated_plugin = shared_module(
   dependencies: [cuda_headers, collective],
   override_options: {'optimization': '1'},
 )
+
+if have_torch
+  shared_module(
+    'teletensor-libtorch',
+    'recording_backend.cpp',
+    link_with: allowlist,
+    dependencies: host_backend,
+  )
+endif

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <random>
 #include <span>
 #include <utility>
@@ -42,13 +43,36 @@ struct Call {
   DType dtype;
   Reduction reduction;
   std::vector<path> sent, awaited;
+  // In an all-gather each rank's bytes land apart. In a reduce-scatter each rank is sent its own.
+  bool gathers = false;
+  bool scatters = false;
 };
+
+// What this process has launched, by which it breaks or keeps the rules of NCCL's manual.
+struct Launches {
+  std::mutex mutex;
+  std::map<int, std::string> running_by_gpu;  // The communicator whose kernel has not ended.
+  // For each communicator that is not aborted, the all-reduces of each of its ranks here.
+  std::map<std::string, std::map<int, int>> all_reduces;
+};
+
+Launches& launches() {
+  static Launches& own = *new Launches;
+  return own;
+}
+
+path folder() {
+  // Like NCCL's own files, these must be under /dev/shm for a worker to make them.
+  const char* const named = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
+  return named != nullptr ? named : "/dev/shm";
+}
 
 struct Group {
   bool open = false;
   ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Call> calls;
+  bool all_reduces = false;
 };
 
 thread_local Group group;
@@ -58,8 +82,8 @@ void complete(const Call& call) {
     const std::string bytes = contents(file);
     require(bytes.size() == call.size_bytes, "ranks make the same calls in the same order");
     auto* const to = static_cast<char*>(call.to);
-    if (&file == call.awaited.data()) {
-      std::ranges::copy(bytes, to);
+    if (&file == call.awaited.data() || call.gathers) {
+      std::ranges::copy(bytes, to + ((&file - call.awaited.data()) * bytes.size()));
     } else {
       collective::combine(call.dtype, call.reduction, to, to, bytes.data(),
                           bytes.size() / info(call.dtype).size_bytes);
@@ -69,6 +93,16 @@ void complete(const Call& call) {
 }
 
 }  // namespace
+
+void teletensor::simulator::note_blocking_call() {
+  const std::scoped_lock lock(launches().mutex);
+  for (const auto& [id, by_rank] : launches().all_reduces) {
+    for (const auto& [rank, count] : by_rank) {
+      require(count == by_rank.begin()->second,
+              "nothing may block between one collective's launches on a process's GPUs");
+    }
+  }
+}
 
 // NOLINTBEGIN(readability-*): the names are NVIDIA's
 struct ncclComm {
@@ -126,11 +160,9 @@ const char* ncclGetErrorString(ncclResult_t) { return "a simulated failure"; }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  // Like NCCL's own files, these must be under /dev/shm for a worker to make them.
-  const char* const folder = std::getenv("TELETENSOR_SIMULATOR_FOLDER");
   std::random_device random;
   *id = {};
-  concat(folder != nullptr ? folder : "/dev/shm", "/nccl-", random(), random(), "-")
+  concat(folder().native(), "/nccl-", random(), random(), "-")
       .copy(id->internal, sizeof id->internal - 1);
   return ncclSuccess;
 }
@@ -139,6 +171,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int count, ncclUniqueId id
                                     ncclConfig_t* config) {
   require(config->blocking == 0, "a communicator can be aborted while it starts");
   *comm = new ncclComm{id.internal, rank, count, current_gpu()};
+  if (rank == 1 && exists(folder() / kNoNcclFile)) return ncclSystemError;
+  {
+    const std::scoped_lock lock(launches().mutex);
+    launches().all_reduces[id.internal][rank] = 0;
+  }
   post((*comm)->file("rank-", rank), concat(current_gpu()));
   return ncclInProgress;
 }
@@ -165,6 +202,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   *comm->aborted = true;
+  {
+    const std::scoped_lock lock(launches().mutex);
+    launches().all_reduces.erase(comm->prefix);
+  }
   post(comm->file("gone-", comm->rank), "");
   delete comm;
   return ncclSuccess;
@@ -178,12 +219,14 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   const Group ended = std::exchange(group, {});
   if (ended.calls.empty()) return ncclSuccess;
-  const auto kernel = [calls = ended.calls, aborted = ended.comm->aborted,
-                       stuck = ended.comm->stuck, started = false]() mutable {
+  auto exchange = [calls = ended.calls, aborted = ended.comm->aborted, stuck = ended.comm->stuck,
+                   started = false]() mutable {
     if (*aborted || stuck) return aborted->load();
     for (const Call& call : started ? std::span<const Call>() : calls) {
-      for (const path& file : call.sent)
-        post(file, {static_cast<const char*>(call.from), call.size_bytes});
+      for (std::size_t i = 0; i < call.sent.size(); ++i) {
+        const std::size_t offset = call.scatters ? i * call.size_bytes : 0;
+        post(call.sent[i], {static_cast<const char*>(call.from) + offset, call.size_bytes});
+      }
     }
     started = true;
     for (const Call& call : calls) {
@@ -193,13 +236,48 @@ ncclResult_t ncclGroupEnd() {
     std::ranges::for_each(calls, complete);
     return true;
   };
-  ended.comm->launch = [kernel, stream = ended.stream] { enqueue_task(stream, kernel); };
+  const auto kernel = [exchange, gpu = ended.comm->gpu]() mutable {
+    if (!exchange()) return false;
+    const std::scoped_lock lock(launches().mutex);
+    launches().running_by_gpu.erase(gpu);
+    return true;
+  };
+  ended.comm->launch = [kernel, stream = ended.stream, comm = ended.comm,
+                        all_reduces = ended.all_reduces] {
+    {
+      const std::scoped_lock lock(launches().mutex);
+      require(launches().running_by_gpu.try_emplace(comm->gpu, comm->prefix).second,
+              "a GPU runs one communicator's kernel at a time, even after an abort");
+      if (all_reduces && launches().all_reduces.contains(comm->prefix))
+        ++launches().all_reduces[comm->prefix][comm->rank];
+    }
+    enqueue_task(stream, kernel);
+  };
   return ncclInProgress;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t how, ncclComm_t comm, cudaStream_t stream) {
+  group.all_reduces = true;
   return add(from, -1, to, -1, count, type, how, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  add(from, -1, to, -1, count, type, ncclSum, comm, stream);
+  group.calls.back().gathers = true;
+  require_on_gpu(to, group.calls.back().size_bytes * comm->count);
+  post(comm->file("gathered-", comm->rank), "");
+  return ncclSuccess;
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t how, ncclComm_t comm, cudaStream_t stream) {
+  add(from, -1, to, -1, count, type, how, comm, stream);
+  group.calls.back().scatters = true;
+  require_on_gpu(from, group.calls.back().size_bytes * comm->count);
+  post(comm->file("scattered-", comm->rank), "");
+  return ncclSuccess;
 }
 
 ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,

@@ -49,6 +49,7 @@ struct Machine {
   std::array<std::size_t, 64> used_bytes{};
   std::map<int, std::shared_ptr<Queue>> default_streams;
   std::map<const char*, Allocation> allocations;
+  std::map<const void*, cudaMemPool_t> pools;  // Of the allocations that have one.
   cudaError_t sticky = cudaSuccess;
 };
 
@@ -121,8 +122,12 @@ struct CUevent_st {
   bool was_asked = false;
 };
 
+// It keeps all that is freed until it is trimmed.
 struct CUmemPoolHandle_st {
   int gpu;
+  std::uint64_t used_bytes = 0;
+  std::uint64_t reserved_bytes = 0;
+  std::uint64_t peak_reserved_bytes = 0;
 };
 
 namespace teletensor::simulator {
@@ -288,8 +293,27 @@ cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
   return cudaSuccess;
 }
 
-cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, std::size_t) { return cudaSuccess; }
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribute, void* value) {
+  const auto held = lock();
+  if (attribute != cudaMemPoolAttrReservedMemHigh) return cudaSuccess;
+  require(*static_cast<std::uint64_t*>(value) == 0, "a pool's peak can only be set to zero");
+  pool->peak_reserved_bytes = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribute, void* value) {
+  const auto held = lock();
+  *static_cast<std::uint64_t*>(value) = attribute == cudaMemPoolAttrReservedMemHigh
+                                            ? pool->peak_reserved_bytes
+                                            : pool->reserved_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t) {
+  const auto held = lock();
+  pool->reserved_bytes = pool->used_bytes;
+  return cudaSuccess;
+}
 
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* access, std::size_t) {
   require(pool->gpu / 2 == access->location.id / 2, "only connected GPUs may have access");
@@ -298,11 +322,22 @@ cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* ac
 
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t size_bytes, cudaMemPool_t pool,
                                     cudaStream_t stream) {
+  note_blocking_call();
+  const auto held = lock();
   if (const cudaError_t status = allocate(data, pool->gpu, size_bytes)) return status;
+  machine().pools[*data] = pool;
+  pool->used_bytes += size_bytes;
+  pool->reserved_bytes = std::max(pool->reserved_bytes, pool->used_bytes);
+  pool->peak_reserved_bytes = std::max(pool->peak_reserved_bytes, pool->reserved_bytes);
   return enqueue(stream, [start = *data, size_bytes] { std::memset(start, 0xff, size_bytes); });
 }
 
-cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) { return enqueue(stream, retire(data)); }
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  const auto held = lock();
+  machine().pools.extract(data).mapped()->used_bytes -=
+      machine().allocations.at(static_cast<char*>(data)).size_bytes;
+  return enqueue(stream, retire(data));
+}
 
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaStream_t stream) {
   require_on_gpu(data, size_bytes);

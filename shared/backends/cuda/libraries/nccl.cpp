@@ -25,6 +25,8 @@ constexpr auto kPollInterval = 100us;
 constexpr auto kFinalizeTime = 3s;
 // For an end's thread to be done with NCCL.
 constexpr auto kStopTime = 5s;
+// For an aborted kernel to end.
+constexpr auto kAbortTime = 4s;
 
 void check(ncclResult_t status, std::string_view doing) {
   if (status == ncclSuccess || status == ncclInProgress) return;
@@ -75,7 +77,7 @@ struct Round {
     Kind kind;
     const char* from;
     char* to;
-    std::size_t size_bytes;
+    std::size_t size_bytes;  // Of one end's part.
     int peer;
   };
 
@@ -88,38 +90,42 @@ struct Round {
 // For one thread, with the GPU current. Each wait ends early, by throwing, once `stop` is set.
 class Communicator {
  public:
-  explicit Communicator(const std::atomic<bool>& stop) : stop_(stop) {}
+  Communicator(const ncclUniqueId& id, const std::atomic<bool>& stop)
+      : id_(id), local_end_({id.internal, sizeof id.internal}), stop_(stop) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  // This also ends its kernels.
+  // An abort only tells a kernel to end. Until it has, it may still write the round's memory.
   ~Communicator() {
-    if (comm_ != nullptr) ncclCommAbort(comm_);
+    if (comm_ == nullptr) return;
+    ncclCommAbort(comm_);
+    try {
+      const Event ended(stream_.get());
+      for (const auto deadline = Clock::now() + kAbortTime;
+           !ended.passed() && Clock::now() < deadline;) {
+        std::this_thread::sleep_for(kPollInterval);
+      }
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a ruined context runs no kernel
+    }
   }
 
-  void join(const ncclUniqueId& id, int index, int count) {
+  void join(int index, int count) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     config.netName = "Socket";  // All of it is on one host, so it needs no network adapter.
-    check(ncclCommInitRankConfig(&comm_, count, id, index, &config), "join the node's GPUs");
+    check(ncclCommInitRankConfig(&comm_, count, id_, index, &config), "join the node's GPUs");
     poll([this] { return is_settled("join the node's GPUs"); });
   }
 
   void run(const Round& round) {
-    check(ncclGroupStart(), "start a collective");
-    ncclResult_t status = ncclSuccess;
-    for (const Round::Step& step : round.steps) {
-      if (status == ncclSuccess || status == ncclInProgress) status = enqueue(step, round);
-    }
-    const ncclResult_t ended = ncclGroupEnd();  // Even after a failure, or the group stays open.
-    check(status, "start a collective");
-    check(ended, "start a collective");
-    // Until then, its kernels may not be in the stream.
-    poll([this] { return is_settled("start a collective"); });
+    launch(round);
+    if (round.steps.empty()) return;
     drain();
     if (round.divisor == 1) return;
     // Not earlier: loading a kernel may wait for NCCL's, and hold up a peer in this process.
     for (const Round::Step& step : round.steps) {
       if (step.kind > Kind::kReduce || step.to == nullptr) continue;
+      BlockingCalls calls;
+      const std::shared_lock may_block(calls);
       divide(step.to, round.dtype, step.size_bytes / info(round.dtype).size_bytes, round.divisor,
              stream_.get());
     }
@@ -133,10 +139,28 @@ class Communicator {
       if (Clock::now() > deadline) return;
       std::this_thread::sleep_for(1ms);
     }
+    BlockingCalls calls;
+    const std::shared_lock may_block(calls);  // It frees memory.
     check(ncclCommDestroy(std::exchange(comm_, nullptr)), "leave");
   }
 
  private:
+  void launch(const Round& round) {
+    LocalEnd::Launch together(local_end_);
+    poll([&] { return together.may_begin(); });
+    if (round.steps.empty()) return;
+    check(ncclGroupStart(), "start a collective");
+    ncclResult_t status = ncclSuccess;
+    for (const Round::Step& step : round.steps) {
+      if (status == ncclSuccess || status == ncclInProgress) status = enqueue(step, round);
+    }
+    const ncclResult_t ended = ncclGroupEnd();  // Even after a failure, or the group stays open.
+    check(status, "start a collective");
+    check(ended, "start a collective");
+    // Until then, its kernels may not be in the stream.
+    poll([this] { return is_settled("start a collective"); });
+  }
+
   ncclResult_t enqueue(const Round::Step& step, const Round& round) const {
     const auto& [kind, from, to, size_bytes, peer] = step;
     cudaStream_t stream = stream_.get();
@@ -144,9 +168,13 @@ class Communicator {
     if (kind == Kind::kReceive) return ncclRecv(to, size_bytes, ncclUint8, peer, comm_, stream);
     if (kind == Kind::kBroadcast)
       return ncclBroadcast(from, to, size_bytes, ncclUint8, peer, comm_, stream);
+    if (kind == Kind::kAllGather)
+      return ncclAllGather(from, to, size_bytes, ncclUint8, comm_, stream);
     const std::size_t count = size_bytes / info(round.dtype).size_bytes;
     const ncclDataType_t type = type_of(round.dtype).value_or(ncclNumTypes);
     const ncclRedOp_t how = operator_of(round.reduction);
+    if (kind == Kind::kReduceScatter)
+      return ncclReduceScatter(from, to, count, type, how, comm_, stream);
     return kind == Kind::kReduce ? ncclReduce(from, to, count, type, how, peer, comm_, stream)
                                  : ncclAllReduce(from, to, count, type, how, comm_, stream);
   }
@@ -176,6 +204,8 @@ class Communicator {
     }
   }
 
+  ncclUniqueId id_;
+  LocalEnd local_end_;
   const std::atomic<bool>& stop_;
   Stream stream_ = make_stream(/*urgent=*/true);
   ncclComm_t comm_ = nullptr;
@@ -191,6 +221,7 @@ struct Desk {
   std::mutex mutex;
   std::condition_variable changed;
   std::optional<Round> next;
+  bool joined = false;
   bool busy = false;
   bool running = false;
   std::optional<Error> failure;
@@ -218,13 +249,15 @@ class Leavers {
 };
 
 void serve(Desk& desk, Communicator& communicator) {
-  for (std::unique_lock lock(desk.mutex);;) {
+  std::unique_lock lock(desk.mutex);
+  desk.joined = true;
+  for (;;) {
     desk.changed.wait(lock, [&] { return desk.next || desk.stop; });
     const std::optional<Round> round = std::exchange(desk.next, std::nullopt);
     lock.unlock();
     if (!round) return communicator.leave();
     if (desk.stop) return;
-    if (!round->steps.empty()) communicator.run(*round);
+    communicator.run(*round);
     lock.lock();
     desk.busy = false;
   }
@@ -255,6 +288,10 @@ class NcclEnd final : public NodeCollective {
            reduction <= (kFloats.contains(dtype) ? Reduction::kProduct : Reduction::kMax);
   }
 
+  std::unique_ptr<Fence> take_turn(const void* group) override {
+    return take_turn_on(gpu_.index(), group);
+  }
+
   std::string invite() override {
     const OnGpu current(gpu_.index());
     ncclUniqueId id{};
@@ -272,11 +309,18 @@ class NcclEnd final : public NodeCollective {
     desk_->running = true;
   }
 
+  bool has_joined() override {
+    const std::scoped_lock lock(desk_->mutex);
+    if (const std::optional<Error>& failure = desk_->failure) throw Error(*failure);
+    return desk_->joined;
+  }
+
   void start(const NodeRound& round) override {
     Round own{{}, round.dtype, round.reduction, round.divisor};
     for (const auto& [kind, from, to, peer] : round.steps) {
-      own.steps.push_back({kind, address_of(from), address_of(to),
-                           std::max(from.size_bytes, to.size_bytes), int(peer)});
+      const auto [least, most] = std::minmax(from.size_bytes, to.size_bytes);
+      own.steps.push_back(
+          {kind, address_of(from), address_of(to), least > 0 ? least : most, int(peer)});
     }
     {
       const std::scoped_lock lock(desk_->mutex);
@@ -298,8 +342,8 @@ class NcclEnd final : public NodeCollective {
     std::optional<Error> failure;
     try {
       const OnGpu current(gpu);
-      Communicator communicator(desk->stop);
-      communicator.join(id, index, count);
+      Communicator communicator(id, desk->stop);
+      communicator.join(index, count);
       // After NCCL's own static objects, so that it is destroyed before them.
       static Leavers leavers;
       leavers.add(desk);

@@ -2,7 +2,8 @@
 //
 // Each end has a thread, a stream and a non-blocking communicator of its own. So the caller never
 // waits, one caller can serve several GPUs without NCCL's groups, and an end that waits for a lost
-// peer can still be aborted. The deadline is the caller's, who destroys the end.
+// peer can still be aborted. The deadline is the caller's, who destroys the end. The threads
+// launch in the order that runtime/launch_order.h keeps.
 #pragma once
 
 #include "shared/backends/cuda/runtime/gpu.h"

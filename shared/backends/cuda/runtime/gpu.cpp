@@ -19,6 +19,29 @@ class EventFence final : public Fence {
   Event event_;
 };
 
+class SlotReadback final : public Readback {
+ public:
+  SlotReadback(const CudaGpu& gpu, PinnedSlots::Slot slot, std::size_t size_bytes)
+      : gpu_(gpu.index()), slot_(std::move(slot)), size_bytes_(size_bytes), copied_(gpu.stream()) {}
+
+  bool passed() override {
+    const OnGpu current(gpu_);
+    return copied_.passed();
+  }
+
+  std::string_view bytes() override {
+    const OnGpu current(gpu_);
+    copied_.wait();
+    return {slot_.get(), size_bytes_};
+  }
+
+ private:
+  int gpu_;
+  PinnedSlots::Slot slot_;
+  std::size_t size_bytes_;
+  Event copied_;
+};
+
 }  // namespace
 
 CudaGpu::CudaGpu(int index, Stream own)
@@ -63,6 +86,17 @@ std::unique_ptr<Fence> CudaGpu::fence() { return std::make_unique<EventFence>(*t
 std::unique_ptr<NodeCollective> CudaGpu::node_collective(std::size_t index, std::size_t count,
                                                          Locate locate) {
   return make_nccl_end(*this, index, count, locate);
+}
+
+// A slot that is given back early is safe to reuse, since its next copy is later in the same
+// stream.
+std::unique_ptr<Readback> CudaGpu::read_soon(const char* from, std::size_t size_bytes) {
+  const OnGpu current(index_);
+  PinnedSlots::Slot slot = slots_.take();
+  size_bytes = std::min(size_bytes, Readback::kMaxBytes);
+  check(cudaMemcpyAsync(slot.get(), from, size_bytes, cudaMemcpyDeviceToHost, stream_),
+        "read a flag");
+  return std::make_unique<SlotReadback>(*this, std::move(slot), size_bytes);
 }
 
 void CudaGpu::require_healthy() {

@@ -1,6 +1,7 @@
 // Copies, waits and collectives on one GPU, around a stream that a backend runs its ops on.
 #pragma once
 
+#include "shared/backends/cuda/runtime/launch_order.h"
 #include "shared/backends/cuda/runtime/staging.h"
 #include "shared/backends/gpu_backend.h"
 
@@ -22,7 +23,10 @@ class CudaGpu : public Gpu {
   std::unique_ptr<Fence> fence() override;
   std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
                                                   Locate locate) override;
+  std::unique_ptr<Readback> read_soon(const char* from, std::size_t size_bytes) override;
   void require_healthy() override;
+  void lock_shared() override { BlockingCalls::lock_shared(); }
+  void unlock_shared() override { BlockingCalls::unlock_shared(); }
 
   // After the ops so far.
   Event mark() const;
@@ -34,6 +38,7 @@ class CudaGpu : public Gpu {
   Uploader uploader_;
   Courier in_order_;
   Courier aside_;  // It never has to wait for ops, as the other does.
+  PinnedSlots slots_{Readback::kMaxBytes};
 };
 
 }  // namespace teletensor::cuda

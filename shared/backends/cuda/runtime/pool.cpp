@@ -22,6 +22,28 @@ void Pool::cap(std::uint64_t size_bytes) {
   cap_bytes_ = size_bytes;
 }
 
+MemoryUse Pool::use() const {
+  const auto measure = [this](cudaMemPoolAttr attribute) {
+    std::uint64_t size_bytes = 0;
+    check(cudaMemPoolGetAttribute(pool_.get(), attribute, &size_bytes), "measure memory");
+    return size_bytes;
+  };
+  const std::uint64_t reserved = measure(cudaMemPoolAttrReservedMemCurrent);
+  return {used_bytes_, reserved, std::max(reserved, measure(cudaMemPoolAttrReservedMemHigh))};
+}
+
+void Pool::reset_peak() {
+  std::uint64_t zero = 0;
+  check(cudaMemPoolSetAttribute(pool_.get(), cudaMemPoolAttrReservedMemHigh, &zero),
+        "reset a memory pool's peak");
+}
+
+// Memory goes back to the driver only once the host has seen that its free has run.
+void Pool::trim() {
+  Event(stream_).wait();
+  check(cudaMemPoolTrimTo(pool_.get(), 0), "release memory");
+}
+
 // Without access a copy still works, by way of the host. A GPU can have only so many peers.
 void Pool::open_to(int other_gpu) {
   int connected = 0;
@@ -59,9 +81,7 @@ Pool::Memory Pool::allocate(std::uint64_t size_bytes) {
   const bool possible = size_bytes <= require_gpu(gpu_).memory_bytes;
   char* data = possible ? take(size_bytes) : nullptr;
   if (data == nullptr && possible) {
-    // Memory goes back to the driver only once the host has seen that its free has run.
-    Event(stream_).wait();
-    check(cudaMemPoolTrimTo(pool_.get(), 0), "release memory");
+    trim();
     data = take(size_bytes);
   }
   if (data == nullptr) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <limits>
 
+#include "shared/backends/backend.h"
 #include "shared/backends/cuda/runtime/handles.h"
 
 namespace teletensor::cuda {
@@ -20,13 +21,17 @@ class Pool {
   // Aligned to 256 bytes. The stream's work so far may go on using it after it is destroyed.
   using Memory = std::unique_ptr<char, Return>;
 
-  // The GPU must be current, here and for `allocate` and `cap`.
+  // The GPU must be current, here and for each method.
   Pool(int gpu, cudaStream_t stream);
 
   // Null for no bytes.
   Memory allocate(std::uint64_t size_bytes);
   // Bounds what is in use, and what it keeps of freed memory.
   void cap(std::uint64_t size_bytes);
+  MemoryUse use() const;
+  void reset_peak();
+  // Waits for the stream, and gives the freed memory back to the driver.
+  void trim();
   // Lets another GPU copy straight to and from it, if the two are connected.
   void open_to(int other_gpu);
 

@@ -10,6 +10,7 @@ constexpr std::size_t kUploadPieceBytes = std::size_t{1} << 20;
 // Up to this size, a second copy would take longer than the bus does.
 constexpr std::size_t kDirectBytes = std::size_t{64} << 10;
 constexpr std::size_t kCourierPieceBytes = std::size_t{256} << 10;
+constexpr std::size_t kSlotsInBlock = 256;
 
 void copy(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind kind,
           cudaStream_t stream) {
@@ -90,6 +91,24 @@ void Courier::write(char* to, std::string_view from) {
     other_buffer_free.wait();
   }
   Event(bus_.get()).wait();
+}
+
+void PinnedSlots::add_block() {
+  char* const block = blocks_.emplace_back(allocate_pinned(kSlotsInBlock * slot_bytes_)).get();
+  for (std::size_t i = 0; i < kSlotsInBlock; ++i) free_.push_back(block + (i * slot_bytes_));
+}
+
+PinnedSlots::Slot PinnedSlots::take() {
+  const std::scoped_lock lock(mutex_);
+  if (free_.empty()) add_block();
+  Slot slot(free_.back(), {this});
+  free_.pop_back();
+  return slot;
+}
+
+void PinnedSlots::Return::operator()(char* slot) const {
+  const std::scoped_lock lock(owner->mutex_);
+  owner->free_.push_back(slot);
 }
 
 }  // namespace teletensor::cuda

@@ -4,6 +4,7 @@
 
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "shared/backends/cuda/plan/ring.h"
 #include "shared/backends/cuda/runtime/handles.h"
@@ -49,6 +50,29 @@ class Courier {
   Stream bus_ = make_stream();
   Pinned pinned_;
   std::mutex mutex_;
+};
+
+// Small pieces of pinned memory. Pinning waits for the GPU, so they are made many at a time.
+class PinnedSlots {
+ public:
+  struct Return {
+    void operator()(char* slot) const;
+
+    PinnedSlots* owner = nullptr;
+  };
+  using Slot = std::unique_ptr<char, Return>;
+
+  explicit PinnedSlots(std::size_t slot_bytes) : slot_bytes_(slot_bytes) { add_block(); }
+
+  Slot take();
+
+ private:
+  void add_block();
+
+  std::size_t slot_bytes_;
+  std::mutex mutex_;
+  std::vector<Pinned> blocks_;
+  std::vector<char*> free_;
 };
 
 }  // namespace teletensor::cuda

@@ -50,7 +50,7 @@ void check(cudaError_t status, std::string_view doing) {
     throw Error(ErrorKind::kSessionEnded, "CUDA reported \"", cudaGetErrorString(status),
                 "\", after which this process can't use the GPU again",
                 status == cudaErrorAssert
-                    ? " (an index out of range is the usual cause; the CPU will say which)"
+                    ? " (a kernel has met a value that it can't take; the CPU will say which)"
                     : "");
   }
   throw_failure("CUDA", doing, cudaGetErrorString(status), status == cudaErrorMemoryAllocation);

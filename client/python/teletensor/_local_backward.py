@@ -1,0 +1,29 @@
+"""Keeps backward passes working on this machine's own GPU; device/local_backward.h says how."""
+
+import functools
+from typing import Any
+
+import torch
+
+from teletensor import _C
+
+
+def install() -> None:
+    run = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def run_anywhere(outputs: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _C.adopt_local_nodes([each for each in outputs if torch.is_tensor(each)]):
+            return run(outputs, grad_tensors, *args, **kwargs)
+        # Autograd takes a lone root's stream from its gradient, which is on the real device.
+        if len(outputs) == 1 and grad_tensors[0] is not None:
+            outputs = (*outputs, *outputs)
+            grad_tensors = (*grad_tensors, torch.zeros_like(grad_tensors[0]))
+        shared = _C.share_one_stream(True)
+        try:
+            return run(outputs, grad_tensors, *args, **kwargs)
+        finally:
+            _C.share_one_stream(shared)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = run_anywhere

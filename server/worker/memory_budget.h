@@ -1,0 +1,51 @@
+// What a session's backend reserves on its devices: its tensors, its scratch, and the freed memory
+// that it keeps for reuse. Quota counts only the tensors. This holds all of a user's sessions
+// together to a little more than that limit, and takes freed memory from one for another that needs
+// it. Used by the executor's thread.
+#pragma once
+
+#include "server/worker/quota.h"
+
+namespace teletensor::server {
+
+class MemoryBudget {
+ public:
+  MemoryBudget(Backend& backend, const Quota& quota);
+
+  // Before an op or an allocation that takes that much, once the quota has granted it.
+  void make_room(DeviceId device, std::uint64_t size_bytes) {
+    Account& account = accounts_[std::size_t(device)];
+    account.unexamined_bytes += size_bytes;
+    if (account.unexamined_bytes >= kExamineBytes) examine(device, size_bytes);
+  }
+  // After each batch. It tells the user's other sessions what this one has, and heeds their wishes.
+  void publish();
+  // Gives the freed memory back to the devices.
+  void trim();
+  void reset_peak(DeviceId device);
+
+  // The results of a `memory` wait.
+  std::vector<Result> report(DeviceId device);
+
+ private:
+  // Asking the backend takes as long as a small op does, so it is asked this often, and at a
+  // batch's first op.
+  static constexpr std::uint64_t kExamineBytes = std::uint64_t{16} << 20;
+
+  struct Account {
+    std::uint64_t unexamined_bytes = kExamineBytes;
+    std::optional<std::uint64_t> cap_bytes;
+    // What the other sessions have kept of their freed memory, though they were asked for it.
+    std::uint64_t unreleasable_bytes = 0;
+  };
+
+  MemoryUse measure(DeviceId device);
+  void examine(DeviceId device, std::uint64_t size_bytes);
+  void wait_for_others_to_trim(DeviceId device);
+
+  Backend& backend_;
+  const Quota& quota_;
+  std::vector<Account> accounts_;
+};
+
+}  // namespace teletensor::server

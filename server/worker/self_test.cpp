@@ -1,0 +1,84 @@
+#include "server/worker/self_test.h"
+
+#include "shared/backends/nvidia_driver.h"
+#include "shared/base/error.h"
+#include "shared/ops/call_writer.h"
+#include "shared/ops/core/table.h"
+
+namespace teletensor::server {
+namespace {
+
+std::string describe_devices(const std::vector<DeviceName>& devices) {
+  if (devices.front().kind == "cpu") return concat("cpu:", devices.size(), ", and no GPU");
+  std::string text = concat("the NVIDIA driver supports CUDA ",
+                            format_cuda_version(find_nvidia_driver()->cuda_version));
+  for (const DeviceName& device : devices) {
+    const GpuInfo& gpu = require_gpu(device.index);
+    text += concat("\n        cuda:", device.index, " is ", printable(gpu.name), ", sm_",
+                   gpu.architecture, ", with ", format_bytes(gpu.memory_bytes));
+  }
+  return text;
+}
+
+// An upload, a matrix product and a readback.
+void try_device(Backend& backend) {
+  const DeviceId device{};
+  static constexpr std::array<float, 4> kMatrix = {1, 2, 3, 4};
+  const Layout layout = contiguous_layout(DType::kF32, {2, 2});
+  CallWriter writer("core::matmul", device, DType::kF32, false, 2);
+  for (int i = 0; i < 2; ++i)
+    writer.tensor({layout.dtype(), layout.sizes(), layout.strides()}, {}, {}, 0);
+  const Signature signature = Signature::decode(writer.signature({layout}));
+  const std::unique_ptr<Buffer> input = backend.allocate(device, sizeof kMatrix);
+  backend.write(*input, 0, {reinterpret_cast<const char*>(kMatrix.data()), sizeof kMatrix});
+  Call call{{View{input.get()}, View{input.get()}}};
+  backend.prepare(signature)->run(call);
+  std::array<float, 4> square{};
+  backend.read(*call.outputs.at(0), 0, {reinterpret_cast<char*>(square.data()), sizeof square});
+  if (square != std::array<float, 4>{7, 10, 15, 22})
+    throw Error(ErrorKind::kRuntime, "a matrix product came out wrong; don't use this device");
+}
+
+// A CPU server needs none of them, so there they only get a warning.
+void try_gpu_libraries(const Backends& backends, const ReportFinding& report) {
+  if (TELETENSOR_TORCH_CUDA == 0 || !backends.why_no_libtorch().empty()) return;
+  const std::string subject = "PyTorch's GPU libraries";
+  try {
+    std::string names;
+    reinterpret_cast<void (*)(std::string&)>(
+        plugin_symbol("libtorch", "teletensor_load_gpu_libraries"))(names);
+    report(Finding::kOk, subject, "a worker loads " + names);
+  } catch (const std::exception& error) {
+    report(backends.devices().front().kind == "cpu" ? Finding::kWarning : Finding::kFailed, subject,
+           printable(error.what()));
+  }
+}
+
+}  // namespace
+
+void run_self_test(const Backends& backends, const ReportFinding& report) {
+  report(Finding::kOk, "devices", describe_devices(backends.devices()));
+  try_gpu_libraries(backends, report);
+  for (const bool native : {true, false}) {
+    // The supervisor already knows of a missing PyTorch.
+    if (!native && !backends.why_no_libtorch().empty()) return;
+    for (const DeviceName& name : backends.devices()) {
+      const std::string subject =
+          concat(native ? "C++" : "PyTorch", " clients on ", name.kind, ":", name.index);
+      try {
+        const std::unique_ptr<Backend> backend = backends.make(native, {{name}});
+        try_device(*backend);
+        backend->try_libraries({});
+        backend->release_cached_memory();
+        report(Finding::kOk, subject, "an op runs");
+      } catch (const std::exception&) {
+        // A GPU that others have filled for now is not broken.
+        const Error error = current_error();
+        report(error.kind() == ErrorKind::kOutOfMemory ? Finding::kWarning : Finding::kFailed,
+               subject, printable(error.what()));
+      }
+    }
+  }
+}
+
+}  // namespace teletensor::server

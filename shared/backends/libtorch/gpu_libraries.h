@@ -1,0 +1,21 @@
+// The libraries that a CUDA build of PyTorch opens only when an op first needs them. Python's
+// `import torch` helps it to find some, and a worker has no Python.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <string>
+
+namespace teletensor::libtorch {
+
+// Loads NVRTC, and the part of it that it can't find by itself.
+void load_runtime_compiler();
+
+// Loads them all as PyTorch would, compiles a kernel, and returns their names. It needs no GPU.
+// Throws the cause and the remedy.
+std::string load_gpu_libraries();
+
+// Runs an op that needs each of them. It throws ATen's own errors.
+void try_gpu_libraries(c10::Device device);
+
+}  // namespace teletensor::libtorch
