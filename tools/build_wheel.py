@@ -36,6 +36,14 @@ def minor_version(text: str) -> str:
     return found[1]
 
 
+def architectures(text: str) -> str:
+    """As Meson takes them, from "8.6, 9.0" or "sm_90" too."""
+    names = re.split(r"[,;\s]+", text.strip().lower().replace("sm_", "").replace(".", ""))
+    if not all(re.fullmatch(r"\d{2,3}", name) for name in names):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of architectures such as 86,90")
+    return ",".join(names)
+
+
 def users_path() -> str:
     folders = os.environ["PATH"].split(":")
     return ":".join(each for each in folders if not each.startswith(sys.prefix))
@@ -141,12 +149,19 @@ def main() -> None:
         "--python", type=minor_version, default=users_python(), help="[%(default)s]"
     )
     parser.add_argument("--no-cuda", action="store_true", help="its server can't use GPUs")
+    parser.add_argument(
+        "--architectures",
+        type=architectures,
+        metavar="LIST",
+        help="the GPUs to compile for, such as 86,90 [all from 75 to 120]",
+    )
     parser.add_argument("--client-only", action="store_true", help="it has no server")
     parser.add_argument("--into", type=Path, default=ROOT / "dist", metavar="FOLDER", help="[dist]")
     options = parser.parse_args()
     prefix = environment(options.installer, options.python, options.torch)
     features = {"server": not options.client_only, "cuda": not options.no_cuda}
     flags = [f"-D{name}={'enabled' if on else 'disabled'}" for name, on in features.items()]
+    flags += [f"-Dgpu_architectures={options.architectures}"] if options.architectures else []
     print(build(prefix, flags, options.into.resolve()))
 
 

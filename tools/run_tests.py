@@ -17,6 +17,7 @@ THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:L
 FUZZ_TARGETS = ("batch", "packed", "link", "hello", "safetensors", "settings")
 CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
 GPU_PROGRAMS = ("conformance", "library")
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 ON_GPUS = "--gtest_filter=*Cuda*"
 
 Counts = collections.Counter[str]
@@ -72,15 +73,18 @@ def run_cuda(build: Path, arguments: list[str], environment: dict[str, str]) -> 
 
 
 def run_compute_sanitizer(build: Path, arguments: list[str]) -> Counts:
-    """The cuda backend's kernels on a real GPU, under each of NVIDIA's checkers."""
+    """The cuda backend's kernels on a real GPU, under NVIDIA's checkers or the one named first."""
     if not shutil.which("compute-sanitizer"):
         print("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
         return collections.Counter(failed=1)
+    checks = {
+        "conformance": ("memcheck", "conformance", "*_on_Cuda"),
+        **{tool: (tool, "library", "CudaOps.*-*2To31") for tool in SANITIZER_TOOLS},
+    }
+    if arguments and arguments[0] in checks:
+        checks, arguments = {arguments[0]: checks[arguments[0]]}, arguments[1:]
     counts: Counts = collections.Counter()
-    for tool, program, tests in (
-        ("memcheck", "conformance", "*_on_Cuda"),
-        *((tool, "library", "CudaOps.*-*2To31") for tool in ("memcheck", "racecheck", "synccheck")),
-    ):
+    for tool, program, tests in checks.values():
         # The backend handles the errors that CUDA's calls return, and tests provoke them.
         checker = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         checker += ["--report-api-errors=no"] if tool == "memcheck" else []

@@ -21,4 +21,7 @@ dependencies:
   - nlohmann_json
   - tomlplusplus
   - patchelf
+  # For the conformance suite, which the GPU smoke test's wheel has.
+  - dlpack
+  - gtest=1.15
   - pip

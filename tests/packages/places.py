@@ -18,9 +18,9 @@ _DEV_VARIABLES = ("CONDA_PREFIX", "PYTHON", "PKG_CONFIG_PATH", "CCACHE", "TELETE
 
 
 class Place:
-    def __init__(self, folder, hidden=DEV_CACHE):
+    def __init__(self, folder, hidden=DEV_CACHE, python=None):
         self.folder = folder
-        python = shutil.which("python3", path=USERS_PATH)
+        python = python or shutil.which("python3", path=USERS_PATH)
         subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith(_DEV_VARIABLES)}
         self.variables["TELETENSOR_STATE"] = str(folder / "state")

@@ -1,0 +1,60 @@
+"""Packs the GPU smoke test: a wheel for the GPU machine's torch and Python, and the script that
+installs and tries it there. That machine needs no compiler and no network."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import build_wheel
+
+MAX_BYTES = 60 << 20
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev gpu-smoke", description=__doc__)
+    parser.add_argument("--installer", required=True, help=argparse.SUPPRESS)
+    version = build_wheel.minor_version
+    parser.add_argument("--torch", type=version, default="2.11", help="[%(default)s]")
+    parser.add_argument("--python", type=version, default="3.12", help="[%(default)s]")
+    parser.add_argument(
+        "--architectures",
+        type=build_wheel.architectures,
+        default="90",
+        metavar="LIST",
+        help="the GPUs to compile for, such as 86,90 [%(default)s]",
+    )
+    parser.add_argument(
+        "--into",
+        type=Path,
+        default=build_wheel.ROOT / "dist/gpu-smoke",
+        metavar="FOLDER",
+        help="[dist/gpu-smoke]",
+    )
+    options = parser.parse_args()
+    folder = options.into.resolve()
+    own_files = [*folder.glob("teletensor-*.whl"), *folder.glob("run"), *folder.glob("report.txt")]
+    if folder.exists() and (folder.is_file() or set(folder.iterdir()) - set(own_files)):
+        parser.error(f"{folder} holds something other than an earlier smoke test; name a new one")
+
+    prefix = build_wheel.environment(options.installer, options.python, options.torch)
+    flags = [f"-D{feature}=enabled" for feature in ("server", "cuda", "tests")]
+    flags.append(f"-Dgpu_architectures={options.architectures}")
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel = build_wheel.build(prefix, flags, Path(scratch))
+        for path in own_files:
+            path.unlink()
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(wheel, folder)
+    shutil.copy(Path(__file__).with_name("gpu_smoke.py"), folder / "run")
+
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    print(f"{folder}: {size / 2**20:.1f} MiB. Copy it to the GPU machine, and start its `run`.")
+    if size >= MAX_BYTES:
+        print("That is over the limit of 60 MiB; compile for fewer architectures.")
+    return int(size >= MAX_BYTES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
