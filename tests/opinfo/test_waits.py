@@ -13,7 +13,7 @@ from sweep import Sweep, all_ops, arguments_on, tensors
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
 SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
 # These read values, and wait for a local GPU too. PyTorch tags the other such ops.
-NEED_VALUES = {"aten::_linalg_check_errors", "aten::linspace", "aten::logspace"}
+NEED_VALUES = {"aten::_linalg_check_errors", "aten::_unique", "aten::linspace", "aten::logspace"}
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(1800)]
 

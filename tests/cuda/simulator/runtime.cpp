@@ -124,7 +124,7 @@ struct CUevent_st {
 
 // It keeps all that is freed until it is trimmed.
 struct CUmemPoolHandle_st {
-  int gpu;
+  int gpu = 0;
   std::uint64_t used_bytes = 0;
   std::uint64_t reserved_bytes = 0;
   std::uint64_t peak_reserved_bytes = 0;
