@@ -8,7 +8,8 @@ import pytest
 
 import build_wheel
 import gpu_smoke
-from harness import ROOT, run_program
+import readme
+from harness import run_program
 from places import Place
 
 pytestmark = pytest.mark.timeout(600, func_only=True)
@@ -24,7 +25,8 @@ LAZY_LIBRARIES = (
 def machine(tmp_path_factory):
     """It has Python 3.12, torch 2.11 for CUDA and transformers, and no network or compiler."""
     folder = tmp_path_factory.mktemp("smoke")
-    run_program(ROOT / "dev", "gpu-smoke", f"--into={folder}/smoke", seconds=3600)
+    (command,) = readme.starting("./dev gpu-smoke")
+    run_program(*command.split(), f"--into={folder}/smoke", seconds=3600)
     installer = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     create = [installer, "create", "--yes", "--channel=conda-forge", f"--prefix={folder}/python"]
     run_program(*create, "python=3.12", seconds=600)

@@ -45,8 +45,10 @@ def test_the_demo_learns_on_the_server_that_it_is_given(server):
 @in_checkout
 def test_each_other_command_in_the_readme_is_run_somewhere():
     here = ("teletensor ", "./dev run ", "./dev demo")
-    tests, wheel, install, apt, source = [c for c in readme.COMMANDS if not c.startswith(here)]
-    assert tests in (ROOT / ".ci/run").read_text().splitlines()
+    others = [c for c in readme.COMMANDS if not c.startswith(here)]
+    tests, wheel, install, apt, source, smoke = others
+    assert f"\n{tests} || " in (ROOT / ".ci/run").read_text()
+    assert f'readme.starting("{smoke}")' in (ROOT / "tests/packages/test_gpu_smoke.py").read_text()
     installs = (ROOT / "tests/packages/conftest.py").read_text()
     for command in (wheel, install, source):
         assert f'readme.starting("{command[:15]}")' in installs
