@@ -6,7 +6,6 @@
 import copy
 import fnmatch
 import functools
-import os
 import tomllib
 from pathlib import Path
 
@@ -18,10 +17,8 @@ import teletensor
 import workloads
 from cuda_choices import Comparison, NoReferenceError, ops_with_cuda_kernels
 from harness import ROOT, SIMULATOR, simulated_gpus
-from sweep import Sweep, all_ops, tensors
+from sweep import CHOSEN, SAMPLES, Sweep, chosen_ops, tensors
 
-SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
-CHOSEN = os.environ.get("TELETENSOR_TEST_OPS", "").split()
 LISTED = tomllib.loads(Path(__file__).with_name("cuda_differences.toml").read_text())
 
 pytestmark = [
@@ -98,7 +95,7 @@ def test_ops_are_sent_as_cuda_would_run_them(comparison, dtype, capsys):
 
     compared, found = 0, {}
     limit = SAMPLES and (SAMPLES if dtype == torch.float32 else 1)
-    for op in [op for op in all_ops() if op.full_name in CHOSEN or not CHOSEN]:
+    for op in chosen_ops():
         for variant in variants(op, dtype, limit):
             try:
                 differences = comparison.differences(functools.partial(prepare, op, *variant))

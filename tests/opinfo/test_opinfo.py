@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import os
 import tomllib
 from pathlib import Path
 
@@ -12,12 +11,9 @@ import pytest
 import torch
 
 import teletensor
-from sweep import Sweep, WrongValueError, all_ops
+from sweep import CHOSEN, DEVICES, SAMPLES, Sweep, WrongValueError, all_ops, chosen_ops
 
-DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
 NATIVE = DEVICES.partition(":")[0]
-SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
-CHOSEN = os.environ.get("TELETENSOR_TEST_OPS", "").split()
 UNSUPPORTED = tomllib.loads(Path(__file__).with_name("unsupported.toml").read_text())
 # The check, its dtype, and the fewest ops that it must find samples for.
 SWEEPS = {
@@ -59,7 +55,7 @@ def test_ops_match_native_pytorch(link, name, capsys, monkeypatch):
     }
     passed = samples = ops_sent = 0
     errors, wrong = {}, {}
-    for op in [op for op in all_ops() if op.full_name in CHOSEN or not CHOSEN]:
+    for op in chosen_ops():
         device = teletensor.connect(link)  # A new session, if the last op has ended its own.
         limit = None if op.full_name in listed else SAMPLES
         # A GPU's atomic sums come out differently from run to run.

@@ -1,17 +1,14 @@
 """Only an op whose shape depends on values waits for its server."""
 
 import contextlib
-import os
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import teletensor
-from sweep import Sweep, all_ops, arguments_on, tensors
+from sweep import DEVICES, SAMPLES, Sweep, all_ops, arguments_on, tensors
 
-DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
-SAMPLES = None if os.environ.get("TELETENSOR_TEST_ALL_SAMPLES") else 3
 # These read values, and wait for a local GPU too. PyTorch tags the other such ops.
 NEED_VALUES = {"aten::_linalg_check_errors", "aten::_unique", "aten::linspace", "aten::logspace"}
 

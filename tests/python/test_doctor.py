@@ -31,7 +31,7 @@ needs_no_driver = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="th
 
 def run(state, *words, **variables):
     if variables:
-        variables["LD_LIBRARY_PATH"] = f"{SIMULATOR}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+        variables["LD_LIBRARY_PATH"] = simulated_gpus()["LD_LIBRARY_PATH"]
     flags = ["--listen=127.0.0.1:0", "--stop-at-end-of-input"] if words[0] == "serve" else []
     result = subprocess.run(
         ["teletensor", *words, *flags, f"--state={state}"],
