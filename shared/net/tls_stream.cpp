@@ -1,5 +1,6 @@
 #include "shared/net/tls_stream.h"
 
+#include <netinet/in.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509.h>
@@ -16,6 +17,17 @@ namespace {
 
 constexpr std::size_t kRecordBytes = 16384;
 constexpr std::size_t kBytesPerSystemCall = std::size_t{1} << 20;
+// RFC 8446 allows one AES-GCM key 2^24.5 records. A new key costs microseconds, so it comes far
+// sooner.
+constexpr std::uint64_t kRecordsPerKey = std::uint64_t{1} << 16;
+
+std::uint16_t port_of(int socket, decltype(getsockname)& get_name) {
+  sockaddr_in6 address{};  // Its port is where an IPv4 address has its own.
+  socklen_t size = sizeof address;
+  if (get_name(socket, reinterpret_cast<sockaddr*>(&address), &size) != 0) return 0;
+  const bool is_tcp = address.sin6_family == AF_INET || address.sin6_family == AF_INET6;
+  return is_tcp ? ntohs(address.sin6_port) : 0;
+}
 
 }  // namespace
 
@@ -182,6 +194,9 @@ std::string TlsStream::peer_pin() const {
   return certificate != nullptr ? pin_of(X509_get0_pubkey(certificate)) : "";
 }
 
+std::uint16_t TlsStream::own_port() const { return port_of(socket_->number(), ::getsockname); }
+std::uint16_t TlsStream::peer_port() const { return port_of(socket_->number(), ::getpeername); }
+
 // OpenSSL checks the chain even when it has been told to go on regardless.
 std::optional<std::string> TlsStream::distrust(const std::string& host) const {
   X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
@@ -288,6 +303,10 @@ kj::Promise<void> TlsStream::flush() {
 }
 
 void TlsStream::encrypt(std::string_view plaintext) {
+  if (++records_written_ % kRecordsPerKey == 0 &&
+      SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) {
+    kj::throwFatalException(failure());
+  }
   size_t count = 0;
   if (SSL_write_ex(ssl_.get(), plaintext.data(), plaintext.size(), &count) != 1) {
     kj::throwFatalException(failure());

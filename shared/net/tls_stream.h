@@ -59,6 +59,9 @@ class TlsStream final : public kj::AsyncIoStream {
   // Why the peer's certificate doesn't prove that it is that host, if it doesn't.
   std::optional<std::string> distrust(const std::string& host) const;
   const Traffic& traffic() const { return *traffic_; }
+  // The TCP ports of this end and of the other, or 0 for another kind of socket.
+  std::uint16_t own_port() const;
+  std::uint16_t peer_port() const;
   // On this connection alone.
   std::uint64_t received_bytes() const { return received_bytes_; }
 
@@ -111,6 +114,7 @@ class TlsStream final : public kj::AsyncIoStream {
   std::string record_;      // Small pieces, gathered into one record.
   std::string ciphertext_;
   std::size_t ciphertext_sent_ = 0;
+  std::uint64_t records_written_ = 0;
 };
 
 }  // namespace teletensor::net

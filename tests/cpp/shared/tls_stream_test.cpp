@@ -1,6 +1,7 @@
 #include "shared/net/tls_stream.h"
 
 #include <gtest/gtest.h>
+#include <openssl/ssl.h>
 
 #include <array>
 #include <random>
@@ -10,18 +11,19 @@ namespace {
 
 class TlsPair : public ::testing::Test {
  protected:
-  TlsPair() {
+  TlsPair() { connect(net::TlsContext(key)); }
+  ~TlsPair() noexcept override = default;
+
+  void connect(const net::TlsContext& servers) {
     std::array<int, 2> ends{};
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
     client = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop, Descriptor(ends[0])),
                                       net::TlsContext());
-    server = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop, Descriptor(ends[1])),
-                                      net::TlsContext(key));
+    server = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop, Descriptor(ends[1])), servers);
     auto accepted = server->accept("").eagerlyEvaluate(nullptr);
     loop.run(client->connect(""));
     loop.run(kj::mv(accepted));
   }
-  ~TlsPair() noexcept override = default;
 
   net::EventLoop loop;
   net::PrivateKey key = net::PrivateKey::generate();
@@ -50,6 +52,26 @@ TEST_F(TlsPair, PiecesOfAnySizeArriveInOrder) {
     loop.run(kj::mv(writing));
     EXPECT_TRUE(received == sent) << "seed " << seed;
   }
+}
+
+TEST_F(TlsPair, KeysAreUpdatedAsRecordsAreWritten) {
+  static int updates = 0;
+  const net::TlsContext watching(key);
+  SSL_CTX_set_msg_callback(watching.get(), [](int is_written, int, int type, const void* message,
+                                              std::size_t, SSL*, void*) {
+    if (is_written == 0 && type == SSL3_RT_HANDSHAKE &&
+        *static_cast<const char*>(message) == SSL3_MT_KEY_UPDATE)
+      ++updates;
+  });
+  connect(watching);
+  for (int i = 0; i < 140'000; ++i) {
+    const char sent = char(i);
+    char received = 0;
+    loop.run(client->write(&sent, 1));
+    loop.run(server->read(&received, 1));
+    ASSERT_EQ(received, sent);
+  }
+  EXPECT_EQ(updates, 2);
 }
 
 TEST_F(TlsPair, WritingToAClosedPeerIsAnErrorNotASignal) {
