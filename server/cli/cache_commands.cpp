@@ -2,6 +2,8 @@
 
 #include <spdlog/fmt/fmt.h>
 
+#include <set>
+
 #include "server/cache/cache_file.h"
 #include "shared/files/safetensors_index.h"
 
@@ -16,28 +18,43 @@ std::uint64_t capacity_of(const User& user, const Records& records) {
   return limits_in_force(user.name, user.limits, records.defaults).cache_bytes.value_or(0);
 }
 
-std::vector<fs::path> files_at(const fs::path& path) {
+void skip(std::string_view why) { fmt::print(stderr, "teletensor: skipped: {}\n", why); }
+
+// It follows links, and visits each folder and file once. Returns whether all could be listed.
+bool find_files(const fs::path& folder, std::set<fs::path>& seen, std::vector<fs::path>& files) {
   std::error_code failure;
-  if (!fs::is_directory(path, failure)) return {path};
-  std::vector<fs::path> files;
-  for (fs::recursive_directory_iterator
-           entry(path, fs::directory_options::skip_permission_denied, failure),
-       end;
-       entry != end; entry.increment(failure)) {
-    if (lowercase(entry->path().extension().native()) == ".safetensors")
-      files.push_back(entry->path());
+  std::set<fs::path> children;
+  for (fs::directory_iterator entry(folder, failure), end; entry != end; entry.increment(failure))
+    children.insert(entry->path());
+  if (failure) skip(concat("can't list '", printable(folder.native()), "': ", failure.message()));
+  bool is_whole = !failure;
+  for (const fs::path& child : children) {
+    const std::string name = lowercase(child.filename().native());
+    // Hugging Face's cache notes there the files that a model lacks, and macOS starts its own with
+    // "._".
+    if (name == ".no_exist" || name.starts_with("._")) continue;
+    const bool is_folder = fs::is_directory(child, failure);
+    if (!is_folder && !name.ends_with(".safetensors")) continue;
+    const fs::path target = fs::canonical(child, failure);
+    if (!failure && !seen.insert(target).second) continue;
+    if (is_folder) {
+      is_whole &= find_files(child, seen, files);
+    } else {
+      files.push_back(child);
+    }
   }
-  std::ranges::sort(files);
-  if (!files.empty()) return files;
-  throw Error(ErrorKind::kFile, "there is no .safetensors file in '", printable(path.native()),
-              "'; other formats can't be added");
+  return is_whole;
 }
+
+// No later file would fit either.
+struct NoRoom : Error {
+  using Error::Error;
+};
 
 // Each tensor is cut as its upload would be.
 void add_file(CacheFile& cache, const fs::path& path, const std::string& user) {
   detail::InputFile file(path, "safetensors");
-  const detail::SafetensorsIndex index(
-      file, kCoreDTypes | DTypes{DType::kC64, DType::kF8E4M3, DType::kF8E5M2});
+  const detail::SafetensorsIndex index(file, /*as_bytes=*/true);
   std::uint64_t added_bytes = 0;
   std::uint64_t known_bytes = 0;
   for (const detail::SafetensorsIndex::Entry& tensor : index.entries) {
@@ -47,11 +64,11 @@ void add_file(CacheFile& cache, const fs::path& path, const std::string& user) {
       if (chunk.size() < net::kMinCachedBytes) continue;
       const CacheFile::Stored stored = cache.store(chunk);
       if (stored >= CacheFile::Stored::kFull) {
-        throw Error(ErrorKind::kFile, "only part of '", printable(path.native()), "' was added: ",
-                    stored == CacheFile::Stored::kFull
-                        ? concat("the cache is full; enlarge it with `teletensor invite ", user,
-                                 " --cache SIZE`")
-                        : "the disk is nearly full, or can't be written; free some space");
+        throw NoRoom(ErrorKind::kFile, "only part of '", printable(path.native()), "' was added: ",
+                     stored == CacheFile::Stored::kFull
+                         ? concat("the cache is full; enlarge it with `teletensor invite ", user,
+                                  " --cache SIZE`")
+                         : "the disk is nearly full, or can't be written; free some space");
       }
       (stored == CacheFile::Stored::kNew ? added_bytes : known_bytes) += chunk.size();
     }
@@ -62,7 +79,7 @@ void add_file(CacheFile& cache, const fs::path& path, const std::string& user) {
 
 }  // namespace
 
-void add_to_cache(const StateFolder& state, const std::string& user,
+bool add_to_cache(const StateFolder& state, const std::string& user,
                   const std::vector<fs::path>& paths) {
   const Records records = state.read();
   const std::uint64_t capacity_bytes = capacity_of(records.user_named(user), records);
@@ -70,9 +87,32 @@ void add_to_cache(const StateFolder& state, const std::string& user,
     throw Error(ErrorKind::kValue, "the cache of ", user,
                 " is off; turn it on with `teletensor invite ", user, " --cache SIZE`");
   CacheFile cache(CacheFile::open(state.cache_path(user)), capacity_bytes);
+  bool is_whole = true;
   for (const fs::path& path : paths) {
-    for (const fs::path& file : files_at(path)) add_file(cache, file, user);
+    std::vector<fs::path> files;
+    if (std::error_code failure; fs::is_directory(path, failure)) {
+      std::set<fs::path> seen = {fs::canonical(path, failure)};
+      is_whole &= find_files(path, seen, files);
+    } else {
+      files.push_back(path);
+    }
+    if (files.empty()) {
+      skip(concat("there is no .safetensors file in '", printable(path.native()),
+                  "'; other formats can't be added"));
+      is_whole = false;
+    }
+    for (const fs::path& file : files) {
+      try {
+        add_file(cache, file, user);
+      } catch (const NoRoom&) {
+        throw;
+      } catch (const Error& error) {
+        skip(error.what());
+        is_whole = false;
+      }
+    }
   }
+  return is_whole;
 }
 
 void list_caches(const StateFolder& state) {

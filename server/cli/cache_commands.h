@@ -6,7 +6,8 @@
 namespace teletensor::server {
 
 // Each path is a safetensors file, or a folder to search for them.
-void add_to_cache(const StateFolder& state, const std::string& user,
+// What can't be added is named and skipped. Returns whether nothing was.
+bool add_to_cache(const StateFolder& state, const std::string& user,
                   const std::vector<std::filesystem::path>& paths);
 void list_caches(const StateFolder& state);
 // With no user, everyone's.

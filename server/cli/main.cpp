@@ -165,7 +165,7 @@ class CommandLine {
         command(cache, "add", "Fill it from safetensors files on this machine", [this] {
           std::vector<std::filesystem::path> paths(paths_.size());
           std::ranges::transform(paths_, paths.begin(), expand_home);
-          add_to_cache(state(), parse_user_name(user_.value_or("owner")), paths);
+          return add_to_cache(state(), parse_user_name(user_.value_or("owner")), paths);
         });
     adding.add_option("PATH", paths_, "Files, or folders that have them")->required();
     option(adding, "--user", user_, "NAME", "Whose cache [owner]");
@@ -185,10 +185,14 @@ class CommandLine {
   }
 
   void add_link_commands() {
-    CLI::App& checking =
-        command(app_, "doctor", "Check a link, or with none that this machine can serve", [this] {
-          return link_ ? client::check_link(*link_)
-                       : doctor(settings_.over(config_file()), state());
+    CLI::App& checking = command(
+        app_, "doctor", "Check a link, or with none this machine and $TELETENSOR_SERVER", [this] {
+          if (link_) return client::check_link(*link_);
+          const bool can_serve = doctor(settings_.over(config_file()), state());
+          const std::optional<std::string> given = or_variable({}, "TELETENSOR_SERVER");
+          if (!given) return can_serve;
+          std::cout << "The link in TELETENSOR_SERVER:\n" << std::flush;
+          return client::check_link(*given) && can_serve;
         });
     checking.add_option("LINK", link_);
     config_option(checking);

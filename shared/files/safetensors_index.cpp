@@ -47,12 +47,19 @@ Shape sizes_in(const json& entry, const char* key) {
   return entry[key].get<Shape>();
 }
 
-Entry parse_entry(const std::string& name, const json& entry, DTypes allowed) {
+Entry parse_entry(const std::string& name, const json& entry, bool as_bytes) {
+  if (as_bytes) {
+    const Shape range = sizes_in(entry, "data_offsets");
+    ops::require(range.size() == 2 && range[0] <= range[1], "its data_offsets are ",
+                 ops::Listed{range});
+    return {name, contiguous_layout(DType::kU8, Shape{range[1] - range[0]}), range[0]};
+  }
   ops::require(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
   const auto type = entry["dtype"].get<std::string>();
   const auto* const found = std::ranges::find(kDTypeNames, type);
-  ops::require(found != kDTypeNames.end() && allowed.contains(DType(found - kDTypeNames.begin())),
-               "its dtype ", in_quotes(type), " is not supported; convert it to another");
+  ops::require(
+      found != kDTypeNames.end() && kCoreDTypes.contains(DType(found - kDTypeNames.begin())),
+      "its dtype ", in_quotes(type), " is not supported; convert it to another");
   Layout layout = contiguous_layout(DType(found - kDTypeNames.begin()), sizes_in(entry, "shape"));
   const Shape range = sizes_in(entry, "data_offsets");
   ops::require(range.size() == 2 && std::cmp_equal(range[1] - range[0], layout.extent_bytes()),
@@ -62,11 +69,11 @@ Entry parse_entry(const std::string& name, const json& entry, DTypes allowed) {
 }
 
 // In the order of their bytes.
-std::vector<Entry> checked_entries(const json& header, const InputFile& file, DTypes allowed) {
+std::vector<Entry> checked_entries(const json& header, const InputFile& file, bool as_bytes) {
   std::vector<Entry> entries;
   for (const auto& [name, entry] : header.items()) {
     try {
-      if (name != kMetadataKey) entries.push_back(parse_entry(name, entry, allowed));
+      if (name != kMetadataKey) entries.push_back(parse_entry(name, entry, as_bytes));
     } catch (const Error& error) {
       throw file.malformed("the tensor ", in_quotes(name), " is wrong: ", error.what());
     }
@@ -99,10 +106,10 @@ std::map<std::string, std::string> metadata_in(const json& header, const InputFi
 
 }  // namespace
 
-SafetensorsIndex::SafetensorsIndex(InputFile& file, DTypes allowed) {
+SafetensorsIndex::SafetensorsIndex(InputFile& file, bool as_bytes) {
   const json header = read_header(file);
   metadata = metadata_in(header, file);
-  entries = checked_entries(header, file, allowed);
+  entries = checked_entries(header, file, as_bytes);
 }
 
 }  // namespace teletensor::detail

@@ -31,8 +31,9 @@ struct SafetensorsIndex {
     std::int64_t begin;  // From the end of the header.
   };
 
-  // Reads and checks the header, and leaves the file at its end.
-  explicit SafetensorsIndex(InputFile& file, DTypes allowed = kCoreDTypes);
+  // Reads and checks the header, and leaves the file at its end. With `as_bytes` a tensor may have
+  // any dtype, and its entry is of its bytes.
+  explicit SafetensorsIndex(InputFile& file, bool as_bytes = false);
 
   std::map<std::string, std::string> metadata;
   std::vector<Entry> entries;  // In the order of their bytes.

@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+import re
 import resource
 import subprocess
 import time
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import teletensor
 from harness import (
@@ -133,6 +135,32 @@ def test_an_interrupted_upload_keeps_its_finished_chunks(server):
     relay.down = False
     assert kept.device == device
     assert 0.5 < run(server.link, [tensor]) < 0.51
+
+
+def test_cache_add_takes_a_real_hub_cache_whole_and_names_what_it_skips(server, tmp_path):
+    model, elsewhere = tmp_path / "hub/models--some--model", tmp_path / "elsewhere"
+    for folder in (model / "blobs", model / ".no_exist/a", model / "snapshots/a", elsewhere):
+        folder.mkdir(parents=True)
+    scales = torch.ones(64, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    save_file({"weight": torch.randn(1 << 18), "scales": scales}, model / "blobs/1f")
+    save_file({"weight": torch.randn(1 << 19)}, elsewhere / "model.safetensors")
+    (model / ".no_exist/a/adapter.safetensors").touch()
+    for name in ("model.safetensors", "same.safetensors"):
+        (model / "snapshots/a" / name).symlink_to("../../blobs/1f")
+    (model / "snapshots/a/encoder").symlink_to(elsewhere)
+    (elsewhere / "loop").symlink_to(tmp_path / "hub")
+
+    def add():
+        return command("cache", "add", tmp_path / "hub", "--state", server.state)
+
+    whole = add()
+    assert (whole.returncode, whole.stderr) == (0, "")
+    assert re.findall(r"added ([\d.]+)", whole.stdout) == ["2.0", "1.0"]
+    (model / "snapshots/a/a-dangling.safetensors").symlink_to("../../blobs/gone")
+    (model / "snapshots/a/a-pointer.safetensors").write_text("version https://git-lfs.example/v1")
+    partial = add()
+    assert (partial.returncode, partial.stdout.count("added")) == (1, 2)
+    assert re.findall(r"skipped: .*/(a-\w+)", partial.stderr) == ["a-dangling", "a-pointer"]
 
 
 def test_cache_add_spares_even_the_first_upload_and_clear_undoes_it(server, tmp_path):
