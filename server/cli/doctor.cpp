@@ -49,6 +49,10 @@ bool check_devices(net::EventLoop& loop, const ServeOptions& options) {
   print_finding(Finding::kOk, "isolation", worker.protections());
   if (!worker.weaknesses().empty())
     print_finding(Finding::kWarning, "isolation", worker.weaknesses());
+  if (worker.can_read_key()) {
+    print_finding(Finding::kWarning, "invited users",
+                  "they are refused, until that is mended or you choose --isolation off");
+  }
   bool well = worker.why_no_libtorch().empty();
   for (const auto& [grade, subject, text] : loop.run(worker.self_test())) {
     print_finding(grade, subject, text);

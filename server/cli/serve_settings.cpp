@@ -11,8 +11,28 @@ namespace {
 
 constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
 
+bool is_among(std::string_view text, std::initializer_list<std::string_view> words) {
+  return std::ranges::count(words, lowercase(strip_pasted(text))) > 0;
+}
+
+bool means_no(std::string_view text) {
+  return is_among(text, {"off", "no", "false", "none", "null", "nil", "disabled"});
+}
+
+bool means_default(std::string_view text) {
+  return is_among(text, {"on", "yes", "true", "auto", "default", "enabled"});
+}
+
+// These words have the form of a host's name, but nobody means one by them.
+void refuse_word(std::string_view text) {
+  if (!means_no(text) && !means_default(text) && !is_among(text, {"all", "any"})) return;
+  throw Error(ErrorKind::kValue, "'", printable(strip_pasted(text)),
+              "' is not an address, and leaving the setting out gives its default");
+}
+
 net::Endpoint parse_endpoint(const std::string& text, std::uint16_t default_port) {
   try {
+    refuse_word(text.substr(0, text.find(':')));
     if (parse_number(strip_pasted(text))) throw Error(ErrorKind::kValue, "the host is missing");
     return net::Endpoint::parse(text, default_port);
   } catch (const Error& error) {
@@ -31,12 +51,15 @@ net::Endpoint parse_public(const std::string& text) {
               "; give the name or address by which others reach this machine");
 }
 
-Allowlist parse_peers(const std::string& text) { return Allowlist(split_list(text)); }
+Allowlist parse_peers(const std::string& text) {
+  const std::vector<std::string> entries = split_list(means_no(text) ? "" : text);
+  std::ranges::for_each(entries, refuse_word);
+  return Allowlist(entries);
+}
 
 std::optional<net::Endpoint> parse_metrics(const std::string& text) {
-  const std::string typed = lowercase(strip_pasted(text));
-  if (typed == "off" || typed == "none") return std::nullopt;
-  return parse_endpoint(text, kMetricsPort);
+  if (means_no(text)) return std::nullopt;
+  return parse_endpoint(means_default(text) ? "127.0.0.1" : text, kMetricsPort);
 }
 
 bool parse_log_format(const std::string& text) {
@@ -149,6 +172,10 @@ ServeSettings ServeSettings::over(const ConfigFile& file) const {
       return field.form == "FILE" ? (file.path.parent_path() / expand_home(text)).native() : text;
     });
     if (!value) value = in_file;
+    // They mean what leaving them out does.
+    if (value &&
+        (field.key == "metrics" ? means_default(*value) : field.key == "peers" && means_no(*value)))
+      value.reset();
   }
   return merged;
 }

@@ -9,6 +9,20 @@ constexpr std::string_view kScheme = "teletensor://";
 
 constexpr std::string_view kCertified = "ca";
 
+constexpr auto kEscapes = std::to_array<std::pair<std::string_view, char>>(
+    {{"%23", '#'}, {"%40", '@'}, {"%3a", ':'}, {"%2f", '/'}, {"%5b", '['}, {"%5d", ']'}});
+
+// A link that was copied out of a sentence may have brought some of that along.
+std::string_view without_punctuation(std::string_view text) {
+  for (std::size_t before = 0; before != text.size();) {
+    before = text.size();
+    text = strip_pasted(text);
+    text.remove_prefix(std::min(text.find_first_not_of("([*"), text.size()));
+    text = text.substr(0, text.find_last_not_of(".,;:!?)]*/") + 1);
+  }
+  return text;
+}
+
 template <class... Parts>
 Error malformed(const Parts&... why) {
   return Error(ErrorKind::kBadLink, "malformed link: ", why...,
@@ -28,7 +42,15 @@ std::string parse_hex_part(std::string_view hex, std::size_t size_bytes, std::st
 }  // namespace
 
 Link Link::parse(std::string_view text) {
-  std::string typed = lowercase(strip_pasted(text));
+  std::string typed = lowercase(without_punctuation(text));
+  // A browser or a chat program may have escaped these. A '%' within brackets names an IPv6 zone.
+  for (const auto& [escaped, plain] : kEscapes) {
+    for (std::size_t at = 0; (at = typed.find(escaped, at)) != std::string::npos; ++at) {
+      const std::size_t bracket = typed.find_last_of("[]", at);
+      const bool is_zone = bracket != std::string::npos && typed[bracket] == '[' && plain != ']';
+      if (!is_zone) typed.replace(at, escaped.size(), 1, plain);
+    }
+  }
   // Terminals and mail wrap long lines.
   std::erase_if(typed, [](unsigned char c) { return std::isspace(c) != 0; });
   if (typed.empty()) throw malformed("it is empty");

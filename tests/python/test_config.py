@@ -86,3 +86,25 @@ def test_the_environment_is_over_the_file_and_under_flags(tmp_path, monkeypatch)
     assert (printed["threads"], printed["memory"]) == (3, "8 GB")
     monkeypatch.setenv("TELETENSOR_LINGER", "soon")
     assert "TELETENSOR_LINGER: the time 'soon'" in settings_of(tmp_path, CLEAN).stderr
+
+
+@pytest.mark.parametrize(
+    "line", ["metrics = true", 'metrics = "Default"', 'peers = "none"', "peers = false"]
+)
+def test_a_word_for_the_default_is_the_default(tmp_path, line):
+    def printed(text):
+        (tmp_path / "config.toml").write_text(text)
+        return command("serve", "--print-config", "--state", tmp_path).stdout
+
+    assert printed(line) == printed("") != ""
+
+
+@pytest.mark.parametrize(
+    "line", ['advertise = "none"', "listen = true", 'peer_address = "auto:7447"', 'peers = ["all"]']
+)
+def test_a_word_is_never_taken_for_a_host(tmp_path, line):
+    (tmp_path / "config.toml").write_text(line)
+    result = command("serve", "--print-config", "--state", tmp_path)
+    assert result.returncode != 0
+    assert f"line 1: {line.split()[0]}" in result.stderr
+    assert "is not an address" in result.stderr

@@ -181,3 +181,12 @@ def test_compiled_kernels_are_kept_for_their_user_alone(monkeypatch):
             assert (folder / "erfinv").read_text() == "code"
         assert command("revoke", "ana", "--state", server.state).returncode == 0
         eventually(lambda: not list(Path(server.state).rglob("erfinv")))
+
+
+def test_with_no_link_it_also_checks_the_one_in_the_environment(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("TELETENSOR_SERVER", server.link)
+    assert command("doctor", "--state", tmp_path).returncode == 0
+    server.close()
+    result = command("doctor", "--state", tmp_path)
+    assert result.returncode == 1
+    assert "can't reach" in result.stdout.partition("TELETENSOR_SERVER")[2]
