@@ -15,8 +15,11 @@ using namespace std::chrono_literals;
 
 constexpr auto kHandshakeTime = 5s;
 constexpr auto kTicketTime = 130s;  // Long enough for a worker to start.
-constexpr std::size_t kMaxStrangers = 512;
+// All the peers of a group may come to their rendezvous at the same moment.
+constexpr std::size_t kMaxStrangers = collective::kMaxPeers + 512;
 constexpr std::size_t kMaxVisitBytes = std::size_t{32} << 10;
+// Cap'n Proto holds what it sends to its limit as well, and the largest roster must fit.
+constexpr std::size_t kMaxMessageBytes = collective::kMaxPeers * 2048;
 
 }  // namespace
 
@@ -218,7 +221,7 @@ kj::Promise<void> Gate::route(Visit& visit) {
   stream->limit_input(kMaxVisitBytes);
   auto handshake = stream->accept(std::move(visit.hello));
   return handshake.then([this, &visit, stream = kj::mv(stream)]() mutable {
-    return visit.rpc.emplace(kj::mv(stream), kMaxVisitBytes, kj::heap<Server>(*this, visit))
+    return visit.rpc.emplace(kj::mv(stream), kMaxMessageBytes, kj::heap<Server>(*this, visit))
         .closed();
   });
 }

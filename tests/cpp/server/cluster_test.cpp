@@ -1,5 +1,7 @@
 // Groups as the wire shows them: tickets, the rendezvous, and requests that no client would make.
 
+#include <sys/resource.h>
+
 #include "client/connection/handshake.h"
 #include "client/connection/peer.h"
 #include "server/cluster/allowlist.h"
@@ -164,6 +166,18 @@ TEST(Rendezvous, AConflictReachesEveryCallerTheLateOneTooAndARetryWorks) {
   const Roster roster = meet("conflict", 2, "b", 2).get();
   EXPECT_EQ(first.get().key, roster.key);
   EXPECT_EQ(roster.entries.at(1).node, "b");
+}
+
+TEST(Rendezvous, TheLargestGroupFormsThroughTheGate) {
+  rlimit files{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &files), 0);
+  files.rlim_cur = files.rlim_max;
+  if (files.rlim_max < 16 * kMaxPeers || setrlimit(RLIMIT_NOFILE, &files) != 0)
+    GTEST_SKIP() << "this process may not open enough files";
+  std::vector<std::future<Roster>> callers;
+  for (std::uint32_t id = 0; id < kMaxPeers; ++id)
+    callers.push_back(meet("largest", id, concat(std::string(200, 'n'), id), kMaxPeers));
+  for (std::future<Roster>& caller : callers) EXPECT_EQ(caller.get().size(), kMaxPeers);
 }
 
 TEST(Rendezvous, ARepeatedIdIsRefused) {
