@@ -21,7 +21,9 @@ MAX_CHUNKS_IN_FLIGHT = 4096
 class SlowLink:
     """Relays 127.0.0.1:`port` to 127.0.0.1:`target_port` on background threads."""
 
-    def __init__(self, target_port: int, rtt_ms: float = 0.0, mbit: float | None = None) -> None:
+    def __init__(
+        self, target_port: int, rtt_ms: float = 0.0, mbit: float | None = None, port: int = 0
+    ) -> None:
         self.bytes_up = 0
         self.bytes_down = 0
         self.connections = 0
@@ -34,7 +36,7 @@ class SlowLink:
         self._target_port = target_port
         self.set_speed(rtt_ms, mbit)
         self._sockets: list[socket.socket] = []
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -50,13 +52,22 @@ class SlowLink:
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
 
+    def close(self) -> None:
+        """Cuts the link, and refuses new connections."""
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+
     def blackhole(self) -> None:
         """From now on the open connections drop all that they get, and neither end is told."""
         self._lost.update(self._sockets)
 
     def _accept(self) -> None:
         while True:
-            client, _ = self._listener.accept()
+            try:
+                client, _ = self._listener.accept()
+            except OSError:
+                return
             self.connections += 1
             if self.down:
                 self._lost.add(client)

@@ -1,13 +1,16 @@
 connection = declare_dependency(
   link_with: static_library(
     'connection',
+    'connection/backlog.cpp',
     'connection/batch_wire.cpp',
     'connection/connection.cpp',
+    'connection/failures.cpp',
     'connection/handshake.cpp',
     'connection/peer.cpp',
     'connection/routes.cpp',
     'connection/stream.cpp',
     'connection/transport.cpp',
+    'connection/undo_log.cpp',
     dependencies: [collective, net],
   ),
   dependencies: [collective, net],

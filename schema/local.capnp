@@ -58,6 +58,8 @@ struct FromWorker {
       whyNoLibtorch @9 :Text;
       protections @10 :Text;
       weaknesses @11 :Text;
+      canReadKey @18 :Bool;
+      # Although its operator has not turned isolation off.
     }
     failed @2 :Text;
     # Why it will never be ready.

@@ -25,10 +25,13 @@ struct VersionRange {
   newest @1 :UInt16;
 }
 
-const versions :VersionRange = (oldest = 1, newest = 2);
+const versions :VersionRange = (oldest = 1, newest = 3);
 # Version 2 adds the instructions `trim` and `resetPeak`, the last two results of a `memory` wait, the
 # `teletensor::rnn` ops, and the ATen ops that only CUDA has kernels for, on every device. A client
 # sends none of those to a server of version 1.
+#
+# Version 3 adds the instructions `hold`, `recover` and `commit`, `Batch.paced`, the `ceilings`, and the
+# fields of a `Receipt` from `cause` on.
 
 const certifiedName :Text = "ca.teletensor.invalid";
 
@@ -92,11 +95,16 @@ struct Ticket {
 interface Entrance {
   attach @0 (secret :Data, listener :Listener, backend :Backend)
       -> (session :Session, devices :List(Device), refusal :Text, peerAddress :Text,
-          peerName :Text, lingerSeconds :UInt32, host :Text, cacheIndex :Data);
+          peerName :Text, lingerSeconds :UInt32, host :Text, cacheIndex :Data,
+          ceilings :List(UInt64), clientPort :UInt16);
   # Claims the session, within 30 seconds of the ticket's issue. It ends after `lingerSeconds`
   # without a byte from the client. If the server lacks the backend, only `refusal` is set, and says
-  # why. `peerAddress` and `peerName` are for a `RosterEntry`. `host` is the machine's own name, by
-  # which a client can tell a tunnel from a server of its own. For the index, see `Batch.cached`.
+  # why. `peerAddress` and `peerName` are for a `RosterEntry`. `host` is the machine's own name, and
+  # `clientPort` is the port that this connection came from. By these two a client can tell a tunnel
+  # from a server of its own. For the index, see `Batch.cached`.
+  #
+  # A device's ceiling is the most bytes that the session's tensors could now take there, given the
+  # user's quota and what others are using. Nothing is reserved by it.
 
   resume @1 (secret :Data, listener :Listener, acknowledged :UInt64)
       -> (session :Session, received :UInt64);
@@ -127,10 +135,10 @@ struct Device {
 interface Listener {
   # The client's end of a session.
 
-  heartbeat @0 (cacheIndex :Data) -> (acknowledged :UInt64);
+  heartbeat @0 (cacheIndex :Data, ceilings :List(UInt64)) -> (acknowledged :UInt64);
   # Called every second, whatever the devices are doing. Each side measures silence as time without
   # any byte from the other, so neither a long op nor a slow transfer looks like a dead peer. The
-  # index has what is new in the cache. The result is as in `Batch`.
+  # index has what is new in the cache, the ceilings are as in `attach`, and the result is as in `Batch`.
 
   ended @1 (reason :Text);
   # The server is about to close the connection.
@@ -198,7 +206,13 @@ struct Batch {
   #  10 trim                        Gives the freed memory that the session keeps for reuse back to its
   #                                 devices.
   #  11 resetPeak  device           Starts the peak of a `memory` wait afresh.
+  #  12 hold                        From here on a wait that reports an incident does not end it.
+  #  13 recover    uint             Ends the incident of that number, if it is still open.
+  #  14 commit                      Waits for the lane's `inStream` reductions, so that the failure of one
+  #                                 stops all of the updates that follow.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
+  #
+  # An instruction's position is that of its first byte among all of the session's code, counted from 1.
   #
   # The client picks storage ids, from 1 to 4,194,303, and may reuse a freed one. Id 0 is a storage
   # of no bytes that always exists. The table holds at most 4,096 signatures and 8 MiB.
@@ -261,6 +275,10 @@ struct Batch {
   # instructions. The limit and the credit count those. Each connection has a stream of its own,
   # with a window of at most 1 MiB, and batches that are not packed take no part in it.
 
+  paced @14 :Bool;
+  # The call returns only once the devices have finished the batch's work. Later batches run meanwhile.
+  # A client learns from such receipts how far behind a GPU is.
+
   data @2 :Data;
   # What the `write` instructions consume; at most `chunkBytes`.
 
@@ -306,21 +324,26 @@ struct Receipt {
   failure @0 :Failure;
   # Set only if the batch has a `wait`, which is then not carried out.
   #
-  # When an op fails, its outputs are poisoned. An op with a poisoned input is skipped: its outputs
-  # are poisoned too. A storage that a failed or skipped op would have updated keeps its bytes and
-  # is held, which counts as poisoned until the failure is reported; if it had never been written,
-  # it is poisoned for good. After an `outOfMemory` failure every written storage that is older than
-  # the failure is safe from updates too, so that half an optimizer step is never applied.
+  # When an op fails, its outputs are poisoned, and an incident begins. An op with a poisoned input is
+  # skipped: its outputs are poisoned too. Reading a poisoned storage always fails. Overwriting all of
+  # it cures it.
+  #
+  # During an incident, every op that would change a written storage which is older than the incident
+  # is skipped. So those storages stay as the failed op found them, as they would if the program had
+  # stopped there. A storage whose update is skipped is held, which counts as poisoned until the
+  # incident ends. If it had never been written, it is poisoned for good.
   #
   # A bad index fails its op in the same way on every device, though a server may go on with later ops
   # before its device has found that out.
   #
-  # The next wait reports the first failure, once, and releases what is held. Reading a poisoned
-  # storage always fails. Overwriting all of it cures it.
+  # A wait reports the incident's first failure, and ends the incident. After `hold`, every wait reports
+  # it until `recover`, which a client sends when its program has been told.
   #
-  # Each lane has a first failure of its own, which only its own waits report, so that a client's
-  # threads don't get each other's errors. A lane that uses a storage held for another takes on that
-  # failure too. Of more than 1,024 lanes with unreported failures, the oldest is forgotten.
+  # Each lane has incidents of its own, which only its own waits report, so that a client's threads
+  # don't get each other's errors. A lane that uses a storage which another's incident has held or
+  # poisoned takes on that failure too. If one lane recovers from an incident that has skipped another's
+  # updates, that other lane's next wait still reports it. Of more than 1,024 open incidents, the oldest
+  # is forgotten.
 
   data @1 :Data;
   # For `read`.
@@ -328,6 +351,31 @@ struct Receipt {
   results @2 :List(Result);
   # For `ask`: one for each thing that the op returns and that is not one of its arguments, then one
   # for each `fresh` argument.
+
+  cause @3 :UInt64;
+  # Names the earlier failure that `failure` repeats, or is 0 if the wait itself has failed.
+
+  isIncident @4 :Bool;
+  # Whether `failure` is the lane's open incident.
+
+  incidents @5 :List(Incident);
+  # Those that have begun since the last receipt, in any lane. It is empty before `hold`.
+
+  settled @6 :UInt64;
+  # No incident will begin at this position or an earlier one.
+
+  warnings @7 :List(Text);
+  # What the batch's kernels have warned of: up to 16 different texts, of up to 1,024 bytes each.
+}
+
+struct Incident {
+  number @0 :UInt64;
+  lane @1 :UInt64;
+  position @2 :UInt64;
+  # Of the first instruction that has failed or been skipped.
+  cause @3 :UInt64;
+  # The same for all the incidents that one failure has led to.
+  failure @4 :Failure;
 }
 
 struct Failure {

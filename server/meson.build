@@ -38,6 +38,7 @@ server = declare_dependency(
     'worker/executor.cpp',
     'worker/failures.cpp',
     'worker/file_rules.cpp',
+    'worker/host_memory.cpp',
     'worker/interpreter.cpp',
     'worker/memory_budget.cpp',
     'worker/pending_checks.cpp',

@@ -111,14 +111,17 @@ executable('sandbox-probe', 'cpp/programs/sandbox_probe.cpp', dependencies: serv
 # For the Python tests, which have the independent references for files and models.
 executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
 executable('experts-probe', 'cpp/programs/experts_probe.cpp', dependencies: teletensor, override_options: quick)
+shared_module('slow-lookup', 'cpp/programs/slow_lookup.cpp')
 
 if have_torch
   shared_module('fake-cuda', 'cpp/programs/fake_cuda.cpp', dependencies: torch)
   programs += {
     'protocol': executable(
       'protocol-tests',
+      'cpp/client/backlog_test.cpp',
       'cpp/client/handshake_test.cpp',
       'cpp/server/cluster_test.cpp',
+      'cpp/server/host_memory_test.cpp',
       'cpp/server/session_test.cpp',
       'cpp/shared/client_hello_test.cpp',
       'cpp/shared/layout_test.cpp',

@@ -48,8 +48,15 @@ Outcome read_outcome(wire::Outcome::Reader in) {
 }
 
 Receipt read_receipt(wire::Receipt::Reader in) {
-  Receipt receipt{.data = net::as_view(in.getData())};
-  if (in.hasFailure()) receipt.failure = wire::read(in.getFailure());
+  Receipt receipt{.data = net::as_view(in.getData()), .settled = in.getSettled()};
+  if (in.hasFailure())
+    receipt.failure = {wire::read(in.getFailure()), in.getCause(), in.getIsIncident()};
+  for (const auto incident : in.getIncidents()) {
+    receipt.incidents.push_back({incident.getNumber(),
+                                 incident.getLane(),
+                                 incident.getPosition(),
+                                 {wire::read(incident.getFailure()), incident.getCause(), true}});
+  }
   for (const auto result : in.getResults()) receipt.results.push_back(read_result(result));
   return receipt;
 }
@@ -58,6 +65,7 @@ void write_batch(wire::Batch::Builder out, const Batch& batch, net::Compressor* 
   const std::string_view code = batch.code.view();
   out.setCode(net::as_data(compressor != nullptr ? compressor->pack(code) : code));
   if (compressor != nullptr) out.setPackedLength(code.size());
+  out.setPaced(batch.paced);
   const capnp::Data::Reader payload = net::as_data(batch.payload());
   if (batch.cached) {
     out.setCached(net::as_data({batch.cached->data(), batch.cached->size()}));

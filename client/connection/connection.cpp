@@ -10,7 +10,7 @@ namespace teletensor::client {
 
 Connection::Connection(net::Link link, const ConnectionOptions& options)
     : link_(std::move(link)),
-      stream_(std::make_shared<Stream>(options.blocker, options.lane_per_thread)),
+      stream_(std::make_shared<Stream>(options.blocker, options.shares_failures)),
       traffic_(std::make_shared<net::Traffic>()) {
   std::promise<void> attached;
   std::future<void> ready = attached.get_future();
@@ -43,6 +43,18 @@ void Connection::linger_for(Obligation obligation) {
   const std::scoped_lock lock(mutex_);
   while (!obligations_.empty() && is_over(obligations_.front())) obligations_.pop_front();
   obligations_.push_back(std::move(obligation));
+}
+
+std::vector<Error> Connection::finish() {
+  std::vector<Error> errors;
+  stream_->give_up_on_silence();
+  try {
+    if (stream_->is_unsettled()) stream_->confirm();
+  } catch (const Error& error) {
+    if (error.kind() <= ErrorKind::kPeer) errors.push_back(error);
+  }
+  std::ranges::move(stream_->take_untold_failures(), std::back_inserter(errors));
+  return errors;
 }
 
 void Connection::close() {

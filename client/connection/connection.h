@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/connection/stream.h"
+#include "client/connection/undo_log.h"
 #include "shared/backends/backend.h"
 #include "shared/net/link.h"
 
@@ -16,7 +17,16 @@ struct Traffic;
 
 namespace teletensor::client {
 
-enum class Event : std::uint8_t { kStarted, kSilent, kRecovered, kNotice, kClosed, kLost };
+// A notice is the server's, and a warning is a kernel's.
+enum class Event : std::uint8_t {
+  kStarted,
+  kSilent,
+  kRecovered,
+  kNotice,
+  kWarning,
+  kClosed,
+  kLost
+};
 
 // The steps of a handshake, in order. Progress hears what each has found, once it has passed.
 enum class Stage : std::uint8_t { kName, kPort, kTls, kVersions };
@@ -24,7 +34,7 @@ using Progress = std::function<void(Stage, const std::string&)>;
 
 struct ConnectionOptions {
   bool native_backend = false;
-  bool lane_per_thread = false;
+  bool shares_failures = false;  // See Stream.
   // Called on the connection's own thread. It must not throw.
   std::function<void(Event, std::string_view)> notify = [](Event, std::string_view) {};
   Progress progress;
@@ -56,6 +66,9 @@ struct Welcome {
   std::uint16_t protocol = 0;  // The version that both sides speak.
 };
 
+// How long a program that is ending waits for the verdict on its last ops.
+inline constexpr std::chrono::seconds kFinishTime(60);
+
 class Connection {
  public:
   // Blocks until the session is ready.
@@ -65,6 +78,10 @@ class Connection {
 
   // Ends the session without waiting for queued work, in a second at most.
   void close();
+
+  // For a program that is ending. It waits for the queued work while the server answers and the
+  // blocker allows, and returns the failures that the program has not been told of.
+  std::vector<Error> finish();
 
   // For what another session needs from this one. Unless it is closed, this one doesn't end before
   // the report has come on that stream, or the deadline has, or the stream is gone.
@@ -76,6 +93,7 @@ class Connection {
   void linger_for(Obligation obligation);
 
   Stream& stream() { return *stream_; }
+  UndoLog& undo_log() { return undo_log_; }
   std::weak_ptr<Stream> weak_stream() const { return stream_; }
   const net::Link& link() const { return link_; }
   const std::vector<DeviceName>& devices() const { return welcome_.devices; }
@@ -87,6 +105,7 @@ class Connection {
 
   net::Link link_;
   std::shared_ptr<Stream> stream_;
+  UndoLog undo_log_{*stream_};
   std::shared_ptr<net::Traffic> traffic_;
   Welcome welcome_;
   std::mutex mutex_;

@@ -9,7 +9,10 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kDialTime = 4s;
+constexpr auto kLookupTime = 20s;  // A resolver gives each of its servers 5 s.
+constexpr auto kDialTime = 4s;     // To connect, and as much again for TLS.
+constexpr auto kWorkerTime = 25s;  // For TLS with a new worker, on a machine that may be very busy.
+constexpr auto kRefusalTime = 15s;
 constexpr auto kTicketTime = 125s;  // The server may first have to start a worker.
 constexpr auto kAttachTime = 60s;   // The index of a large cache takes a while on a slow link.
 constexpr std::size_t kMaxMessageBytes = std::size_t{16} << 20;
@@ -18,9 +21,16 @@ std::string reason_of(const kj::Exception& error) {
   return printable(error.getDescription().cStr());
 }
 
-bool is_tunnel(const net::Address& dialled, std::string_view servers_host) {
+// See Pass::patience. A tunnel's user restarts it by hand, so that gets as long as the session
+// lasts.
+std::chrono::seconds patience_for(const net::Address& dialled, const net::TlsStream& stream,
+                                  wire::Entrance::AttachResults::Reader server) {
   const std::string host = dialled.endpoint().host;
-  return (host.starts_with("127.") || host == "::1") && servers_host != net::host_name();
+  if (!host.starts_with("127.") && host != "::1") return kRefusalTime;
+  const bool is_direct =
+      server.getHost().cStr() == net::host_name() &&
+      (server.getClientPort() == 0 || server.getClientPort() == stream.own_port());
+  return is_direct ? 0s : 2 * std::chrono::seconds(server.getLingerSeconds());
 }
 
 class Handshake {
@@ -78,9 +88,9 @@ class Handshake {
     try {
       stream = secure(pass.server_name);
     } catch (const Error&) {
-      if (!all_refused_ || pass.through_tunnel) throw;
-      throw Error(ErrorKind::kSessionEnded,
-                  "nothing listens there any more, so the server has stopped");
+      if (!all_refused_) throw;
+      throw Refused(ErrorKind::kUnreachable,
+                    "nothing listens there any more, so the server has stopped");
     }
     const std::string pin = stream->peer_pin();
     if (pin != pass.worker_pin && pin != pass.server_pin)
@@ -123,8 +133,14 @@ class Handshake {
 
   void resolve() {
     try {
-      addresses_ = await(net::resolve(loop_, link_.endpoint), deadline_);
+      addresses_ = await(net::resolve(loop_, link_.endpoint), Clock::now() + kLookupTime);
     } catch (const kj::Exception& error) {
+      if (error.getType() == kj::Exception::Type::OVERLOADED) {
+        throw Error(
+            ErrorKind::kUnreachable, "looking up the host of ", link_.endpoint,
+            " got no answer within ", format_duration(kLookupTime),
+            "; check your DNS servers and your VPN, or put the server's IP address in the link");
+      }
       throw Error(ErrorKind::kUnreachable, "can't find the host of ", link_.endpoint, ": ",
                   reason_of(error), "; check the name in the link, and your network or VPN");
     }
@@ -139,9 +155,10 @@ class Handshake {
 
   // Tries the host's addresses in turn, and keeps the one that answers at the front.
   kj::Own<net::Socket> connect() {
+    const Clock::time_point deadline = Clock::now() + kDialTime;
     for (bool refused = true;; addresses_.erase(addresses_.begin())) {
       try {
-        const auto share = (deadline_ - Clock::now()) / std::ssize(addresses_);
+        const auto share = (deadline - Clock::now()) / std::ssize(addresses_);
         return await(net::connect(loop_, addresses_.front()), Clock::now() + share);
       } catch (const kj::Exception& error) {
         refused &= error.getDescription() == describe_errno(ECONNREFUSED).c_str();
@@ -155,12 +172,17 @@ class Handshake {
     }
   }
 
-  kj::Own<net::TlsStream> secure(const std::string& server_name) {
+  kj::Own<net::TlsStream> secure(const std::string& server_name, bool is_new_worker = false) {
     auto stream = kj::heap<net::TlsStream>(connect(), tls_, traffic_);
     passed(Stage::kPort, link_.endpoint.port, " is open");
     try {
-      await(stream->connect(server_name), deadline_);
+      await(stream->connect(server_name), Clock::now() + (is_new_worker ? kWorkerTime : kDialTime));
     } catch (const kj::Exception& error) {
+      if (is_new_worker) {
+        throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint,
+                    " started a session, but its worker did not answer: ", reason_of(error),
+                    "; the machine may be overloaded, so try again, or see the server's log");
+      }
       throw Error(ErrorKind::kUnreachable, link_.endpoint,
                   " accepted the connection but TLS failed: ", reason_of(error),
                   "; check that this port is a running teletensor server's");
@@ -212,12 +234,11 @@ class Handshake {
 
   Attached enter(wire::Ticket::Reader ticket, wire::Listener::Client listener,
                  wire::Entrance::Backend backend) {
-    deadline_ = Clock::now() + kDialTime;
     progress_ = {};  // The second connection goes the way of the first.
     Pass pass{ticket.getServerName(), std::string(net::as_view(ticket.getSecret())),
               std::string(net::as_view(ticket.getPin())),
               std::string(net::as_view(ticket.getServerPin()))};
-    kj::Own<net::TlsStream> stream = secure(pass.server_name);
+    kj::Own<net::TlsStream> stream = secure(pass.server_name, /*is_new_worker=*/true);
     if (stream->peer_pin() != pass.worker_pin)
       kj::throwFatalException(net::disconnected("its worker is gone"));
     auto rpc = kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
@@ -230,7 +251,7 @@ class Handshake {
       throw Error(ErrorKind::kDenied, "the server at ", link_.endpoint,
                   " can't run this session: ", printable(response.getRefusal().cStr()));
     }
-    pass.through_tunnel = is_tunnel(addresses_.front(), response.getHost().cStr());
+    pass.patience = patience_for(addresses_.front(), rpc->stream(), response);
     Welcome welcome{.peer_address = response.getPeerAddress(),
                     .peer_name = response.getPeerName(),
                     .worker_pin = pass.worker_pin,
@@ -239,8 +260,14 @@ class Handshake {
                     .protocol = protocol_};
     for (const auto device : response.getDevices())
       welcome.devices.push_back({device.getKind(), device.getIndex()});
-    return {kj::mv(rpc), response.getSession(), std::move(welcome), std::move(pass),
-            std::string(net::as_view(response.getCacheIndex()))};
+    std::vector<std::uint64_t> ceilings;
+    for (const std::uint64_t size_bytes : response.getCeilings()) ceilings.push_back(size_bytes);
+    return {kj::mv(rpc),
+            response.getSession(),
+            std::move(welcome),
+            std::move(pass),
+            std::string(net::as_view(response.getCacheIndex())),
+            std::move(ceilings)};
   }
 
   net::EventLoop& loop_;
@@ -250,7 +277,6 @@ class Handshake {
   Progress progress_;
   std::uint16_t protocol_ = 0;
   net::TlsContext tls_;
-  Clock::time_point deadline_ = Clock::now() + kDialTime;
   std::vector<net::Address> addresses_;
   bool all_refused_ = false;
 };

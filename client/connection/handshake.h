@@ -15,8 +15,14 @@ struct Pass {
   std::string secret;
   std::string worker_pin;
   std::string server_pin;
-  // Then a refused connection means that the tunnel is down, and not the server.
-  bool through_tunnel = false;
+  // How long connections may be refused before that means that the server has stopped. Until then
+  // it may be a tunnel, a relay or a firewall that is being restarted.
+  std::chrono::seconds patience{};
+};
+
+// Nothing listens at the server's address.
+struct Refused : Error {
+  using Error::Error;
 };
 
 struct Attached {
@@ -25,6 +31,7 @@ struct Attached {
   Welcome welcome;
   Pass pass;
   std::string cache_index;
+  std::vector<std::uint64_t> ceilings;
 };
 
 template <class T>
@@ -42,7 +49,7 @@ Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Cli
                 wire::Entrance::Backend backend, const Progress& progress = {});
 
 // A new connection to the session's worker. An error of kind kSessionEnded says why there will be
-// none, and after any other it is worth trying again.
+// none, and after any other, or Refused, it is worth trying again.
 kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, const Pass& pass,
                                    const std::shared_ptr<net::Traffic>& traffic,
                                    kj::Promise<void> cancelled);

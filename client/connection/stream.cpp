@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/connection/uninterrupted.h"
 #include "schema/teletensor.capnp.h"
 #include "shared/base/huge_pages.h"
 #include "shared/ops/relative_ids.h"
@@ -10,11 +11,10 @@ namespace teletensor::client {
 namespace {
 
 constexpr std::size_t kFullCodeBytes = std::size_t{16} << 10;
-// How far a program may run ahead of its server: far enough to hide any link's delay, near enough
-// that Ctrl-C doesn't leave hours of work queued.
+// How many small ops a program may run ahead of its server, which is enough to hide any link's
+// delay. For large ones the Backlog is the limit.
 constexpr std::size_t kMaxQueuedOps = 32768;
 constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES;
-constexpr std::size_t kMaxUnclaimedFailures = 1024;
 
 void check_call_size(const EncodedSignature& signature, const Operands& operands) {
   if (std::max(signature.bytes.size(), operands.bytes.size()) <= kMaxCallBytes) return;
@@ -37,6 +37,22 @@ void put_relative_call(ByteWriter& code, const Operands& operands,
   }
   code.put_raw(rest.get_raw(rest.remaining()));
   for (const StorageId id : outputs) code.put_uint(difference(id));
+}
+
+// Runs an action that blocks, unless the thread is in an Uninterrupted scope that has been
+// interrupted. What the stream itself throws is an outcome, and never an interruption.
+template <class Action>
+void unless_interrupted(const Action& action) {
+  Uninterrupted* const scope = Uninterrupted::current();
+  if (scope == nullptr) return action();
+  try {
+    if (!scope->interruption) action();
+  } catch (const Error& error) {
+    if (error.kind() < ErrorKind::kSilence) throw;
+    scope->interruption = std::current_exception();
+  } catch (...) {
+    scope->interruption = std::current_exception();
+  }
 }
 
 }  // namespace
@@ -74,7 +90,7 @@ class Stream::Waiter {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
     const Lock lock(stream_);
     reply_->abandoned = true;
-    if (reply_->failure) stream_.keep_unclaimed(reply_->lane, *reply_->failure);
+    if (reply_->failure) stream_.failures_.keep(reply_->lane, *reply_->failure);
     auto& lenders = stream_.lenders_;
     for (; !lenders.empty() && lenders.front().first <= stream_.last_acknowledged_;
          lenders.pop_front()) {
@@ -98,9 +114,22 @@ class Stream::Waiter {
   std::shared_ptr<Reply> reply_ = std::make_shared<Reply>();
 };
 
-Stream::Stream(Blocker blocker, bool lane_per_thread)
-    : blocker_(std::move(blocker)), lane_per_thread_(lane_per_thread) {
+Stream::Stream(Blocker blocker, bool shares_failures)
+    : blocker_(std::move(blocker)), shares_failures_(shares_failures) {
   open_->code.put_enum(Opcode::kRelative);
+}
+
+void Stream::begin(std::uint16_t protocol, const std::vector<DeviceName>& devices) {
+  const Lock lock(*this);
+  devices_ = devices;
+  while (accounts_.size() < devices.size()) accounts_.emplace_back();
+  holds_incidents_ = protocol >= 3;
+  if (holds_incidents_) open_->code.put_enum(Opcode::kHold);
+}
+
+void Stream::set_ceiling(DeviceId device, std::uint64_t size_bytes) {
+  if (const auto index = std::size_t(device); index < devices_.size())
+    accounts_[index].set_ceiling(size_bytes, devices_[index].kind != "cpu");
 }
 
 template <class Condition>
@@ -120,24 +149,31 @@ void Stream::block_until(Lock& lock, const Condition& condition) {
 
 Stream::Lock Stream::lock_with_credit() {
   Lock lock(*this);
-  block_until(lock, [this] {
-    return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps;
-  });
-  enter_lane();
+  const auto has_credit = [this] {
+    return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps &&
+           !backlog_.is_full();
+  };
+  if (!has_credit()) {
+    unless_interrupted([&] { block_until(lock, has_credit); });
+    if (!lock.owns_lock()) lock.lock();
+    if (ended_) throw Error(*ended_);
+  }
+  enter_lane(lane_of_thread());
   return lock;
 }
 
 void Stream::wait_for_credit() { lock_with_credit(); }
 
-void Stream::enter_lane() {
-  if (const std::uint64_t lane = lane_of_thread(); std::exchange(lane_, lane) != lane) {
+void Stream::enter_lane(std::uint64_t lane) {
+  if (std::exchange(lane_, lane) != lane) {
     open_->code.put_enum(Opcode::kLane);
     open_->code.put_uint(lane);
   }
 }
 
 std::uint64_t Stream::lane_of_thread() const {
-  if (!lane_per_thread_) return 0;
+  // An older server tells of no other lane's incidents.
+  if (shares_failures_ && !holds_incidents_) return 0;
   // Never reused, so a new thread can't inherit an old one's failure.
   static std::atomic<std::uint64_t> next = 0;
   thread_local const std::uint64_t lane = next++;
@@ -155,21 +191,68 @@ void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
       wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? last_sealed_ : 0;
 }
 
-void Stream::keep_unclaimed(std::uint64_t lane, const Error& failure) {
-  if (unclaimed_failures_.size() == kMaxUnclaimedFailures)
-    unclaimed_failures_.erase(unclaimed_failures_.begin());
-  unclaimed_failures_.try_emplace(lane, failure);
-}
-
 // The reply's own failure, unless its lane has an earlier one.
 std::optional<Error> Stream::claim_failure(Reply& reply) {
-  std::optional<Error> own = std::exchange(reply.failure, std::nullopt);
-  const auto earlier = unclaimed_failures_.extract(reply.lane);
-  return earlier ? earlier.mapped() : std::move(own);
+  const std::optional<Failure> own = std::exchange(reply.failure, std::nullopt);
+  if (const std::optional<Failure> earlier = failures_.take_kept(reply.lane))
+    return claim(*earlier, reply.lane);
+  return own ? std::optional(claim(*own, reply.lane)) : std::nullopt;
+}
+
+// The program is about to be told, so what it sends from here on takes effect again.
+Error Stream::claim(const Failure& failure, std::uint64_t lane) {
+  const auto whose = shares_failures_ ? std::nullopt : std::optional(lane);
+  for (const std::uint64_t number : failures_.recover(failure.cause, whose, position())) {
+    enter_lane(lane);
+    open_->code.put_enum(Opcode::kRecover);
+    open_->code.put_uint(number);
+    appended();
+  }
+  if (failure.error.kind() == ErrorKind::kOutOfMemory)
+    std::ranges::for_each(accounts_, &MemoryAccount::note_out_of_memory);
+  ++failure_count_;
+  ++verdict_count_;
+  return failure.error;
+}
+
+void Stream::note_fallible() {
+  last_fallible_ = position();
+  covering_wait_ = 0;
+}
+
+Stream::Place Stream::here() const {
+  const Lock lock(*this);
+  return {lane_of_thread(), position()};
+}
+
+bool Stream::is_unsettled() const {
+  const Lock lock(*this);
+  return !ended_ && (last_fallible_ > failures_.settled() || failures_.has_incidents());
+}
+
+Verdicts Stream::take_verdicts() {
+  const Lock lock(*this);
+  Verdicts verdicts = failures_.take_verdicts();
+  if (ended_) return {UINT64_MAX, {}, verdicts.recovered};
+  if (last_fallible_ <= verdicts.settled) verdicts.settled = position();
+  return verdicts;
+}
+
+std::vector<Error> Stream::take_untold_failures() {
+  const Lock lock(*this);
+  std::vector<Error> errors;
+  while (const std::optional<Failure> kept = failures_.take_kept(std::nullopt))
+    errors.push_back(claim(*kept, lane_));
+  while (const std::optional<Failure> failure = failures_.find_incident(std::nullopt)) {
+    failures_.recover(failure->cause, std::nullopt, position());
+    errors.push_back(failure->error);
+  }
+  return errors;
 }
 
 void Stream::appended() {
-  if (open_->code.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes) {
+  if (open_->code.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes ||
+      backlog_.ends_stretch()) {
     seal();
   } else if (!std::exchange(ticking_, true)) {
     wake_due_ = true;
@@ -181,6 +264,10 @@ void Stream::seal() {
   // Cap'n Proto sends external data in whole words.
   batch.data.resize((batch.data.size() + 7) / 8 * 8);
   batch.number = ++last_sealed_;
+  batch.end_position = sealed_position_ += batch.code.size();
+  const bool drains = batch.wait == Batch::Wait::kRead || batch.wait == Batch::Wait::kSynchronize;
+  batch.paced = !drains && backlog_.ends_stretch();
+  backlog_.note_sealed(drains, Backlog::Clock::now());
   batch.cost_bytes = wire::BATCH_OVERHEAD_BYTES + batch.code.size() + batch.payload().size() +
                      batch.ask.size() + batch.read_into.size();
   queued_bytes_ += batch.cost_bytes;
@@ -212,6 +299,7 @@ StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
   open_->code.put_uint(difference_from(last_allocated_, id));
   open_->code.put_enum(device);
   open_->code.put_uint(size_bytes);
+  last_fallible_ = position();
   appended();
   return id;
 }
@@ -231,11 +319,9 @@ void Stream::revive(StorageId id) {
   appended();
 }
 
-void Stream::abandon(StorageId id) noexcept {
+double Stream::upload_bytes_per_second() const {
   const Lock lock(*this);
-  if (ended_) return;
-  put_storage_instruction(Opcode::kAbandon, id);
-  appended();
+  return backlog_.upload_bytes_per_second();
 }
 
 std::uint32_t Stream::define(EncodedSignature& signature) {
@@ -254,6 +340,7 @@ std::uint32_t Stream::define(EncodedSignature& signature) {
   signature.table = table_;
   signature.last_ids.clear();
   signature.number = defined_count_++;
+  backlog_.define(signature.number, signature.guessed_seconds);
   return signature.number;
 }
 
@@ -266,7 +353,8 @@ void Stream::run(EncodedSignature& signature, const Operands& operands,
   ByteWriter& code = open_->code;
   code.put_uint(std::uint64_t(Opcode::kFirstSignature) + number);
   put_relative_call(code, operands, outputs, signature.last_ids);
-  covering_wait_ = 0;
+  note_fallible();
+  backlog_.add_op(number);
   ++open_->ops;
   ++ops_;
   if (head_start_.is_due() && unacknowledged_.empty()) return seal();
@@ -304,12 +392,13 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
   const std::optional<net::ChunkDigest> cached = cache_.find(chunk);
   const Lock lock = lock_with_credit();
   if (open_->data.size() + (cached ? kChunkBytes : chunk.size()) > kChunkBytes) seal();
-  covering_wait_ = 0;
   open_->cached = cached;
   open_->cached_bytes = cached ? chunk.size() : 0;
   put_storage_instruction(Opcode::kWrite, id);
   open_->code.put_uint(offset_bytes);
   open_->code.put_uint(chunk.size());
+  note_fallible();
+  if (!cached) backlog_.add_upload(chunk.size());
   if (borrow) {
     open_->borrowed = chunk;
     seal();
@@ -335,7 +424,6 @@ void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view b
       send_chunk(id, offset_bytes + done, bytes.substr(done, kChunkBytes), borrow);
     }
   } catch (...) {
-    if (done > 0) abandon(id);
     const Lock lock(*this);
     if (lendable) lenders_.emplace_back(last_sealed_, std::move(owner));
     throw;
@@ -360,6 +448,7 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
       return;
     }
     done += prepare_read(id, offset_bytes + done, into.subspan(done));
+    backlog_.add_download(open_->read_into.size());
     waiter.send(Batch::Wait::kRead);
     if (done < into.size()) continue;
     waiter.finish(lock);
@@ -404,7 +493,7 @@ bool Stream::can_skip_read() const {
 std::uint64_t Stream::synchronize_ahead() {
   const Lock lock(*this);
   if (ended_) throw Error(*ended_);
-  enter_lane();
+  enter_lane(lane_of_thread());
   if (covering_wait_ == 0) {
     send_wait(Batch::Wait::kSynchronize,
               std::make_shared<Reply>(Reply{.lane = lane_, .unattended = true}));
@@ -417,15 +506,18 @@ std::uint64_t Stream::covering_wait() const {
   return covering_wait_;
 }
 
-void Stream::throw_unclaimed() {
-  if (const auto found = unclaimed_failures_.extract(lane_of_thread())) throw Error(found.mapped());
+void Stream::throw_unclaimed(std::uint64_t batch) {
+  const std::uint64_t lane = lane_of_thread();
+  std::optional<Failure> failure = failures_.take_kept(lane);
+  if (!failure) failure = failures_.find_incident(lane, batch);
+  if (failure) throw claim(*failure, lane);
 }
 
 bool Stream::has_answered(std::uint64_t batch) {
   const Lock lock(*this);
   if (last_answered_ < batch && ended_) throw Error(*ended_);
   if (last_answered_ < batch) return false;
-  throw_unclaimed();
+  throw_unclaimed(batch);
   return true;
 }
 
@@ -433,7 +525,7 @@ void Stream::await_answer(std::uint64_t batch) {
   Lock lock(*this);
   if (last_answered_ < batch) ++round_trips_;
   block_until(lock, [&] { return last_answered_ >= batch; });
-  throw_unclaimed();
+  throw_unclaimed(batch);
 }
 
 void Stream::fail_later_downloads(const Error& why) {
@@ -449,6 +541,30 @@ void Stream::synchronize() {
   Lock lock = lock_with_credit();
   waiter.send(Batch::Wait::kSynchronize);
   waiter.finish(lock);
+  if (const auto others = shares_failures_ ? failures_.find_incident(std::nullopt) : std::nullopt)
+    throw claim(*others, lane_of_thread());
+}
+
+// Of all the waits, this one asks least of the devices.
+void Stream::confirm() {
+  unless_interrupted([this] { memory(DeviceId()); });
+}
+
+void Stream::confirm_allocation(DeviceId device) {
+  unless_interrupted([&] {
+    const std::uint64_t free_bytes = memory(device).free_bytes;
+    set_ceiling(device, account(device).allocated_bytes() + free_bytes);
+    account(device).note_fit();
+  });
+}
+
+void Stream::commit() {
+  const Lock lock(*this);
+  if (ended_ || !holds_incidents_ || !std::exchange(is_reducing_, false)) return;
+  enter_lane(lane_of_thread());
+  open_->code.put_enum(Opcode::kCommit);
+  note_fallible();
+  appended();
 }
 
 Stream::Memory Stream::memory(DeviceId device) {
@@ -482,11 +598,12 @@ void Stream::reset_peak_memory(DeviceId device) {
 void Stream::start(std::string_view request, const Report* report) {
   const Lock lock(*this);
   if (ended_) return;
-  enter_lane();
-  covering_wait_ = 0;
+  enter_lane(lane_of_thread());
   open_->code.put_enum(Opcode::kStart);
   open_->code.put_uint(report != nullptr ? report->number : 0);
   open_->code.put_bytes(request);
+  note_fallible();
+  is_reducing_ = true;
   // Its caller may next wait for another server, which waits for this one.
   if (report != nullptr) return seal();
   appended();
@@ -586,14 +703,23 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
     if (sent_count_ == 0 || number != last_acknowledged_ + 1) {
       throw Error(ErrorKind::kProtocol, "the server answered out of order");
     }
-    if (receipt.failure) ++failures_;
+    if (receipt.failure) ++failure_count_;
+    const Batch& answered = *unacknowledged_.front();
+    // An older server says only, by answering a wait, that nothing before it is still to be
+    // reported.
+    if (!holds_incidents_ && answered.wait != Batch::Wait::kNone)
+      receipt.settled = answered.end_position;
+    for (Incident& incident : receipt.incidents) incident.batch = number;
+    failures_.note_receipt(receipt.settled, std::move(receipt.incidents));
+    ++verdict_count_;
+    backlog_.note_receipt(Backlog::Clock::now());
     if (Reply* const reply = unacknowledged_.front()->reply.get()) {
       const std::span<char> into = unacknowledged_.front()->read_into;
       if (!receipt.failure && receipt.data.size() != into.size()) {
         throw Error(ErrorKind::kProtocol, "the server sent the wrong number of bytes");
       }
       if (reply->abandoned) {
-        if (receipt.failure) keep_unclaimed(reply->lane, *receipt.failure);
+        if (receipt.failure) failures_.keep(reply->lane, *receipt.failure);
       } else {
         if (!reply->failure) reply->failure = std::move(receipt.failure);
         if (!reply->failure) std::ranges::copy(receipt.data, into.begin());
@@ -603,7 +729,7 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
         const std::optional<Error> failure = claim_failure(*reply);
         std::exchange(reply->done, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
       } else if (reply->missing_receipts == 0 && reply->unattended && reply->failure) {
-        keep_unclaimed(reply->lane, *reply->failure);
+        failures_.keep(reply->lane, *reply->failure);
       }
     }
     batch = std::move(unacknowledged_.front());
@@ -629,6 +755,7 @@ void Stream::set_silence(std::optional<Error> silence) {
 void Stream::end(const Error& why) {
   const Lock lock(*this);
   if (!ended_) ended_ = why;
+  ++verdict_count_;
   fail_later_downloads(*ended_);
   wake_due_ = true;
   changed_.notify_all();

@@ -15,8 +15,12 @@
 #include <queue>
 #include <span>
 
+#include "client/connection/backlog.h"
 #include "client/connection/cache_index.h"
+#include "client/connection/failures.h"
+#include "client/connection/memory_account.h"
 #include "client/connection/pacing.h"
+#include "shared/backends/backend.h"
 #include "shared/ops/call_writer.h"
 
 namespace teletensor::client {
@@ -30,6 +34,7 @@ inline constexpr std::chrono::milliseconds kPollInterval(10);
 // An encoded signature, and where one stream has last defined it.
 struct EncodedSignature {
   std::string bytes;
+  double guessed_seconds = 0;  // See OpTime.
   std::uint32_t number = 0;
   std::uint64_t table = 0;
   std::vector<StorageId> last_ids;  // Of its tensors and then its outputs, since then.
@@ -39,7 +44,7 @@ struct EncodedSignature {
 struct Reply {
   std::size_t missing_receipts = 0;
   bool abandoned = false;
-  std::optional<Error> failure;
+  std::optional<Failure> failure;
   std::vector<Result> results;
   std::uint64_t lane = 0;
   // In place of a waiting caller. It is called once, under the stream's lock.
@@ -68,14 +73,18 @@ struct Batch {
   std::span<char> read_into;
   std::string ask;
   std::shared_ptr<Reply> reply;
+  bool paced = false;
   std::size_t ops = 0;
+  std::uint64_t end_position = 0;
   std::uint64_t cost_bytes = 0;
 };
 
 struct Receipt {
-  std::optional<Error> failure;
+  std::optional<Failure> failure;
   std::string_view data;
   std::vector<Result> results;
+  std::uint64_t settled = 0;
+  std::vector<Incident> incidents;
 };
 
 // How a request to a group has ended.
@@ -95,8 +104,9 @@ struct Report {
 
 class Stream {
  public:
-  // With `lane_per_thread`, an op's failure is thrown only at the thread that issued it.
-  Stream(Blocker blocker, bool lane_per_thread);
+  // An op's failure is thrown at the thread that issued it. With `shares_failures` it is also
+  // thrown, in place of that, at a thread that reads the op's result or synchronizes.
+  Stream(Blocker blocker, bool shares_failures);
 
   StorageId allocate(DeviceId device, std::uint64_t size_bytes);
   void release(StorageId id) noexcept;
@@ -109,15 +119,14 @@ class Stream {
   std::vector<Result> ask(EncodedSignature& signature, const Operands& operands,
                           std::span<StorageId> outputs);
 
-  // Sends the bytes as they are during the call. If it is interrupted, the storage is poisoned and
+  // Sends the bytes as they are during the call. If it is interrupted, only some are written, and
   // `owner` is kept for as long as chunks of that memory are on their way. With no owner, every
   // chunk is copied.
   void upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
               std::shared_ptr<void> owner);
   // Clears poison, ahead of writes that will cover the whole storage.
   void revive(StorageId id);
-  // Poisons a storage that has been only partly filled.
-  void abandon(StorageId id) noexcept;
+  double upload_bytes_per_second() const;
 
   // Waits. If it is interrupted, nothing more is written to `into`.
   void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
@@ -126,6 +135,34 @@ class Stream {
                       std::function<void(std::exception_ptr)> done);
   // Waits.
   void synchronize();
+  // Waits only until it is known whether the instructions so far have failed, which may be long
+  // before the devices have finished them, and throws if this thread's have.
+  void confirm();
+  // The failures that no caller has been told of, in any lane. It doesn't wait.
+  std::vector<Error> take_untold_failures();
+  // From now on a wait gives up after a few seconds without the server, whatever the session's
+  // limit is.
+  void give_up_on_silence() { is_impatient_ = true; }
+  bool is_impatient() const { return is_impatient_; }
+  // Comes before updates that must all be skipped if a reduction that is under way fails.
+  void commit();
+
+  // For an UndoLog.
+  struct Place {
+    std::uint64_t lane;      // The calling thread's.
+    std::uint64_t position;  // That of the last byte of code so far.
+  };
+  Place here() const;
+  bool is_unsettled() const;
+  // The position at the end of the last instruction that can fail.
+  std::uint64_t last_fallible() const { return last_fallible_; }
+  Verdicts take_verdicts();
+  // It grows whenever those may have changed.
+  std::uint64_t verdict_count() const { return verdict_count_; }
+
+  MemoryAccount& account(DeviceId device) { return accounts_.at(std::size_t(device)); }
+  // For an allocation that the account had no room for. Waits, and throws if the server had none.
+  void confirm_allocation(DeviceId device);
 
   // These two return the number of a batch whose answer ends them. A later wait throws their
   // failure. `owner` is kept until then, and may be dropped on any thread.
@@ -172,13 +209,16 @@ class Stream {
   std::uint64_t ops() const { return ops_; }
   std::uint64_t round_trips() const { return round_trips_; }
   // How many waits have reported one.
-  std::uint64_t failures() const { return failures_; }
+  std::uint64_t failures() const { return failure_count_; }
   // Whether a read whose values the caller knows may be left out. Programs count on any read to
   // complete those that they have started ahead of it.
   bool can_skip_read() const;
 
   // For the transport.
 
+  // Comes before any instruction.
+  void begin(std::uint16_t protocol, const std::vector<DeviceName>& devices);
+  void set_ceiling(DeviceId device, std::uint64_t size_bytes);
   // `wake` is called, on any thread, when there are batches to take or ticks are needed.
   void set_wake(std::function<void()> wake);
   // The batches that credit now allows. Each stays valid until it is acknowledged.
@@ -208,15 +248,17 @@ class Stream {
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
-  void enter_lane();
+  void enter_lane(std::uint64_t lane);
   std::uint64_t lane_of_thread() const;
   std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
   void send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                   const std::shared_ptr<Reply>& reply);
-  void throw_unclaimed();
-  void keep_unclaimed(std::uint64_t lane, const Error& failure);
+  void throw_unclaimed(std::uint64_t batch);
   std::optional<Error> claim_failure(Reply& reply);
+  Error claim(const Failure& failure, std::uint64_t lane);
+  std::uint64_t position() const { return sealed_position_ + open_->code.size(); }
+  void note_fallible();
   void fail_later_downloads(const Error& why);
   StorageId new_id();
   std::uint32_t define(EncodedSignature& signature);
@@ -226,7 +268,8 @@ class Stream {
   void send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_view chunk, bool borrow);
 
   Blocker blocker_;
-  bool lane_per_thread_;
+  bool shares_failures_;
+  bool holds_incidents_ = false;  // From protocol 3 on.
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   mutable bool wake_due_ = false;
@@ -235,8 +278,10 @@ class Stream {
   bool ticking_ = false;
   std::optional<Error> ended_;
   std::optional<Error> silence_;
-  // Those that were reported to a wait which had been abandoned, by lane.
-  std::map<std::uint64_t, Error> unclaimed_failures_;
+  Failures failures_;
+  std::uint64_t sealed_position_ = 0;
+  std::atomic<std::uint64_t> last_fallible_ = 0;
+  bool is_reducing_ = false;  // A request has been started since the last commit.
   std::uint64_t lane_ = 0;
 
   std::unique_ptr<Batch> open_ = std::make_unique<Batch>();
@@ -263,14 +308,19 @@ class Stream {
   std::uint64_t last_report_ = 0;
 
   HeadStart head_start_;
+  Backlog backlog_;
+  std::deque<MemoryAccount> accounts_;
+  std::vector<DeviceName> devices_;
   CacheIndex cache_;
   std::uint64_t table_ = 1;
   std::uint32_t defined_count_ = 0;
   std::size_t defined_bytes_ = 0;
 
+  std::atomic<bool> is_impatient_ = false;
   std::atomic<std::uint64_t> ops_ = 0;
   std::atomic<std::uint64_t> round_trips_ = 0;
-  std::atomic<std::uint64_t> failures_ = 0;
+  std::atomic<std::uint64_t> failure_count_ = 0;
+  std::atomic<std::uint64_t> verdict_count_ = 0;
 };
 
 }  // namespace teletensor::client

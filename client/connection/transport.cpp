@@ -25,6 +25,8 @@ class Transport::Listener final : public wire::Listener::Server {
  protected:
   kj::Promise<void> heartbeat(HeartbeatContext context) override {
     stream_.cache().add(net::as_view(context.getParams().getCacheIndex()));
+    const auto ceilings = context.getParams().getCeilings();
+    for (unsigned i = 0; i < ceilings.size(); ++i) stream_.set_ceiling(DeviceId(i), ceilings[i]);
     context.getResults({{4, 0}}).setAcknowledged(stream_.last_acknowledged());
     return kj::READY_NOW;
   }
@@ -80,6 +82,9 @@ Welcome Transport::attach() {
       options_.progress);
   pass_ = std::move(attached.pass);
   linger_ = attached.welcome.linger;
+  stream_.begin(attached.welcome.protocol, attached.welcome.devices);
+  for (std::size_t i = 0; i < attached.ceilings.size(); ++i)
+    stream_.set_ceiling(DeviceId(i), attached.ceilings[i]);
   stream_.cache().add(attached.cache_index);
   use(kj::mv(attached.rpc), kj::mv(attached.session));
   return std::move(attached.welcome);
@@ -105,6 +110,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   rpc_ = kj::mv(rpc);
   session_ = kj::mv(session);
   connected_ = true;
+  refused_since_.reset();
   heard_bytes_ = 0;
   silence_ = 0ms;
   calls_->add(rpc_->closed().then([this] {
@@ -142,7 +148,14 @@ void Transport::resume() {
     stream_.rewind();
     use(kj::mv(rpc), response.getSession());
     report_recovery();
+  } catch (const Refused& refusal) {
+    const auto now = std::chrono::steady_clock::now();
+    refused_since_ = refused_since_.value_or(now);
+    gone_ = now - *refused_since_ >= pass_.patience;
+    if (gone_) return lose(refusal.what());
+    if (!connected_ && !stream_.ended()) report_trouble();
   } catch (const Error& error) {
+    refused_since_.reset();
     gone_ = error.kind() == ErrorKind::kSessionEnded;
     if (gone_) return lose(error.what());
     if (!connected_ && !stream_.ended()) report_trouble();
@@ -213,6 +226,8 @@ void Transport::send(const Batch& batch) {
     const Pacing::Clock::time_point now = Pacing::Clock::now();
     pacing_.note_receipt(now);
     if (pacing_.has_caught_up(now)) stream_.flush();
+    for (const auto warning : results.getReceipt().getWarnings())
+      options_.notify(Event::kWarning, printable(warning.cStr()));
     try {
       stream_.acknowledge(number, read_receipt(results.getReceipt()));
     } catch (const Error& error) {
@@ -243,7 +258,8 @@ void Transport::count_silence() {
   }
   silence_ += kSilenceStep;
   if (silence_ >= kSuspectTime) troubled_.ring();
-  const bool too_long = options_.silence_limit && silence_ >= *options_.silence_limit;
+  const bool too_long = (options_.silence_limit && silence_ >= *options_.silence_limit) ||
+                        (stream_.is_impatient() && silence_ >= kSuspectTime);
   if (too_long || silence_ >= kReportTime) report_trouble();
   if (too_long) {
     stream_.set_silence(

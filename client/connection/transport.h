@@ -48,6 +48,8 @@ class Transport {
   Pass pass_;
   std::chrono::seconds linger_{};
   bool gone_ = false;  // The server has no such session any more.
+  // Every attempt to come back has been refused since then.
+  std::optional<std::chrono::steady_clock::time_point> refused_since_;
 
   kj::Own<net::RpcConnection> rpc_;
   wire::Session::Client session_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/connection/uninterrupted.h"
 #include "client/cpp/state.h"
 
 namespace teletensor {
@@ -29,7 +30,8 @@ Cancellable::Cancellable(CancelToken token)
     : token_(std::move(token)), outer_(std::exchange(cancellable, this)) {}
 Cancellable::~Cancellable() { cancellable = outer_; }
 
-void detail::check_limits() {
+void detail::check_limits(bool is_blocked) {
+  if (!is_blocked && client::Uninterrupted::current() != nullptr) return;
   if (cancellable != nullptr && cancellable->cancelled())
     throw Error(ErrorKind::kCancelled, "the call was cancelled");
   if (deadline != Clock::time_point::max() && Clock::now() >= deadline) {

@@ -122,6 +122,7 @@ Tensor allocate(const Device& device, DType dtype, const Shape& shape);
 std::string describe(const Tensor& tensor);
 
 // Throws if one of this thread's Deadline or Cancellable scopes has run out.
-void check_limits();
+// In a client::Uninterrupted scope it throws only for a call that is blocked on a server.
+void check_limits(bool is_blocked = false);
 
 }  // namespace teletensor::detail

@@ -115,6 +115,7 @@ const WorkerProcess& Sessions::warm_up() {
   auto first = std::make_unique<WorkerProcess>(loop_, worker_arguments_);
   wait_until_ready(*first);
   devices_ = first->devices();
+  owner_only_ = first->can_read_key();
   if (!has_gpus()) return *add_spare(std::move(first), {}).worker;
   // The test leaves a context on each GPU, so that worker can't be a session's.
   for (const auto& [grade, subject, text] : loop_.run(first->self_test())) {
@@ -129,6 +130,10 @@ const WorkerProcess& Sessions::warm_up() {
 std::optional<std::string> Sessions::refusal(const SessionRecord& wanted) const {
   if (closing_) return "it is shutting down";
   if (draining_) return "it is draining, and will then stop";
+  if (owner_only_ && wanted.user != "owner") {
+    return "its workers could read its key, so it admits only its owner. `teletensor doctor` there "
+           "says how to confine them, and `--isolation off` admits everyone as it is";
+  }
   if (wanted.devices.empty()) return "it serves none of the devices that your invitation names";
   const std::vector<const SessionRecord*> open = all();
   if (open.size() >= kMaxSessions) return concat("it already has ", kMaxSessions, " sessions");

@@ -109,6 +109,7 @@ class Sessions {
   std::deque<std::pair<std::string, std::string>> fates_;  // The latest, by the secret's hash.
   std::map<std::string, Totals> ended_by_user_;
   bool draining_ = false;
+  bool owner_only_ = false;
   bool closing_ = false;
   net::Bell emptied_;
   net::Tasks tasks_;

@@ -189,6 +189,9 @@ void serve(const StateFolder& state, const ServeOptions& options) {
     spdlog::warn("PyTorch clients will be refused: {}", printable(spare.why_no_libtorch()));
   spdlog::info("workers are isolated by: {}", spare.protections());
   if (!spare.weaknesses().empty()) spdlog::warn("isolation: {}", spare.weaknesses());
+  if (spare.can_read_key())
+    spdlog::warn(
+        "so invited users are refused, until that is mended or you choose --isolation off");
   OperatorDesk desk(loop, state, sessions, gpus,
                     {{"version", TELETENSOR_VERSION},
                      {"pid", getpid()},

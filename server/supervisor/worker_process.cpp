@@ -123,6 +123,7 @@ kj::Promise<void> WorkerProcess::listen() {
       why_no_libtorch_ = message.getReady().getWhyNoLibtorch();
       protections_ = message.getReady().getProtections();
       weaknesses_ = message.getReady().getWeaknesses();
+      can_read_key_ = message.getReady().getCanReadKey();
       became_ready_->fulfill();
     } else if (message.isUsage()) {
       const auto usage = message.getUsage();

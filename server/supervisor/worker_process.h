@@ -61,6 +61,7 @@ class WorkerProcess {
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }
   const std::string& protections() const { return protections_; }
   const std::string& weaknesses() const { return weaknesses_; }
+  bool can_read_key() const { return can_read_key_; }
   const std::vector<std::uint32_t>& device_order() const { return device_order_; }
   const Usage& usage() const { return usage_; }
   std::uint64_t host_memory_bytes() const;
@@ -87,6 +88,7 @@ class WorkerProcess {
   std::string why_no_libtorch_;
   std::string protections_;
   std::string weaknesses_;
+  bool can_read_key_ = false;
   std::vector<std::uint32_t> device_order_;
   std::vector<Found> findings_;
   Usage usage_;

@@ -102,6 +102,7 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
       collective::Declaration::decode(net::as_view(asked.getDeclaration()))};
   GroupCall& call = new_call();
   call.in_stream = asked.getInStream();
+  call.reduces = request.call.reduces();
   call.may_need_stream = !call.in_stream && report != 0;
   try {
     const std::vector<Use> uses =
@@ -151,7 +152,9 @@ std::vector<Collectives::Use> Collectives::find_uses(const collective::Declarati
 }
 
 Cause Collectives::blocks(const std::vector<Use>& uses) {
-  for (const Use& use : uses) checks_.settle(checks_.blocking(*use.storage));
+  for (const auto& [storage, loan] : uses)
+    checks_.settle(loan.writes ? checks_.due_before_changing(*storage)
+                               : checks_.blocking(*storage));
   for (const auto& [storage, loan] : uses) {
     Cause cause =
         loan.writes && covers(loan, *storage) ? nullptr : failures_.blocks_reading(*storage);
@@ -198,10 +201,11 @@ void Collectives::wait_for(Storage& storage, std::uint64_t offset_bytes, std::ui
   });
 }
 
-void Collectives::wait_for_lane() {
-  wait_until([this] {
-    return std::ranges::none_of(calls_, [this](const auto& call) {
-      return call.first->in_stream && call.first->lane == failures_.lane();
+void Collectives::wait_for_lane(bool only_reductions) {
+  wait_until([&] {
+    return std::ranges::none_of(calls_, [&](const auto& entry) {
+      const GroupCall& call = *entry.first;
+      return call.in_stream && call.lane == failures_.lane() && (call.reduces || !only_reductions);
     });
   });
 }
@@ -244,6 +248,7 @@ void Collectives::retire_ended() {
 }
 
 void Collectives::retire(GroupCall& call) {
+  if (call.completion.failure) checks_.settle_all();  // One of those may be the first failure.
   if (call.learned != nullptr) {
     call.learned->buffer = std::move(call.learned_memory);
     call.learned->size_bytes = call.learned_bytes;
@@ -251,7 +256,7 @@ void Collectives::retire(GroupCall& call) {
   const std::optional<Error>& failure = call.completion.failure;
   const Cause cause = !failure         ? nullptr
                       : call.in_stream ? failures_.fail(*failure)
-                                       : std::make_shared<Error>(*failure);
+                                       : failures_.new_cause(*failure);
   for (Storage* const storage : call.storages) {
     for (const Loan& loan : storage->loans) {
       if (loan.borrower != &call || !loan.writes) continue;

@@ -15,6 +15,7 @@ namespace teletensor::server {
 struct GroupCall {
   std::uint64_t lane = 0;
   bool in_stream = false;
+  bool reduces = false;
   // Whether it may need a call that is later in this stream, so that waiting for it could not end.
   bool may_need_stream = false;
   // Each once. One that the client has freed is in `orphans` too.
@@ -42,8 +43,9 @@ class Collectives {
   // Returns once no call stands in the way of that use of those bytes.
   void wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
                 bool writes);
-  // For the current lane's calls that are part of the stream.
-  void wait_for_lane();
+  // For the current lane's calls that are part of the stream, or only for the reductions among
+  // them.
+  void wait_for_lane(bool only_reductions = false);
   // Frees the storage's id now, and its memory when no call is using it.
   void free(Storage& storage);
 

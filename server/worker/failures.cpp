@@ -1,11 +1,22 @@
 #include "server/worker/failures.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace teletensor::server {
 namespace {
 
 constexpr std::size_t kMaxIncidents = 1024;
+
+Error describe(const Incident& incident) {
+  const Error& cause = *incident.cause;
+  const std::uint64_t skipped = incident.skipped_updates;
+  if (skipped == 0) return cause;
+  return Error(cause.kind(), cause.what(), "\nUpdates to ", skipped,
+               skipped == 1 ? " tensor were skipped; it keeps its"
+                            : " tensors were skipped; they keep their",
+               " earlier values.");
+}
 
 }  // namespace
 
@@ -17,21 +28,30 @@ void Failures::enter_lane(std::uint64_t lane) {
   }
 }
 
+Cause Failures::new_cause(const Error& error) {
+  return std::make_shared<NumberedError>(error, ++last_cause_);
+}
+
 Cause Failures::fail(const Error& error) {
-  Cause cause = std::make_shared<Error>(error);
+  Cause cause = new_cause(error);
   begin(cause);
   return cause;
 }
 
-Failures::Incident& Failures::begin(const Cause& cause) {
+Incident& Failures::begin(const Cause& cause) {
   if (current_ != 0) return open_.at(current_);
   if (open_.size() == kMaxIncidents) open_.erase(open_.begin());
   current_ = ++last_number_;
-  return open_[current_] = {lane_, cause};
+  return open_[current_] = {current_, lane_, position_, cause};
 }
 
-// The lane that it was held for may never wait again, so the hold passes to this one.
-Cause Failures::take_over_hold(Storage& storage) {
+// The lane that the storage was held for may never wait again, so the hold passes to this one.
+Cause Failures::take_on_incident(Storage& storage) {
+  if (storage.poison) {
+    const auto has_poisoned = [&](const auto& open) { return open.second.cause == storage.poison; };
+    if (current_ == 0 && std::ranges::any_of(open_, has_poisoned)) begin(storage.poison);
+    return storage.poison;
+  }
   const auto holder = open_.find(storage.held_in_incident);
   if (holder == open_.end()) return nullptr;
   Cause cause = holder->second.cause;
@@ -51,23 +71,41 @@ void Failures::skip_update(Storage& storage, const Cause& cause) {
   if (std::exchange(storage.held_in_incident, current_) != current_) ++incident.skipped_updates;
 }
 
-std::optional<Error> Failures::report() {
-  if (current_ == 0) return std::nullopt;
-  const Incident over = std::move(open_.extract(std::exchange(current_, 0)).mapped());
-  if (over.skipped_updates == 0) return *over.cause;
-  return Error(over.cause->kind(), over.cause->what(), "\nUpdates to ", over.skipped_updates,
-               over.skipped_updates == 1 ? " tensor were skipped; it keeps its"
-                                         : " tensors were skipped; they keep their",
-               " earlier values.");
+void Failures::report() {
+  if (const auto untold = untold_.extract(lane_)) throw Error(untold.mapped());
+  if (current_ == 0) return;
+  const Incident incident = open_.at(current_);
+  if (!holds_) recover(current_);
+  throw EarlierFailure(describe(incident), incident.cause->number, /*is_open=*/holds_);
+}
+
+void Failures::recover(std::uint64_t number) {
+  const auto ended = open_.extract(number);
+  if (!ended) return;
+  if (current_ == number) current_ = 0;
+  const Incident& incident = ended.mapped();
+  if (incident.lane == lane_ || incident.skipped_updates == 0) return;
+  if (untold_.size() == kMaxIncidents) untold_.erase(untold_.begin());
+  untold_.try_emplace(incident.lane, describe(incident));
+}
+
+std::vector<Incident> Failures::take_new_incidents() {
+  std::vector<Incident> incidents;
+  const std::uint64_t known = std::exchange(last_taken_, last_number_);
+  for (auto open = open_.upper_bound(known); holds_ && open != open_.end(); ++open)
+    incidents.push_back(open->second);
+  return incidents;
 }
 
 Error in_op(const Error& error, const Signature& signature) {
   return Error(error.kind(), error.what(), "\nin ", signature.describe());
 }
 
-Error poisoned_by(const Cause& cause) {
-  return Error(cause->kind(),
-               "this tensor has no values, because of an earlier error: ", cause->what());
+EarlierFailure poisoned_by(const Cause& cause) {
+  return EarlierFailure(
+      Error(cause->kind(),
+            "this tensor has no values, because of an earlier error: ", cause->what()),
+      cause->number);
 }
 
 }  // namespace teletensor::server

@@ -1,6 +1,6 @@
 // The rules for failed ops, as `Receipt.failure` in the schema gives them. An incident lasts from
-// an op's failure until a wait of the same lane reports it. Storages note the number of an incident
-// rather than being listed here, so ending one touches none of them.
+// an op's failure until the client's program has been told of it. Storages note the number of an
+// incident rather than being listed here, so ending one touches none of them.
 #pragma once
 
 #include <map>
@@ -10,27 +10,45 @@
 
 namespace teletensor::server {
 
+struct Incident {
+  std::uint64_t number = 0;
+  std::uint64_t lane = 0;
+  std::uint64_t position = 0;
+  Cause cause;
+  std::uint64_t skipped_updates = 0;
+};
+
+// What a wait throws in place of being carried out, when something before it has failed.
+struct EarlierFailure : Error {
+  explicit EarlierFailure(const Error& error, std::uint64_t cause_number = 0, bool is_open = false)
+      : Error(error), cause(cause_number), is_incident(is_open) {}
+
+  std::uint64_t cause;
+  bool is_incident;
+};
+
 class Failures {
  public:
-  // The calls that follow are on behalf of that lane.
+  // The calls that follow are on behalf of that lane, and of the instruction at that position.
   void enter_lane(std::uint64_t lane);
   std::uint64_t lane() const { return lane_; }
+  void move_to(std::uint64_t position) { position_ = position; }
+  std::uint64_t position() const { return position_; }
 
+  Cause new_cause(const Error& error);
   // Starts an incident, unless one is under way.
   Cause fail(const Error& error);
 
-  void note_birth(Storage& storage) const { storage.born_in_incident = current_; }
-
   // Why an op that depends on the storage's values must be skipped, or null.
   Cause blocks_reading(Storage& storage) {
-    return storage.poison || open_.empty() ? storage.poison : take_over_hold(storage);
+    return open_.empty() ? storage.poison : take_on_incident(storage);
   }
 
   // Why even an op that overwrites all of the storage must be skipped, or null.
   Cause blocks_writing(const Storage& storage) const {
-    if (current_ == 0 || !storage.written || storage.born_in_incident == current_) return nullptr;
-    const Cause& cause = open_.at(current_).cause;
-    return cause->kind() == ErrorKind::kOutOfMemory ? cause : nullptr;
+    if (current_ == 0 || !storage.written) return nullptr;
+    const Incident& incident = open_.at(current_);
+    return storage.born_at < incident.position ? incident.cause : nullptr;
   }
 
   void skip_update(Storage& storage, const Cause& cause);
@@ -42,29 +60,36 @@ class Failures {
     storage.held_in_incident = 0;
   }
 
-  // Ends the incident, if there is one, and returns what to tell the client.
-  std::optional<Error> report();
+  // For a wait. Throws what its lane has to be told, if there is anything.
+  void report();
+
+  // The instructions of these names.
+  void hold() { holds_ = true; }
+  void recover(std::uint64_t number);
+
+  // Those that have begun since the last call and are still open, once the client holds incidents.
+  std::vector<Incident> take_new_incidents();
 
  private:
-  struct Incident {
-    std::uint64_t lane = 0;
-    Cause cause;
-    std::uint64_t skipped_updates = 0;
-  };
-
   Incident& begin(const Cause& cause);
-  Cause take_over_hold(Storage& storage);
+  Cause take_on_incident(Storage& storage);
 
   std::map<std::uint64_t, Incident> open_;  // By number, from 1.
+  // By lane: incidents that another lane has ended, and that this one has yet to hear of.
+  std::map<std::uint64_t, Error> untold_;
   std::uint64_t last_number_ = 0;
+  std::uint64_t last_taken_ = 0;
+  std::uint64_t last_cause_ = 0;
+  std::uint64_t position_ = 1;
   std::uint64_t lane_ = 0;
   std::uint64_t current_ = 0;  // That lane's incident, or 0.
+  bool holds_ = false;
 };
 
 // The error, with the op and its arguments.
 Error in_op(const Error& error, const Signature& signature);
 
 // What a caller is told when it waits for the values of a poisoned storage.
-Error poisoned_by(const Cause& cause);
+EarlierFailure poisoned_by(const Cause& cause);
 
 }  // namespace teletensor::server

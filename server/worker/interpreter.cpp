@@ -9,6 +9,8 @@ namespace teletensor::server {
 namespace {
 
 constexpr std::uint64_t kMaxSizeBytes = std::numeric_limits<std::int64_t>::max();
+constexpr std::size_t kMaxWarnings = 16;
+constexpr std::size_t kMaxWarningBytes = 1024;
 
 StorageId plain_id(ByteReader& code) {
   return StorageId(code.get_below(kMaxStorages, "storage id"));
@@ -57,8 +59,17 @@ void Interpreter::execute(std::string_view code, std::string_view data, bool dat
   collectives_.retire_ended();
   ByteReader instructions(code);
   ByteReader payload(data);
-  while (!instructions.done()) step(instructions.get_uint(), instructions, payload);
+  code_bytes_ += code.size();
+  while (!instructions.done()) {
+    step(instructions.get_uint(), instructions, payload);
+    failures_.move_to(code_bytes_ - instructions.remaining() + 1);
+  }
   budget_.publish();
+}
+
+Interpreter::Status Interpreter::take_status() {
+  return {checks_.first_position() - 1, failures_.take_new_incidents(),
+          std::exchange(warnings_, {})};
 }
 
 void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data) {
@@ -93,8 +104,8 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       attempt([&] {
         Storage& storage = exclusive(plain_id(code));
         if (storage.size_bytes == 0) return;
-        storage.poison = std::make_shared<Error>(ErrorKind::kRuntime,
-                                                 "its upload was interrupted; copy it again");
+        storage.poison = failures_.new_cause(
+            Error(ErrorKind::kRuntime, "its upload was interrupted; copy it again"));
       });
       return;
     case Opcode::kDefine:
@@ -123,6 +134,16 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
     case Opcode::kResetPeak:
       attempt([&] { budget_.reset_peak(DeviceId(code.get_below(device_count_, "device"))); });
       return;
+    case Opcode::kHold:
+      failures_.hold();
+      return;
+    case Opcode::kRecover:
+      checks_.settle_all();  // Those that the incident has overtaken must not start another.
+      failures_.recover(code.get_uint());
+      return;
+    case Opcode::kCommit:
+      collectives_.wait_for_lane(/*only_reductions=*/true);
+      return;
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
   }
@@ -130,14 +151,14 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
 
 Storage& Interpreter::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
   Storage& storage = storages_.create(id, device, size_bytes);
-  failures_.note_birth(storage);
+  storage.born_at = failures_.position();
   return storage;
 }
 
 Storage& Interpreter::exclusive(StorageId id) {
   Storage& storage = storages_.at(id);
   collectives_.wait_for(storage, 0, kMaxSizeBytes, /*writes=*/true);
-  checks_.settle(checks_.blocking(storage));
+  checks_.settle(checks_.due_before_changing(storage));
   return storage;
 }
 
@@ -163,7 +184,7 @@ void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_vi
     Storage& storage = storages_.at(id);
     collectives_.wait_for(storage, offset_bytes, bytes.size(), /*writes=*/true);
     check_range(storage, offset_bytes, bytes.size());
-    checks_.settle(checks_.blocking(storage));
+    checks_.settle(checks_.due_before_changing(storage));
     Cause cause = failures_.blocks_reading(storage);
     if (!cause) cause = failures_.blocks_writing(storage);
     if (cause) {
@@ -207,6 +228,7 @@ void Interpreter::decode_operands(Definition& definition, ByteReader& code, bool
   call_.outputs.clear();
   call_.results.clear();
   call_.check = nullptr;
+  call_.warnings.clear();
   call_.operands.resize(definition.operand_arguments.size());
   for (std::size_t i = 0; i < call_.operands.size(); ++i) {
     const Argument& argument = *definition.operand_arguments[i];
@@ -323,7 +345,17 @@ Cause Interpreter::invoke(Definition& definition) {
     throw in_op(error, signature);
   }
   note_updates(signature);
+  keep_warnings(signature);
   return nullptr;
+}
+
+void Interpreter::keep_warnings(const Signature& signature) {
+  for (const std::string& warning : call_.warnings) {
+    std::string text = concat(warning, " (in ", signature.op, ", on the server)");
+    text.resize(std::min(text.size(), kMaxWarningBytes));
+    if (warnings_.size() < kMaxWarnings && std::ranges::count(warnings_, text) == 0)
+      warnings_.push_back(std::move(text));
+  }
 }
 
 void Interpreter::skip_updates(const Cause& cause) {
@@ -360,7 +392,7 @@ void Interpreter::run(Definition& definition, ByteReader& code) {
 
 void Interpreter::throw_pending_failure() {
   checks_.settle_all();
-  if (const auto error = failures_.report()) throw Error(*error);
+  failures_.report();
 }
 
 void Interpreter::synchronize() {
@@ -396,7 +428,10 @@ std::vector<Result> Interpreter::ask(std::string_view instruction) {
   decode_operands(asked, code, /*relative=*/false);
   const DeviceId device = asked.signature.device;
   outputs_.resize(code.get_below(code.remaining(), "id count"));
-  for (Storage*& storage : outputs_) storage = &create(plain_id(code), device, 0);
+  for (Storage*& storage : outputs_) {
+    storage = &create(plain_id(code), device, 0);
+    --storage->born_at;  // It is older than the next instruction.
+  }
 
   throw_pending_failure();
   if (const Cause cause = invoke(asked)) {

@@ -21,6 +21,13 @@ inline bool ends_session(const Error& error) {
 
 class Interpreter {
  public:
+  // What a batch's receipt tells of the session, as the schema describes it.
+  struct Status {
+    std::uint64_t settled = 0;
+    std::vector<Incident> incidents;
+    std::vector<std::string> warnings;
+  };
+
   // The cache may be null.
   Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster,
               Collectives::Settle settle);
@@ -32,6 +39,11 @@ class Interpreter {
   void read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   std::vector<Result> ask(std::string_view instruction);
   std::vector<Result> memory(DeviceId device);
+
+  // Comes after each batch, and its wait.
+  Status take_status();
+  // Passes once the devices have finished the work so far. It may be null if they have.
+  std::unique_ptr<Fence> fence() { return backend_.fence_all(); }
 
   // As the instruction `trim`, for a session that is idle.
   void trim_memory() { budget_.trim(); }
@@ -72,6 +84,7 @@ class Interpreter {
   Cause bind_tensors();
   void settle_checks_for_updates();
   void note_updates(const Signature& signature);
+  void keep_warnings(const Signature& signature);
   void skip_updates(const Cause& cause);
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
   // Once no collective is using any of it, and no unsettled check bears on it.
@@ -91,6 +104,8 @@ class Interpreter {
   Collectives collectives_;
   CacheFiller filler_;
   bool data_is_cached_ = false;
+  std::uint64_t code_bytes_ = 0;  // Of all the batches so far.
+  std::vector<std::string> warnings_;
   std::deque<Definition> definitions_;
   std::size_t definition_bytes_ = 0;
   bool ids_are_relative_ = false;

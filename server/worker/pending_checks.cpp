@@ -23,9 +23,11 @@ PendingChecks::Set PendingChecks::blocking(const Storage& storage) const {
   return unsettled(storage.checks.poisoning | storage.checks.holding, storage.checks.as_of);
 }
 
-// The write is safe if the same failures would poison the storage as would skip the op.
+// The write is safe if the same failures would poison the storage as would skip the op. Every
+// failure that is later than the storage would skip the op.
 PendingChecks::Set PendingChecks::due_before_writing(const Storage& storage, Set inputs) const {
   if (!storage.written) return 0;
+  if (!empty() && storage.born_at < pending_.back().position) return ~Set{0};
   const auto& [as_of, poisoning, holding] = storage.checks;
   return (inputs ^ unsettled(poisoning, as_of)) | unsettled(holding, as_of);
 }
@@ -40,7 +42,8 @@ void PendingChecks::make_room() {
 }
 
 PendingChecks::Set PendingChecks::add(Check check, const Signature& signature, Set inputs) {
-  pending_.push_back({std::move(check), &signature, failures_.lane(), {latest_++, inputs}});
+  pending_.push_back(
+      {std::move(check), &signature, failures_.lane(), failures_.position(), {latest_++, inputs}});
   return inputs << 1;
 }
 
@@ -58,7 +61,9 @@ void PendingChecks::settle_oldest() {
 
 void PendingChecks::fail(std::uint64_t number, const Pending& failed, const Error& error) {
   const std::uint64_t lane = failures_.lane();
+  const std::uint64_t position = failures_.position();
   failures_.enter_lane(failed.lane);
+  failures_.move_to(failed.position);
   const Cause cause = failures_.fail(in_op(error, *failed.signature));
   for (Storage& storage : storages_.all()) {
     const auto& [as_of, poisoning, holding] = storage.checks;
@@ -70,6 +75,7 @@ void PendingChecks::fail(std::uint64_t number, const Pending& failed, const Erro
     if (includes(later.inputs.poisoning, later.inputs.as_of, number)) later.check = nullptr;
   }
   failures_.enter_lane(lane);
+  failures_.move_to(position);
 }
 
 }  // namespace teletensor::server

@@ -25,6 +25,15 @@ class PendingChecks {
   Set blocking(const Storage& storage) const;
   // Those to settle before an op that depends on `inputs` may write to the storage.
   Set due_before_writing(const Storage& storage, Set inputs) const;
+  // The same for an upload or a collective, which leave no dependencies behind.
+  Set due_before_changing(const Storage& storage) const {
+    return blocking(storage) | due_before_writing(storage, 0);
+  }
+
+  // The position of the oldest one's op, or else that of the next instruction.
+  std::uint64_t first_position() const {
+    return empty() ? failures_.position() : pending_.front().position;
+  }
 
   // Waits for those checks and all earlier ones, and applies their failures. It throws only what
   // ends the session.
@@ -45,6 +54,7 @@ class PendingChecks {
     Check check;
     const Signature* signature;
     std::uint64_t lane;
+    std::uint64_t position;
     Dependencies inputs;
   };
 

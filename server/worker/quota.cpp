@@ -1,8 +1,10 @@
 #include "server/worker/quota.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
-#include "server/ipc/process_memory.h"
+#include "server/worker/host_memory.h"
 #include "shared/backends/gpu_memory.h"
 #include "shared/base/error.h"
 
@@ -14,7 +16,8 @@ Quota::Quota(Ledger ledger, std::size_t row, std::vector<SessionDevice> devices,
       own_(ledger_.row(row)),
       devices_(std::move(devices)),
       limit_bytes_(limit_bytes),
-      peak_bytes_(devices_.size()) {}
+      peak_bytes_(devices_.size()),
+      is_on_host_(devices_.empty() || devices_.front().name.kind == "cpu") {}
 
 std::uint64_t Quota::taken_bytes(DeviceId device) const {
   std::uint64_t total = 0;
@@ -32,7 +35,9 @@ bool Quota::has_room(DeviceId device, std::uint64_t size_bytes) const {
 }
 
 void Quota::claim(DeviceId device, std::uint64_t size_bytes) const {
-  if (limit_bytes_ == 0 || size_bytes == 0) return;
+  if (size_bytes == 0) return;
+  if (is_on_host_ && has_room(device, size_bytes)) require_host_memory(size_bytes);
+  if (limit_bytes_ == 0) return;
   // Of two sessions that claim at once, at least one sees the other's.
   std::atomic<std::uint64_t>& claimed = own_.claimed_bytes[column(device)];
   if (has_room(device, size_bytes)) {
@@ -44,6 +49,25 @@ void Quota::claim(DeviceId device, std::uint64_t size_bytes) const {
               " with ", format_bytes(taken_bytes(device)), " of your ", format_bytes(limit_bytes_),
               " in use; free tensors, use a smaller batch, or ask for a larger --memory",
               describe_other_holder(device));
+}
+
+void Quota::require_host_memory(std::uint64_t size_bytes) const {
+  // Looking takes as long as filling a few megabytes does.
+  constexpr std::uint64_t kExamineBytes = std::uint64_t{256} << 20;
+  if (const std::uint64_t left = unexamined_bytes_; size_bytes <= left) {
+    unexamined_bytes_ = left - size_bytes;
+    return;
+  }
+  HostMemory host = limit_host_memory(own_.total_bytes());
+  if (size_bytes > host.free_bytes && malloc_trim(0) != 0)
+    host = limit_host_memory(own_.total_bytes());
+  if (size_bytes > host.free_bytes) {
+    throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes),
+                " with ", format_bytes(host.free_bytes), " of the server's ",
+                format_bytes(host.total_bytes),
+                " free; free tensors, use a smaller batch, or see who else is using the machine");
+  }
+  unexamined_bytes_ = std::min(host.free_bytes - size_bytes, kExamineBytes);
 }
 
 std::string Quota::describe_other_holder(DeviceId device) const {
@@ -111,23 +135,34 @@ bool Quota::others_owe_trim() const {
   });
 }
 
-Quota::Memory Quota::memory(DeviceId device, std::uint64_t freed_bytes) const {
-  const DeviceName& name = devices_[std::size_t(device)].name;
-  const std::uint64_t taken = taken_bytes(device);
-  Memory physical{};
-  if (name.kind == "cuda") {
-    const GpuInfo& gpu = require_gpu(name.index);
-    const std::optional<std::uint64_t> unused = free_gpu_bytes(gpu);
-    physical = {unused ? std::min(*unused + freed_bytes, gpu.memory_bytes)
-                       : gpu.memory_bytes - std::min(taken, gpu.memory_bytes),
-                gpu.memory_bytes};
-  } else {
-    physical = {bytes_listed("/proc/meminfo", "MemAvailable"),
-                bytes_listed("/proc/meminfo", "MemTotal")};
+Quota::Memory Quota::physical_memory(DeviceId device, std::uint64_t freed_bytes) const {
+  if (is_on_host_) {
+    const HostMemory host = limit_host_memory(own_.total_bytes());
+    return {host.free_bytes, host.total_bytes};
   }
+  const GpuInfo& gpu = require_gpu(devices_[std::size_t(device)].name.index);
+  const std::optional<std::uint64_t> unused = free_gpu_bytes(gpu);
+  return {unused ? std::min(*unused + freed_bytes, gpu.memory_bytes)
+                 : gpu.memory_bytes - std::min(taken_bytes(device), gpu.memory_bytes),
+          gpu.memory_bytes};
+}
+
+Quota::Memory Quota::memory(DeviceId device, std::uint64_t freed_bytes) const {
+  const Memory physical = physical_memory(device, freed_bytes);
   if (limit_bytes_ == 0) return physical;
-  return {std::min(physical.free_bytes, limit_bytes_ - std::min(taken, limit_bytes_)),
+  return {std::min(physical.free_bytes, limit_bytes_ - std::min(taken_bytes(device), limit_bytes_)),
           std::min(physical.total_bytes, limit_bytes_)};
+}
+
+// The executor goes on meanwhile, so the limit's part is worked out without this session's own row.
+std::uint64_t Quota::ceiling_bytes(DeviceId device) const {
+  const std::uint64_t own =
+      std::max(own_.held_bytes[column(device)].load(), own_.reserved_bytes[column(device)].load());
+  const std::uint64_t physical = own + physical_memory(device, 0).free_bytes;
+  if (limit_bytes_ == 0) return physical;
+  const Others rest = others(device);
+  const std::uint64_t tensors = rest.reserved_bytes - rest.freed_bytes;
+  return std::min(physical, limit_bytes_ - std::min(tensors, limit_bytes_));
 }
 
 }  // namespace teletensor::server

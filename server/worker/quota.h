@@ -20,8 +20,8 @@ class Quota {
   std::uint64_t limit_bytes() const { return limit_bytes_; }
 
   bool has_room(DeviceId device, std::uint64_t size_bytes) const;
-  // Throws if there is none. Otherwise the user's other sessions leave that room, until the next
-  // `claim` or `account` for the device.
+  // Throws if there is none, or if a CPU device's host has none. Otherwise the user's other
+  // sessions leave that room, until the next `claim` or `account` for the device.
   void claim(DeviceId device, std::uint64_t size_bytes) const;
   void account(DeviceId device, std::int64_t change_bytes) const;
 
@@ -32,6 +32,8 @@ class Quota {
   // Of the limit or of the device, whichever is less. The session can reuse `freed_bytes` of what
   // the device counts as taken.
   Memory memory(DeviceId device, std::uint64_t freed_bytes) const;
+  // The most that this session's tensors could now take.
+  std::uint64_t ceiling_bytes(DeviceId device) const;
   // This session's tensors.
   MemoryUse held(DeviceId device) const;
   void reset_peak(DeviceId device) const;
@@ -52,6 +54,8 @@ class Quota {
  private:
   std::size_t column(DeviceId device) const { return devices_[std::size_t(device)].position; }
   std::uint64_t taken_bytes(DeviceId device) const;
+  Memory physical_memory(DeviceId device, std::uint64_t freed_bytes) const;
+  void require_host_memory(std::uint64_t size_bytes) const;
   std::string describe_other_holder(DeviceId device) const;
 
   Ledger ledger_;
@@ -59,6 +63,9 @@ class Quota {
   std::vector<SessionDevice> devices_;
   std::uint64_t limit_bytes_;
   mutable std::vector<std::atomic<std::uint64_t>> peak_bytes_;
+  bool is_on_host_;  // The devices are CPUs.
+  // What may be allocated there before the host's memory is looked at again.
+  mutable std::atomic<std::uint64_t> unexamined_bytes_ = 0;
 };
 
 }  // namespace teletensor::server

@@ -95,10 +95,12 @@ Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
     needs_uid_ = weaknesses_.size() > before && geteuid() == 0;
     if (needs_uid_) weaknesses_.pop_back();
     // Landlock would have kept other workers out of its memory.
-    if (weaknesses_.size() > before) prctl(PR_SET_DUMPABLE, 0);
+    can_read_key_ = weaknesses_.size() > before;
+    if (can_read_key_) prctl(PR_SET_DUMPABLE, 0);
   }
   if (const auto folder = needs_uid_ && gpus ? folder_that_hides_libraries() : std::nullopt) {
     needs_uid_ = false;
+    can_read_key_ = true;
     prctl(PR_SET_DUMPABLE, 0);
     weaknesses_.push_back(
         concat("no uid of its own, so workers can read the server's key; such a "
@@ -119,6 +121,7 @@ void Sandbox::close() {
   const uid_t uid = kFirstUid + getpid();
   if (setgroups(0, nullptr) != 0 || setresgid(uid, uid, uid) != 0 ||
       setresuid(uid, uid, uid) != 0) {
+    can_read_key_ = true;
     weaknesses_.push_back(concat("no uid of its own (", describe_errno(errno),
                                  "), so workers can read the server's key; that needs real root"));
     return;

@@ -29,9 +29,12 @@ class Sandbox {
   // For people to read. There are no weaknesses if all is in force.
   std::string protections() const;
   std::string weaknesses() const;
+  // Whether nothing keeps it from the server's key, although isolation is not off.
+  bool can_read_key() const { return can_read_key_; }
 
  private:
   bool needs_uid_ = false;
+  bool can_read_key_ = false;
   std::vector<std::string> protections_;
   std::vector<std::string> weaknesses_;
 };

@@ -15,6 +15,28 @@ constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CO
 // processor's cache when they are encrypted.
 constexpr std::size_t kMaxUnsentBytes = 2 * wire::CHUNK_BYTES;
 constexpr std::size_t kSmallReadBytes = 4096;
+constexpr std::chrono::milliseconds kFencePollInterval(1);
+
+void write_status(wire::Receipt::Builder out, const Interpreter::Status& status) {
+  out.setSettled(status.settled);
+  if (status.incidents.empty() && status.warnings.empty()) return;
+  auto incidents = out.initIncidents(status.incidents.size());
+  for (unsigned i = 0; i < incidents.size(); ++i) {
+    const Incident& incident = status.incidents[i];
+    incidents[i].setNumber(incident.number);
+    incidents[i].setLane(incident.lane);
+    incidents[i].setPosition(incident.position);
+    incidents[i].setCause(incident.cause->number);
+    wire::write(incidents[i].initFailure(), *incident.cause);
+  }
+  auto warnings = out.initWarnings(status.warnings.size());
+  for (unsigned i = 0; i < warnings.size(); ++i) warnings.set(i, status.warnings[i]);
+}
+
+// A device that is lost has nothing more to finish, and the next op says so.
+bool has_passed(Fence& fence) try { return fence.passed(); } catch (const Error&) {
+  return true;
+}
 
 void write_result(wire::Result::Builder out, const Result& result) {
   if (const auto* const layout = std::get_if<Layout>(&result)) {
@@ -44,14 +66,17 @@ struct Session::Call {
 
 struct Session::Job {
   void answer(Call& call) const {
-    constexpr std::uint64_t kReceiptWords = 16;
+    constexpr std::uint64_t kReceiptWords = 24;
     const bool small = read_into.size() <= kSmallReadBytes;
     auto receipt =
         call.context.getResults({{kReceiptWords + (small ? read_into.size() / 8 : 0), 0}})
             .initReceipt();
     const capnp::Data::Reader bytes = net::as_data({read_into.data(), read_into.size()});
+    write_status(receipt, status);
     if (failure) {
       wire::write(receipt.initFailure(), *failure);
+      receipt.setCause(failure->cause);
+      receipt.setIsIncident(failure->is_incident);
     } else if (!small) {
       receipt.adoptData(
           capnp::Orphanage::getForMessageContaining(receipt).referenceExternalData(bytes));
@@ -83,9 +108,12 @@ struct Session::Job {
   std::size_t read_length = 0;
   std::span<char> read_into;  // From its start.
   std::uint64_t cost_bytes = 0;
+  bool paced = false;
 
+  std::unique_ptr<Fence> fence;
   bool finished = false;
-  std::optional<Error> failure;
+  Interpreter::Status status;
+  std::optional<EarlierFailure> failure;  // With no cause if it is the wait's own.
   std::vector<Result> results;
 };
 
@@ -109,9 +137,10 @@ class Session::Server final : public wire::Session::Server {
   std::uint64_t connection_;
 };
 
-Session::Session(Interpreter& interpreter, Executor& executor, Outbox& outbox, CacheFile* cache,
-                 Hooks hooks)
-    : interpreter_(interpreter),
+Session::Session(net::EventLoop& loop, Interpreter& interpreter, Executor& executor, Outbox& outbox,
+                 CacheFile* cache, Hooks hooks)
+    : loop_(loop),
+      interpreter_(interpreter),
       executor_(executor),
       outbox_(outbox),
       cache_(cache),
@@ -184,6 +213,7 @@ void Session::admit(Job& job, wire::Batch::Reader batch) {
   net::as_view(batch.getCached()).copy(job.cached.data(), job.cached.size());
   const auto wait = batch.getWait();
   job.wait = wait.which();
+  job.paced = batch.getPaced();
   if (wait.isAsk()) job.ask = net::as_view(wait.getAsk());
   if (wait.isMemory()) job.device = DeviceId(wait.getMemory());
   const std::size_t read_length = wait.isRead() ? wait.getRead().getLength() : 0;
@@ -217,9 +247,11 @@ void Session::start_jobs() {
     job.read_into = reads_.take(job.read_length);
     reading_bytes_ += job.read_into.size();
     tasks_.add(executor_.run([this, &job] { run(job); }).then([this, &job] {
-      finish(job);
+      const std::size_t length = job.read_into.size();
+      unanswered_.push_back(&job);
+      answer_jobs();
       // By then the reply counts as unsent.
-      return kj::evalLast([this, length = job.read_into.size()] {
+      return kj::evalLast([this, length] {
         reading_bytes_ -= length;
         start_jobs();
       });
@@ -269,17 +301,35 @@ void Session::run(Job& job) {
     } else if (job.wait == wire::Batch::Wait::MEMORY) {
       job.results = interpreter_.memory(job.device);
     }
+    if (job.paced) job.fence = interpreter_.fence();
+  } catch (const EarlierFailure& failure) {
+    job.failure = failure;
   } catch (const Error& error) {
-    job.failure = error;
+    job.failure.emplace(error);
   } catch (const std::exception& error) {
-    job.failure = Error(ErrorKind::kProtocol, error.what());
+    job.failure.emplace(Error(ErrorKind::kProtocol, error.what()));
   }
+  job.status = interpreter_.take_status();
   if (job.failure && ends_session(*job.failure)) stopped_ = true;
 }
 
 void Session::refuse(const std::string& why) {
   stopped_ = true;
   hooks_.end("the client broke the protocol: " + why);
+}
+
+// Receipts keep their order, so those of later batches wait behind a paced one's.
+void Session::answer_jobs() {
+  for (; !unanswered_.empty(); unanswered_.pop_front()) {
+    Job& job = *unanswered_.front();
+    if (job.fence && !stopped_ && !has_passed(*job.fence)) break;
+    finish(job);
+  }
+  if (unanswered_.empty() || std::exchange(watching_devices_, true)) return;
+  tasks_.add(loop_.after(kFencePollInterval).then([this] {
+    watching_devices_ = false;
+    answer_jobs();
+  }));
 }
 
 void Session::finish(Job& job) {

@@ -24,8 +24,8 @@ class Session {
   };
 
   // The cache may be null.
-  Session(Interpreter& interpreter, Executor& executor, Outbox& outbox, CacheFile* cache,
-          Hooks hooks);
+  Session(net::EventLoop& loop, Interpreter& interpreter, Executor& executor, Outbox& outbox,
+          CacheFile* cache, Hooks hooks);
   ~Session();
 
   // The capability for a new connection, whose client has the receipts up to that batch. Earlier
@@ -52,9 +52,11 @@ class Session {
   kj::Promise<void> start_jobs_as_replies_leave();
   void run(Job& job);
   bool load_cached(const Job& job);
+  void answer_jobs();
   void finish(Job& job);
   void refuse(const std::string& why);
 
+  net::EventLoop& loop_;
   Interpreter& interpreter_;
   Executor& executor_;
   Outbox& outbox_;
@@ -71,6 +73,8 @@ class Session {
   std::deque<std::unique_ptr<Job>> jobs_;  // Those that are not acknowledged.
   std::uint64_t received_ = 0;
   std::uint64_t started_ = 0;
+  std::deque<Job*> unanswered_;  // They have run, but the devices may still be at the first one.
+  bool watching_devices_ = false;
   std::uint64_t queued_bytes_ = 0;
   std::uint64_t reading_bytes_ = 0;  // What the running jobs will reply with.
   ReadRoom reads_;

@@ -10,7 +10,13 @@
 
 namespace teletensor::server {
 
-using Cause = std::shared_ptr<const Error>;
+// A failure, which all that it poisons or holds shares. Its number is unique in the session.
+struct NumberedError : Error {
+  NumberedError(const Error& error, std::uint64_t own_number) : Error(error), number(own_number) {}
+
+  std::uint64_t number;
+};
+using Cause = std::shared_ptr<const NumberedError>;
 
 struct GroupCall;
 
@@ -37,7 +43,7 @@ struct Storage {
   bool written = false;
   Cause poison;
   // See Failures.
-  std::uint64_t born_in_incident = 0;
+  std::uint64_t born_at = 0;  // The position of the instruction that made it.
   std::uint64_t held_in_incident = 0;
   Dependencies checks;      // See PendingChecks.
   std::vector<Loan> loans;  // See Collectives.

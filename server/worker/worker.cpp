@@ -10,6 +10,7 @@
 #include "server/worker/allotment.h"
 #include "server/worker/backends.h"
 #include "server/worker/door.h"
+#include "server/worker/host_memory.h"
 #include "server/worker/self_test.h"
 #include "server/worker/session.h"
 #include "shared/backends/nvidia_driver.h"
@@ -67,6 +68,7 @@ class Worker {
       ready.setWhyNoLibtorch(backends_.why_no_libtorch());
       ready.setProtections(sandbox.protections());
       ready.setWeaknesses(sandbox.weaknesses());
+      ready.setCanReadKey(sandbox.can_read_key());
       write_devices(ready.initDevices(backends_.devices().size()), backends_.devices());
     });
   }
@@ -119,8 +121,8 @@ class Worker {
         context.getResults().setRefusal(error.what());
         return kj::READY_NOW;
       }
-      worker_.describe_session(context.getResults());
       context.getResults().setSession(worker_.connect(*visitor, request.getListener(), 0));
+      worker_.describe_session(context.getResults());
       return kj::READY_NOW;
     }
 
@@ -177,7 +179,7 @@ class Worker {
     if (allotment_->devices.size() == 1 || allotment_->quota.is_users_only_session())
       run_between_batches([this] { backend_->warm_up({}); });
     session_ = std::make_unique<Session>(
-        *interpreter_, executor_, outbox_, cache_.get(),
+        loop_, *interpreter_, executor_, outbox_, cache_.get(),
         Session::Hooks{
             std::bind_front(&Worker::end, this), std::bind_front(&Worker::close, this),
             [this](std::function<void()> function) { mailbox_.post(std::move(function)); }});
@@ -204,7 +206,14 @@ class Worker {
     out.setPeerName(allotment_->peer_name);
     out.setLingerSeconds(allotment_->linger.count());
     out.setHost(net::host_name());
+    out.setClientPort(client_->stream().peer_port());
+    write_ceilings(out.initCeilings(allotment_->devices.size()));
     if (cache_) out.setCacheIndex(net::as_data(cache_->take_index()));
+  }
+
+  void write_ceilings(capnp::List<std::uint64_t>::Builder out) const {
+    for (unsigned i = 0; i < out.size(); ++i)
+      out.set(i, allotment_->quota.ceiling_bytes(DeviceId(i)));
   }
 
   wire::Session::Client connect(Door::Visitor& visitor, wire::Listener::Client listener,
@@ -251,6 +260,7 @@ class Worker {
 
   void send_heartbeat() {
     auto request = outbox_.listener().heartbeatRequest();
+    write_ceilings(request.initCeilings(allotment_->devices.size()));
     if (cache_) request.setCacheIndex(net::as_data(cache_->take_index()));
     tasks_.add(loop_.within(
         kAnswerTime,
@@ -393,6 +403,7 @@ void run_worker(const BackendOptions& options, Isolation isolation, const Sandbo
   prctl(PR_SET_NAME, "teletensor");  // Or `top` would list it as "exe".
   std::signal(SIGXFSZ, SIG_IGN);     // A cache that may not grow is only full.
   keep_freed_memory();
+  volunteer_for_oom_killer();
   if (!paths.own_folder.empty()) keep_kernels_in(paths.own_folder);
   Sandbox sandbox(isolation, options.devices, paths);
   net::EventLoop loop;

@@ -69,6 +69,7 @@ struct Call {
   // The kernel fills this in if the signature doesn't declare its outputs.
   std::vector<Result> results;
   Check check;
+  std::vector<std::string> warnings;  // For the user to read.
 };
 
 // A signature made ready to run many times.
@@ -186,6 +187,8 @@ class Backend {
 
   // After the work so far on those regions' devices, or null if work is complete when calls return.
   virtual std::unique_ptr<Fence> fence(std::span<const Region> /*regions*/) { return nullptr; }
+  // The same for all of the devices.
+  virtual std::unique_ptr<Fence> fence_all() { return nullptr; }
   // For bytes that no unfinished work uses. They wait for the copy, and for nothing before it.
   virtual void write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
     write(buffer, offset_bytes, from);

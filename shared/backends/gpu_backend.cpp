@@ -91,6 +91,14 @@ std::unique_ptr<Fence> GpuBackend::fence(std::span<const Region> regions) {
   return fences;
 }
 
+std::unique_ptr<Fence> GpuBackend::fence_all() {
+  auto fences = std::make_unique<Fences>();
+  for (Gpu* const gpu : opened_) {
+    if (gpu != nullptr) fences->by_gpu.emplace(gpu, gpu->fence());
+  }
+  return fences;
+}
+
 std::unique_ptr<NodeCollective> GpuBackend::node_collective(DeviceId device, std::size_t index,
                                                             std::size_t count) {
   return use(device).node_collective(index, count, locate_);

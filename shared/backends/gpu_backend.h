@@ -38,6 +38,9 @@ class Gpu {
   virtual void read(const char* from, std::span<char> into) = 0;
   virtual void write_aside(char* to, std::string_view from) = 0;
   virtual void read_aside(const char* from, std::span<char> into) = 0;
+  // Zeroes the bytes, in the order of the ops. CUDA does not promise to clear what it allocates, so
+  // new memory may hold what another user's program left there.
+  virtual void clear(char* data, std::size_t size_bytes) = 0;
   virtual void synchronize() = 0;
   virtual std::unique_ptr<Fence> fence() = 0;
   virtual std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
@@ -77,6 +80,7 @@ class GpuBackend : public Backend {
   void limit_memory(DeviceId device, std::uint64_t size_bytes) override;
   void release_cached_memory() override;
   std::unique_ptr<Fence> fence(std::span<const Region> regions) override;
+  std::unique_ptr<Fence> fence_all() override;
   std::unique_ptr<NodeCollective> node_collective(DeviceId device, std::size_t index,
                                                   std::size_t count) override;
 

@@ -25,6 +25,9 @@ enum class Opcode : std::uint8_t {
   kRelative,
   kTrim,
   kResetPeak,
+  kHold,
+  kRecover,
+  kCommit,
   kFirstSignature = 16,
 };
 

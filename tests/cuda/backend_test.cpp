@@ -207,6 +207,15 @@ TEST_F(CudaMemory, RunningOutIsAnErrorOfThatOpAlone) {
   }
 }
 
+TEST_F(CudaMemory, NewMemoryHasNoEarlierBytes) {
+  const std::unique_ptr<Backend> backend =
+      load_backend("cuda", {.devices = parse_devices("cuda:0")});
+  std::string bytes(1000, 'x');
+  backend->write(*backend->allocate({}, bytes.size()), 0, bytes);
+  backend->read(*backend->allocate({}, bytes.size()), 0, bytes);
+  EXPECT_EQ(bytes, std::string(1000, '\0'));
+}
+
 TEST_F(CudaMemory, ASessionsLimitCoversScratch) {
   const LocalServer server({{"--memory=128MiB"}, "cuda:0"});
   const Tensor x = zeros({100 << 20}, Device::remote(server.link()), kU8);

@@ -4,12 +4,14 @@ import socket
 import ssl
 import sys
 import threading
+import urllib.parse
 
+import psutil
 import pytest
 import torch
 
 import teletensor
-from harness import command, edited, eventually, gone, invite, parts, run_script, worker_of
+from harness import BUILD, command, edited, eventually, gone, invite, parts, run_script, worker_of
 
 
 def works(link):
@@ -181,3 +183,49 @@ def test_backward_passes_still_run_on_this_machines_own_gpu(shared_server):
         shared_server.link,
     )
     assert output.splitlines() == ["[('cuda', 2, 3), ('cuda', 4, 3)]", "[2.0, 2.0]"]
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "{}.".format,
+        "({}),".format,
+        "<{}>.".format,
+        lambda link: link.replace("#", "%23"),
+        lambda link: urllib.parse.quote(link, safe=""),
+    ],
+)
+def test_a_link_that_came_through_a_sentence_or_a_browser_works(shared_server, device, pasted):
+    assert teletensor.connect(pasted(shared_server.link)) == device
+
+
+@pytest.mark.parametrize(
+    ("seeding", "seed"),
+    [
+        ("torch.remote.manual_seed_all(12)", 12),
+        ("torch.manual_seed(5); torch.remote.manual_seed(12)", 12),
+        ("torch.remote.manual_seed_all(12); torch.manual_seed(5)", 5),
+    ],
+)
+def test_the_last_seed_before_connect_counts(shared_server, seeding, seed):
+    script = f"""
+        import torch, teletensor
+        {seeding}
+        first = torch.rand(4, device=teletensor.connect())
+        torch.manual_seed({seed})
+        print(torch.equal(first, torch.rand_like(first)))
+    """
+    assert run_script(script, shared_server.link) == "True"
+
+
+def test_a_slow_name_server_does_not_use_up_the_time_to_connect(shared_server, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(BUILD / "tests/libslow-lookup.so"))
+    result = command("sessions", edited(shared_server.link, host="localhost"))
+    assert (result.returncode, result.stderr) == (0, "looked up\n")
+
+
+def test_a_worker_that_is_slow_to_answer_is_waited_for(server):
+    (spare,) = psutil.Process(server.pid).children()
+    spare.suspend()
+    threading.Timer(5, spare.resume).start()
+    assert torch.ones(1, device=teletensor.connect(server.link)).item() == 1

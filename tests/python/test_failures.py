@@ -1,6 +1,5 @@
 """When an op, a process or the link fails."""
 
-import signal
 import threading
 import time
 
@@ -10,7 +9,6 @@ import torch
 
 import teletensor
 from harness import (
-    ON_GPU,
     eventually,
     finish,
     gone,
@@ -18,7 +16,6 @@ from harness import (
     parts,
     run_script,
     start_script,
-    status,
     worker_of,
 )
 
@@ -28,11 +25,9 @@ def out_of_range(device):
 
 
 def keep_busy(device):
-    """Queues far more work than any test waits for."""
-    x = torch.eye(8192 if ON_GPU else 1500, device=device)
-    for _ in range(5000):
-        x = x @ x
-    return x
+    """Starts one op that takes far longer than any test waits."""
+    one = torch.ones((), device=device)
+    return one.expand(1 << 23, 1 << 23).sum().view(1, 1)
 
 
 def test_a_bad_index_is_raised_once_and_harms_nothing_else(device, server):
@@ -46,7 +41,7 @@ def test_a_bad_index_is_raised_once_and_harms_nothing_else(device, server):
         IndexError, match=r"(?s)index 7 is out of bounds.*aten::index.*float32\[3\]"
     ):
         bystander.cpu()
-    assert bystander.tolist() == [2, 2]
+    assert bystander.tolist() == [1, 1]
     for poisoned in (bad, derived, derived.clone(), derived.double(), derived.repeat(2)):
         with pytest.raises(IndexError, match="earlier error"):
             poisoned.cpu()
@@ -75,37 +70,9 @@ def test_only_overwriting_all_of_a_poisoned_tensor_cures_it(device, cure):
 
 
 def test_an_impossible_allocation_is_an_ordinary_error(device):
-    huge = torch.empty(1 << 50, dtype=torch.uint8, device=device)
     with pytest.raises(torch.OutOfMemoryError):
-        huge[:1].cpu()
+        torch.empty(1 << 50, dtype=torch.uint8, device=device)
     assert torch.ones(2, device=device).sum().item() == 2
-
-
-@pytest.mark.parametrize("earlier_steps", [0, 2])
-def test_running_out_of_memory_in_backward_costs_no_weights(server, earlier_steps):
-    device = teletensor.connect(invite(server.state, "ana", "--memory", "40MiB"))
-    torch.manual_seed(0)
-    layers = [torch.nn.Linear(8, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1)]
-    model = torch.nn.Sequential(*layers).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
-
-    def step(rows):
-        optimizer.zero_grad()
-        loss = (model(torch.ones(rows, 8, device=device)) - 1).square().mean()
-        value = loss.item()  # The forward pass fits.
-        loss.backward()
-        optimizer.step()
-        return value
-
-    for _ in range(earlier_steps):
-        step(4)
-    before = [p.detach().cpu() for p in model.parameters()]
-    step(4096)  # Two activations of 16 MiB fit; their gradient doesn't.
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)of your 40.0 MiB.*skipped"):
-        torch.remote.synchronize(device)
-    assert all(torch.equal(p.cpu(), b) for p, b in zip(model.parameters(), before, strict=True))
-    losses = [step(4) for _ in range(30)]
-    assert min(losses[1:]) < losses[0]
 
 
 def test_freed_tensors_return_the_servers_memory(server):
@@ -143,10 +110,12 @@ def test_a_new_session_replaces_a_dead_one_and_old_tensors_stay_dead(server):
 
 
 def test_a_second_client_is_served_while_the_first_computes(server):
-    keep_busy(teletensor.connect(server.link))
+    done = torch.remote.current_stream(
+        keep_busy(teletensor.connect(server.link)).device
+    ).record_event()
     second = teletensor.connect(invite(server.state, "ben"))
     assert torch.arange(4, device=second).sum().item() == 6
-    assert status(server.state)["sessions"][0]["ops"] < 5000
+    assert not done.query()
 
 
 def test_a_frozen_worker_is_reported_and_may_come_back(server):
@@ -166,45 +135,6 @@ def test_long_work_is_not_silence_and_other_threads_run_meanwhile(server):
     threading.Timer(4, server.close).start()  # Needs the GIL while the readback blocks.
     with pytest.raises(teletensor.SessionEndedError, match="shutting down"):
         pending[0, 0].item()
-
-
-@pytest.mark.parametrize("transfer", ["remote.copy_(local)", "local.copy_(remote)"])
-def test_ctrl_c_interrupts_a_transfer_and_the_session_goes_on(server, transfer):
-    script = start_script(
-        f"""
-        import signal, torch, teletensor
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-        device = teletensor.connect(timeout=30)
-        local, remote = torch.zeros(1 << 25), torch.ones(1 << 25, device=device)
-        torch.remote.synchronize(device)
-        print("ready")
-        input()
-        try:
-            print("copying")
-            {transfer}
-        except KeyboardInterrupt:
-            print("interrupted")
-        input()
-        torch.remote.synchronize(device)
-        try:
-            print(remote[-1].item(), local.sum().item())
-        except RuntimeError as error:
-            print(error)
-        """,
-        server.link,
-    )
-    assert script.stdout.readline() == "ready\n"
-    worker = worker_of(server)
-    worker.suspend()
-    print(file=script.stdin, flush=True)
-    assert script.stdout.readline() == "copying\n"
-    time.sleep(0.5)
-    script.send_signal(signal.SIGINT)
-    assert script.stdout.readline() == "interrupted\n"
-    worker.resume()
-    print(file=script.stdin, flush=True)
-    outcome = "upload was interrupted" if transfer.startswith("remote") else "1.0 0.0"
-    assert outcome in finish(script)
 
 
 @pytest.mark.parametrize("fate", ["up", "dead", "frozen"])

@@ -16,11 +16,13 @@ from harness import (
     finish,
     gone,
     invite,
+    parts,
     start_script,
     status,
     through_relay,
     worker_of,
 )
+from slow_link import SlowLink
 
 # Uploads and downloads of several chunks, shapes that depend on values, and updates in place.
 TRAINING = """
@@ -198,3 +200,12 @@ def test_an_exit_behind_a_long_upload_still_ends_the_session(server):
         == ""
     )
     eventually(lambda: not status(server.state)["sessions"], seconds=10)
+
+
+def test_a_tunnel_that_is_restarted_ends_nothing(server):
+    relay, link = through_relay(server.link)
+    x = torch.ones(3, device=teletensor.connect(link))
+    relay.close()
+    time.sleep(1)  # Its port refuses several attempts meanwhile.
+    SlowLink(parts(server.link).port, port=relay.port)
+    assert x.sum().item() == 3

@@ -15,6 +15,7 @@ struct detail::PendingState {
   client::Outcome wait() {
     client::Outcome outcome = call->wait();
     if (outcome.failure) throw Error(*outcome.failure);
+    if (is_widened) std::call_once(adopted, [&] { result = result.astype(DType::kF16); });
     if (!learns) return outcome;
     std::call_once(adopted, [&] {
       Shape shape = outcome.shape;
@@ -34,6 +35,7 @@ struct detail::PendingState {
   Tensor result;
   bool learns = false;
   bool has_rows = false;
+  bool is_widened = false;
   std::once_flag adopted;
 };
 
@@ -132,6 +134,7 @@ class Builder {
     auto pending = std::make_shared<PendingState>();
     pending->peer = peer_.state();
     pending->result = result;
+    pending->is_widened = is_widened_ && result.defined();
     pending->learns = declaration().learns;
     pending->has_rows = declaration().operation == Operation::kAllToAll;
     ongoing = pending->call = membership_->seat->start(std::move(call_));
@@ -148,8 +151,10 @@ class Builder {
       throw Error(ErrorKind::kType, "it can't take ", describe(tensor),
                   "; dequantize it, or send its quantized_parts");
     }
-    declaration().dtype = tensor.dtype();
-    return tensor.detach().contiguous();
+    const Tensor sent = widened_for(declaration().reduction, tensor.detach());
+    is_widened_ = sent.dtype() != tensor.dtype();
+    declaration().dtype = sent.dtype();
+    return sent.contiguous();
   }
 
   void add(const Tensor& tensor, const Shape& counts, Shape& declared,
@@ -167,9 +172,15 @@ class Builder {
   const Peer& peer_;
   std::shared_ptr<const Membership> membership_;
   SeatCall call_;
+  bool is_widened_ = false;
 };
 
 }  // namespace
+
+Tensor detail::widened_for(Reduction reduction, const Tensor& tensor) {
+  return reduction == Reduction::kMean && tensor.dtype() == DType::kF16 ? tensor.astype(DType::kF32)
+                                                                        : tensor;
+}
 
 std::shared_ptr<OngoingCall> detail::all_reduce_into(const Peer& peer, const Tensor& from,
                                                      const Tensor& to, Reduction reduction) {

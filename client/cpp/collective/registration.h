@@ -52,6 +52,9 @@ class PeerState {
   std::thread meeting_;
 };
 
+// A float16 mean is taken in float32, since the sum could overflow where the mean does not.
+Tensor widened_for(collective::Reduction reduction, const Tensor& tensor);
+
 // Starts an all-reduce of one contiguous tensor into another, as part of a server's stream.
 std::shared_ptr<OngoingCall> all_reduce_into(const collective::Peer& peer, const Tensor& from,
                                              const Tensor& to, collective::Reduction reduction);

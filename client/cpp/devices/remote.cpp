@@ -3,8 +3,11 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <iostream>
 
 #include "shared/ops/call_writer.h"
+#include "shared/tensor/shape.h"
+#include "teletensor/limits.h"
 
 namespace teletensor {
 
@@ -13,12 +16,30 @@ using namespace detail;
 namespace {
 
 struct RemoteBuffer final : Buffer {
-  RemoteBuffer(client::Stream& owner, StorageId number) : stream(owner), id(number) {}
-  ~RemoteBuffer() override { stream.release(id); }
+  RemoteBuffer(client::Stream& owner, StorageId number, DeviceId device, std::int64_t size)
+      : stream(owner), id(number), account(owner.account(device)), size_bytes(size) {
+    account.add(size_bytes);
+  }
+  ~RemoteBuffer() override {
+    account.add(-size_bytes);
+    stream.release(id);
+  }
 
   client::Stream& stream;
   StorageId id;
+  client::MemoryAccount& account;
+  std::int64_t size_bytes;
 };
+
+double guess_seconds(const Signature& signature, bool on_gpu) {
+  client::OpTime time;
+  const auto add = [&](const std::optional<Layout>& layout) {
+    if (layout) time.add_tensor(layout->dtype(), double(count_elements(layout->sizes())));
+  };
+  for (const Argument& argument : signature.arguments) add(argument.tensor);
+  std::ranges::for_each(signature.outputs, add);
+  return time.seconds(signature.op, on_gpu);
+}
 
 StorageId id_of(const Buffer* buffer) {
   return buffer != nullptr ? static_cast<const RemoteBuffer*>(buffer)->id : StorageId::kEmpty;
@@ -26,8 +47,10 @@ StorageId id_of(const Buffer* buffer) {
 
 class RemoteKernel final : public Kernel {
  public:
-  RemoteKernel(client::Stream& stream, const Signature& signature)
-      : stream_(stream), signature_(signature), encoded_{signature.encode()} {}
+  RemoteKernel(client::Stream& stream, const Signature& signature, bool on_gpu)
+      : stream_(stream),
+        signature_(signature),
+        encoded_{signature.encode(), guess_seconds(signature, on_gpu)} {}
 
   void run(Call& call) override {
     Operands operands;
@@ -44,8 +67,13 @@ class RemoteKernel final : public Kernel {
     std::array<StorageId, 2> room{};
     const std::span<StorageId> ids(room.data(), signature_.outputs.size());
     stream_.run(encoded_, operands, ids);
-    for (const StorageId id : ids)
-      call.outputs.push_back(std::make_unique<RemoteBuffer>(stream_, id));
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      const std::optional<Layout>& layout = signature_.outputs[i];
+      call.outputs.push_back(std::make_unique<RemoteBuffer>(stream_, ids[i], signature_.device,
+                                                            layout ? layout->extent_bytes() : 0));
+    }
+    if (!ids.empty() && !stream_.account(signature_.device).has_room(0))
+      stream_.confirm_allocation(signature_.device);
   }
 
  private:
@@ -62,7 +90,8 @@ client::ConnectionOptions connection_options(const RemoteOptions& options) {
   }
   const auto notify = [log = options.log](client::Event event, std::string_view message) {
     const LogLevel level = event == client::Event::kLost ? LogLevel::kError
-                           : event == client::Event::kSilent || event == client::Event::kNotice
+                           : event == client::Event::kSilent || event == client::Event::kNotice ||
+                                   event == client::Event::kWarning
                                ? LogLevel::kWarning
                                : LogLevel::kInfo;
     try {
@@ -72,11 +101,10 @@ client::ConnectionOptions connection_options(const RemoteOptions& options) {
   };
   const auto blocker = [](const std::function<bool()>& wait_briefly) {
     do {
-      check_limits();
+      check_limits(/*is_blocked=*/true);
     } while (!wait_briefly());
   };
   return {.native_backend = !options.libtorch,
-          .lane_per_thread = true,
           .notify = notify,
           .silence_limit = options.silence_limit,
           .blocker = blocker};
@@ -89,7 +117,22 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
       : connection_(link, connection_options(options)),
         libtorch_(options.libtorch),
         shared_(!options.own_session),
+        log_(options.log),
         states_(connection_.devices().size()) {}
+
+  ~RemoteBackend() override { finish(); }
+
+  // A failure that no call has thrown goes to the log, or else to standard error.
+  void finish() noexcept try {
+    if (getpid() != process_) return;  // A forked child has none of the session's threads.
+    const Deadline limit(client::kFinishTime);
+    for (const Error& error : connection_.finish()) {
+      const std::string line =
+          concat("an op failed, and no call has thrown its error: ", error.what());
+      log_ ? log_(LogLevel::kError, line) : void(std::cerr << "teletensor: " << line << '\n');
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the log is broken
+  }
 
   client::Connection& connection() { return connection_; }
   bool is_libtorch() const { return libtorch_; }
@@ -121,7 +164,10 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
   std::vector<DeviceName> devices() const override { return connection_.devices(); }
 
   std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
-    return std::make_unique<RemoteBuffer>(stream(), stream().allocate(device, size_bytes));
+    auto buffer = std::make_unique<RemoteBuffer>(stream(), stream().allocate(device, size_bytes),
+                                                 device, size_bytes);
+    if (!stream().account(device).has_room(0)) stream().confirm_allocation(device);
+    return buffer;
   }
 
   void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override {
@@ -138,7 +184,8 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
   }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {
-    return std::make_unique<RemoteKernel>(stream(), signature);
+    const bool on_gpu = connection_.devices().at(std::size_t(signature.device)).kind != "cpu";
+    return std::make_unique<RemoteKernel>(stream(), signature, on_gpu);
   }
 
   void synchronize() override { stream().synchronize(); }
@@ -149,6 +196,8 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
   client::Connection connection_;
   bool libtorch_;
   bool shared_;
+  decltype(RemoteOptions::log) log_;
+  pid_t process_ = getpid();
   std::mutex mutex_;
   std::vector<std::weak_ptr<DeviceState>> states_;
 };
@@ -191,7 +240,10 @@ class Sessions {
 
   void close() {
     if (getpid() != process_) return;  // A forked child has none of the sessions' threads.
-    for (const auto& session : live(nullptr)) session->connection().close();
+    for (const auto& session : live(nullptr)) {
+      session->finish();
+      session->connection().close();
+    }
   }
 
   std::mutex mutex_;

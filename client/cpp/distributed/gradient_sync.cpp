@@ -13,6 +13,12 @@ std::size_t first_set(const std::vector<bool>& flags) {
   return std::ranges::find(flags, true) - flags.begin();
 }
 
+std::vector<bool> late_in(const Round& round) {
+  std::vector<bool> late(round.owed.size());
+  for (std::size_t i = 0; i < late.size(); ++i) late[i] = !round.announced[i] || round.owed[i] > 0;
+  return late;
+}
+
 }  // namespace
 
 GradientSync::GradientSync(std::shared_ptr<Team> team)
@@ -21,7 +27,8 @@ GradientSync::GradientSync(std::shared_ptr<Team> team)
       announced_(replicas_),
       latest_(replicas_) {}
 
-void GradientSync::announce(std::size_t replica, const std::vector<nn::ParameterId>& ids) {
+std::shared_ptr<Round> GradientSync::announce(std::size_t replica,
+                                              const std::vector<nn::ParameterId>& ids) {
   const Team::Lock lock = team_->lock();
   const Device& device = team_->devices()[replica];
   require(announced_[replica] < kMaxLead, "backward", device, " is ", kMaxLead,
@@ -30,6 +37,9 @@ void GradientSync::announce(std::size_t replica, const std::vector<nn::Parameter
   if (announced_[replica] == open_.size()) {
     open_.push_back(std::make_shared<Round>(
         Round{std::vector<bool>(replicas_), std::vector<std::size_t>(replicas_)}));
+    Round& added = *open_.back();
+    added.unused.resize(replicas_);
+    added.sent.late = [&added] { return late_in(added); };
   }
   Round& round = *(latest_[replica] = open_[announced_[replica]++]);
   if (std::ranges::min(announced_) > 0) {
@@ -53,6 +63,22 @@ void GradientSync::announce(std::size_t replica, const std::vector<nn::Parameter
     ++round.owed[replica];
   }
   advance(round);
+  return latest_[replica];
+}
+
+std::map<nn::ParameterId, Tensor> GradientSync::from_others(std::size_t replica,
+                                                            std::shared_ptr<Round> round) {
+  Team::Lock lock = team_->lock_even_if_broken();
+  if (!round) round = latest_[replica];
+  std::map<nn::ParameterId, Tensor> gradients;
+  if (!round) return gradients;
+  round->sent.replica = replica;
+  team_->resolve(lock, round->sent);
+  for (auto& [id, result] : round->unused[replica]) {
+    team_->resolve(lock, result);
+    gradients[id] = result.value;
+  }
+  return gradients;
 }
 
 std::shared_ptr<Awaited> GradientSync::submit(std::size_t replica, nn::ParameterId id,
@@ -71,11 +97,8 @@ std::shared_ptr<Awaited> GradientSync::submit(std::size_t replica, nn::Parameter
           team_->devices()[replica],
           "; announce it with register_sync_parameters, and submit it once");
   result->late = [known = std::weak_ptr(round), count = replicas_] {
-    std::vector<bool> late(count);
     const std::shared_ptr<Round> still = known.lock();
-    for (std::size_t i = 0; still && i < count; ++i)
-      late[i] = !still->announced[i] || still->owed[i] > 0;
-    return late;
+    return still ? late_in(*still) : std::vector<bool>(count);
   };
   gradient->parts[replica] = part.detach();
   gradient->results[replica] = result;
@@ -105,6 +128,8 @@ void GradientSync::advance(Round& round) {
     for (const nn::ParameterId id : std::exchange(round.complete, {})) add_to_bucket(round, id);
     if (std::ranges::max(round.owed) > 0) return;
     while (!round.buckets.empty()) send(round, round.buckets.begin()->first);
+    round.sent.resolved = true;
+    team_->notify();
   } catch (const Error& error) {
     fail(round, error);
   }
@@ -152,6 +177,7 @@ void GradientSync::send(Round& round, const BucketKey& key) {
                      : flat.size() == 1 ? flat.front()
                                         : concatenate(flat, 0),
                      allocate(device, dtype, shape), divides_later ? Reduction::kSum : asked});
+    if (divides_later) parts.back().divisor = std::ranges::count(users, true);
   }
   const std::shared_ptr<Joint> joint = team_->new_joint();
   for (std::size_t replica = 0; replica < replicas_; ++replica)
@@ -162,19 +188,18 @@ void GradientSync::send(Round& round, const BucketKey& key) {
     const Gradient gradient = std::move(round.gradients.extract(id).mapped());
     const Tensor& model = gradient.parts[first_set(users)];
     for (std::size_t replica = 0; replica < replicas_; ++replica) {
-      if (!users[replica]) continue;
-      Awaited& result = *gradient.results[replica];
+      Awaited& result = users[replica] ? *gradient.results[replica] : round.unused[replica][id];
+      result.replica = replica;
       result.joint = joint;
       result.value =
           parts[replica].to[Slice(offset, offset + model.numel())].reshape(model.shape());
-      if (divides_later) result.divisor = std::ranges::count(users, true);
     }
     offset += model.numel();
   }
 }
 
 void GradientSync::fail(Round& round, const Error& why) {
-  if (!round.failure) round.failure = why;
+  if (!round.failure) round.failure = round.sent.failure = why;
   for (const auto& [id, gradient] : std::exchange(round.gradients, {})) {
     for (const std::shared_ptr<Awaited>& result : gradient.results) {
       if (result) result->failure = round.failure;

@@ -11,18 +11,7 @@
 
 namespace teletensor::detail {
 
-class GradientSync {
- public:
-  explicit GradientSync(std::shared_ptr<Team> team);
-
-  const std::shared_ptr<Team>& team() const { return team_; }
-
-  void announce(std::size_t replica, const std::vector<nn::ParameterId>& ids);
-  std::shared_ptr<Awaited> submit(std::size_t replica, nn::ParameterId id, const Tensor& part);
-  // Fails the replica's latest round for all, if it has not submitted all that it announced.
-  void conclude(std::size_t replica);
-
- private:
+struct Round {
   struct Gradient {
     std::vector<bool> users;
     std::size_t missing = 0;
@@ -37,14 +26,38 @@ class GradientSync {
   };
   using BucketKey = std::pair<DType, std::vector<bool>>;
 
-  struct Round {
-    std::vector<bool> announced;
-    std::vector<std::size_t> owed;  // By replica.
-    std::map<nn::ParameterId, Gradient> gradients;
-    std::vector<nn::ParameterId> complete;  // And not yet in a bucket.
-    std::map<BucketKey, Bucket> buckets;
-    std::optional<Error> failure;
-  };
+  // These three are by replica.
+  std::vector<bool> announced;
+  std::vector<std::size_t> owed;
+  std::vector<std::map<nn::ParameterId, Awaited>>
+      unused;  // The results of what it didn't announce.
+
+  std::map<nn::ParameterId, Gradient> gradients;
+  std::vector<nn::ParameterId> complete;  // And not yet in a bucket.
+  std::map<BucketKey, Bucket> buckets;
+  // Resolved once the last bucket has left.
+  Awaited sent;
+  std::optional<Error> failure;
+};
+
+class GradientSync {
+ public:
+  explicit GradientSync(std::shared_ptr<Team> team);
+
+  const std::shared_ptr<Team>& team() const { return team_; }
+
+  std::shared_ptr<Round> announce(std::size_t replica, const std::vector<nn::ParameterId>& ids);
+  std::shared_ptr<Awaited> submit(std::size_t replica, nn::ParameterId id, const Tensor& part);
+  // Fails the replica's latest round for all, if it has not submitted all that it announced.
+  void conclude(std::size_t replica);
+  // Waits for the round, or with none for the replica's latest. Returns the gradients that only the
+  // other replicas have announced.
+  std::map<nn::ParameterId, Tensor> from_others(std::size_t replica, std::shared_ptr<Round> round);
+
+ private:
+  using Gradient = Round::Gradient;
+  using Bucket = Round::Bucket;
+  using BucketKey = Round::BucketKey;
 
   void conclude_locked(std::size_t replica);
   void advance(Round& round);

@@ -14,7 +14,62 @@ std::optional<Mark> mark_of(Node& node) {
   return node.mark;
 }
 
+// The leaves that have been given each mark, for a backward pass that has not reached them.
+class Registry {
+ public:
+  struct Leaf {
+    std::weak_ptr<Node> node;
+    Shape shape;
+  };
+
+  // Never destroyed: a tensor may outlive any static object.
+  static Registry& all() {
+    static Registry& registry = *new Registry;
+    return registry;
+  }
+
+  void add(std::uint64_t parameter, const Tensor& leaf) {
+    const std::scoped_lock lock(mutex_);
+    if (leaves_.size() > 2 * size_after_tidying_) {
+      std::erase_if(leaves_, [](const auto& entry) { return entry.second.node.expired(); });
+      size_after_tidying_ = leaves_.size();
+    }
+    const std::shared_ptr<Node>& node = state_of(leaf).node;
+    leaves_[{parameter, node->sequence}] = {node, leaf.shape()};
+  }
+
+  std::vector<Leaf> find(std::uint64_t parameter) {
+    const std::scoped_lock lock(mutex_);
+    std::vector<Leaf> found;
+    for (auto entry = leaves_.lower_bound({parameter, 0});
+         entry != leaves_.end() && entry->first.first == parameter; ++entry)
+      found.push_back(entry->second);
+    return found;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Leaf> leaves_;  // By mark, and then by node.
+  std::size_t size_after_tidying_ = 0;
+};
+
+void give_to_marked(std::uint64_t parameter, const Tensor& gradient, Inside::ByLeaf& gradients) {
+  for (const auto& [known, shape] : Registry::all().find(parameter)) {
+    const std::shared_ptr<Node> node = known.lock();
+    const std::optional<Mark> mark = node ? mark_of(*node) : std::nullopt;
+    if (!mark || mark->parameter != parameter ||
+        mark->device.lock() != Inside::state(gradient.device()))
+      continue;
+    require(shape == gradient.shape(), "backward", "the replicas disagree on the parameter ",
+            parameter, ": it is ", Listed{shape}, " on ", gradient.device(),
+            ", but another's gradient is ", Described{gradient},
+            "; mark the same parameter with the same id");
+    gradients[node] = gradient;
+  }
+}
+
 void set_mark(const Tensor& leaf, std::optional<std::uint64_t> parameter) {
+  if (parameter) Registry::all().add(*parameter, leaf);
   const TensorState& state = state_of(leaf);
   const std::scoped_lock lock(state.node->mutex);
   state.node->mark.reset();
@@ -45,7 +100,7 @@ void MarkedLeaves::announce(const Device& result_device,
       ids.emplace_back(nn::ParameterId(parameter));
       by_leaf_[leaf] = {replica, parameter};
     }
-    replica.sync->announce(replica.index, ids);
+    rounds_.emplace_back(replica, replica.sync->announce(replica.index, ids));
   }
 }
 
@@ -69,6 +124,11 @@ void MarkedLeaves::collect(Inside::ByLeaf& gradients) {
     gradients[node] = leaf.result->value;
   }
   by_leaf_.clear();
+  for (const auto& [replica, round] : rounds_) {
+    for (const auto& [id, gradient] : replica.sync->from_others(replica.index, round))
+      give_to_marked(std::uint64_t(id), gradient, gradients);
+  }
+  rounds_.clear();
 }
 
 namespace distributed {

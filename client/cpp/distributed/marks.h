@@ -7,6 +7,7 @@ namespace teletensor::detail {
 
 struct Awaited;
 class GradientSync;
+struct Round;
 
 // A device's place among the replicas of a communication server.
 struct Replica {
@@ -19,13 +20,14 @@ class MarkedLeaves {
  public:
   // For their devices, and for the result's if that is a replica.
   void announce(const Device& result_device, const std::vector<std::shared_ptr<Node>>& leaves);
-  bool empty() const { return by_leaf_.empty(); }
+  bool empty() const { return rounds_.empty(); }
 
   // Says whether the leaf is one of them.
   bool submit(const std::shared_ptr<Node>& leaf, const Tensor& gradient);
   // For a pass that has failed.
   void give_up();
-  // Waits for the other replicas, and moves the reduced gradients over.
+  // Waits for the other replicas, and moves the reduced gradients over. They include those of the
+  // marked leaves that only the others have used, so that all copies of a parameter stay equal.
   void collect(Inside::ByLeaf& gradients);
 
  private:
@@ -36,6 +38,7 @@ class MarkedLeaves {
   };
 
   std::unordered_map<std::shared_ptr<Node>, Leaf> by_leaf_;
+  std::vector<std::pair<Replica, std::shared_ptr<Round>>> rounds_;
 };
 
 }  // namespace teletensor::detail

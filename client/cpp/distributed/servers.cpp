@@ -117,6 +117,11 @@ CollectiveTensor submit_gradient_sync(const Tensor& gradient, const DistributedP
   return CollectiveTensor(sync->submit(index, parameter.param_id, gradient));
 }
 
+std::map<nn::ParameterId, Tensor> gradients_from_others(const Device& device) {
+  const auto [sync, index] = replica_on("gradients_from_others", device);
+  return sync->from_others(index, nullptr);
+}
+
 void submit_sync_collective(const Device& device) {
   require_collectives("sync_collective", device);
   if (const std::shared_ptr<GradientSync> sync = server_on(device))

@@ -73,7 +73,13 @@ void Team::give(Joint& joint, std::size_t replica, Joint::Part part) {
     }
     for (std::size_t i = 0; i < peers_.size(); ++i) {
       Joint::Part& own = joint.parts[i];
-      own.call = all_reduce_into(peers_[i], std::exchange(own.from, {}), std::exchange(own.to, {}),
+      const Tensor from =
+          widened_for(own.divisor > 1 ? collective::Reduction::kMean : own.reduction,
+                      std::exchange(own.from, {}));
+      if (own.divisor > 1 || from.dtype() != own.to.dtype())
+        own.reduced = allocate(from.device(), from.dtype(), from.shape());
+      own.call = all_reduce_into(peers_[i], from,
+                                 own.reduced.defined() ? own.reduced : std::exchange(own.to, {}),
                                  own.reduction);
     }
   } catch (const Error& error) {
@@ -133,8 +139,12 @@ void Team::wait_for(Lock& lock, const Awaited& result) {
 void Team::resolve(Lock& lock, Awaited& result) {
   wait_for(lock, result);
   if (!result.resolved && !result.failure) {
-    result.failure = result.joint->parts[result.replica].call->wait().failure;
-    if (!result.failure && result.divisor > 1) result.value = result.value / result.divisor;
+    Joint::Part& own = result.joint->parts[result.replica];
+    result.failure = own.call->wait().failure;
+    if (!result.failure && own.reduced.defined()) {
+      own.to.copy_from((own.reduced / own.divisor).astype(own.to.dtype()));
+      own.to = own.reduced = {};
+    }
   }
   result.resolved = true;
   result.joint = nullptr;

@@ -20,6 +20,9 @@ struct Joint {
     collective::Reduction reduction{};
     std::optional<std::thread::id> giver;
     std::shared_ptr<OngoingCall> call;
+    std::size_t divisor = 1;  // For a sum that is to become the mean of only some replicas.
+    // What the call writes, if `to` has yet to be computed from that.
+    Tensor reduced;
   };
 
   std::vector<Part> parts;  // By replica.
@@ -36,7 +39,6 @@ struct Awaited {
   // Which replicas it waits for until then.
   std::function<std::vector<bool>()> late;
   Tensor value;
-  std::size_t divisor = 1;
   std::optional<Error> failure;
   bool resolved = false;
 };

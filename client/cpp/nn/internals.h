@@ -20,6 +20,8 @@ struct ModuleAccess {
   static nn::Parameter like(const nn::Parameter& model, Tensor value,
                             std::optional<nn::Slicing> slicing = {});
 
+  static std::uint32_t& shard_key(const nn::Parameter& shard) { return shard.state_->shard_key; }
+
   static WeakParameter weak(const nn::Parameter& parameter) { return parameter.state_; }
   static std::optional<nn::Parameter> lock(const WeakParameter& weak);
 };

@@ -2,12 +2,27 @@
 
 #include <cmath>
 
+#include "client/connection/uninterrupted.h"
+#include "client/cpp/devices/remote.h"
 #include "client/cpp/nn/internals.h"
 #include "client/cpp/ops/checks.h"
 
 namespace teletensor::nn {
 
 using namespace detail;
+
+namespace {
+
+// Null for a local device. It has taken back the steps that the failures thrown so far have
+// overtaken.
+client::UndoLog* undo_log_of(const Tensor& value) {
+  if (value.device().kind() != DeviceKind::kRemote) return nullptr;
+  client::UndoLog& log = connection_of(*Inside::state(value.device()))->undo_log();
+  log.update();
+  return &log;
+}
+
+}  // namespace
 
 Optimizer::Optimizer(const std::vector<Parameter>& parameters, std::size_t moments)
     : moments_(moments) {
@@ -26,7 +41,9 @@ std::size_t Optimizer::place_of(const Parameter& parameter) const {
 
 Optimizer::State Optimizer::state(const Parameter& parameter) const {
   const Slot& slot = slots_[place_of(parameter)];
-  return {slot.moments, slot.steps};
+  undo_log_of(slot.parameter.value());
+  const std::int64_t steps = slot.steps - *slot.skipped;
+  return {steps > 0 ? slot.moments : Tensors(), steps};
 }
 
 void Optimizer::set_state(const Parameter& parameter, State state) {
@@ -41,6 +58,7 @@ void Optimizer::set_state(const Parameter& parameter, State state) {
           " moments of its shape in ", moment_dtype(value.dtype()));
   slot.moments = std::move(state.moments);
   slot.steps = state.steps;
+  slot.skipped = std::make_shared<std::atomic<std::int64_t>>();
 }
 
 void Optimizer::step(const autodiff::Gradients& gradients) {
@@ -67,11 +85,23 @@ void Optimizer::step(const autodiff::Gradients& gradients) {
   // State that a server had no room for would spoil every later step, so new state waits to be
   // sure.
   for (const Device& device : unconfirmed) device.synchronize();
+  for (const Slot* const slot : due) {
+    const Device device = slot->parameter.value().device();
+    const client::UndoLog* const log = undo_log_of(slot->parameter.value());
+    if (log == nullptr) continue;
+    if (log->is_full()) device.synchronize();
+    connection_of(*Inside::state(device))->stream().commit();
+  }
+  check_limits();
+  // A deadline that passes from here on is thrown by the next call.
+  const client::Uninterrupted whole;
   for (std::size_t i = 0; i < due.size(); ++i) {
     Slot& slot = *due[i];
     const Tensor& value = slot.parameter.value();
     slot.moments = std::move(moments[i]);
-    ++slot.steps;
+    slot.steps += 1 - slot.skipped->exchange(0);
+    if (client::UndoLog* const log = undo_log_of(value))
+      log->remember([skipped = slot.skipped](std::uint64_t /*position*/) { ++*skipped; });
     value.copy_from(update(widened(value), widened(gradients[value]), slot));
   }
 }

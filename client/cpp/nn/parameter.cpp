@@ -86,7 +86,8 @@ nn::Parameter ModuleAccess::like(const nn::Parameter& model, Tensor value,
                    .value = std::move(value),
                    .role = model.role(),
                    .slicing = std::move(slicing),
-                   .trainable = model.state_->trainable};
+                   .trainable = model.state_->trainable,
+                   .shard_key = model.state_->shard_key};
   return other;
 }
 

@@ -52,6 +52,7 @@ Parameter cut(Ranks& ranks, const NamedParameter& named) {
   const Tensor value = reinterpreted(slice, whole.value().dtype()).with_context(context);
   Parameter shard = ModuleAccess::like(whole, value, slicing);
   shard.set(value);
+  ModuleAccess::shard_key(shard) = ranks.key_for(named);
   ranks.remember(whole, shard);
   return shard;
 }
@@ -105,7 +106,9 @@ Parameters gather_all(const std::shared_ptr<Ranks>& ranks,
   std::vector<std::pair<Manner, collective::Pending>> calls;
   calls.reserve(shards.size());
   for (const NamedParameter& named : shards) {
-    const Manner manner = ranks->next_manner(named.parameter.shape());
+    Shape about = named.parameter.shape();
+    about.push_back(ModuleAccess::shard_key(named.parameter));
+    const Manner manner = ranks->next_manner(about);
     calls.emplace_back(manner, all_gather(ranks->peer(), as_bits(named.parameter.value()), manner));
   }
   for (const auto& [manner, call] : calls) {

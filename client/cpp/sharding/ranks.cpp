@@ -4,6 +4,16 @@
 #include "client/cpp/ops/checks.h"
 
 namespace teletensor::detail {
+namespace {
+
+// A step of FNV-1, which ranks on different machines agree on.
+template <class Values>
+std::uint32_t mixed(std::uint32_t hash, const Values& values) {
+  for (const auto value : values) hash = (hash * 16777619) ^ std::uint32_t(value);
+  return hash;
+}
+
+}  // namespace
 
 // A session runs its stream in order. If two ranks shared one, the first one's wait could hold up
 // the very call that it waits for. So only a rank that is alone there can leave waiting to its
@@ -25,10 +35,14 @@ void Ranks::bind(const std::vector<Ranks*>& groups) {
   }
 }
 
-Manner Ranks::next_manner(Sizes about) {
-  std::uint32_t subject = ++calls_;
-  for (const std::int64_t size : about) subject = (subject * 16777619) ^ std::uint32_t(size);
-  return {in_stream_, subject};
+Manner Ranks::next_manner(Sizes about) { return {in_stream_, mixed(++calls_, about)}; }
+
+std::uint32_t Ranks::key_for(const nn::NamedParameter& whole) {
+  if (const auto found = cuts_.find(whole.parameter.id()); found != cuts_.end())
+    return found->second.key;
+  const std::vector<unsigned char> name(whole.name.begin(), whole.name.end());
+  const std::uint32_t kind = mixed(mixed(1, name), whole.parameter.shape());
+  return mixed(kind, std::array{namesakes_[kind]++});
 }
 
 void Ranks::abandon(const std::string& why) const {
@@ -68,8 +82,9 @@ void Ranks::remember(const nn::Parameter& parameter, const nn::Parameter& shard)
     cuts_after_tidying_ = cuts_.size();
   }
   const Tensor& value = parameter.value();
-  cuts_.insert_or_assign(parameter.id(), Cut{Inside::share(value), state_of(value).storage->version,
-                                             ModuleAccess::weak(shard)});
+  cuts_.insert_or_assign(parameter.id(),
+                         Cut{Inside::share(value), state_of(value).storage->version,
+                             ModuleAccess::weak(shard), ModuleAccess::shard_key(shard)});
 }
 
 std::int64_t slice_length(const nn::Slicing& slicing) {

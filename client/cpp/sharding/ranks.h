@@ -41,6 +41,9 @@ class Ranks {
 
   // A shard that was cut from a value which is still the parameter's, or none.
   std::optional<nn::Parameter> known_shard(const nn::Parameter& parameter) const;
+  // The same on all ranks for the same parameter: it follows from the name and the shape, and from
+  // how many others with those this context has cut before.
+  std::uint32_t key_for(const nn::NamedParameter& whole);
   void remember(const nn::Parameter& parameter, const nn::Parameter& shard);
 
  private:
@@ -48,6 +51,7 @@ class Ranks {
     std::weak_ptr<const TensorState> source;
     std::uint64_t version;
     ModuleAccess::WeakParameter shard;
+    std::uint32_t key;
   };
 
   collective::Peer peer_;
@@ -57,6 +61,7 @@ class Ranks {
   bool in_stream_ = false;
   std::uint32_t calls_ = 0;
   std::map<nn::ParameterId, Cut> cuts_;
+  std::map<std::uint32_t, std::uint32_t> namesakes_;
   std::size_t cuts_after_tidying_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "client/python/device/forward.h"
+#include "client/python/device/transforms.h"
 #include "shared/backends/libtorch/attention_schema.h"
 
 namespace teletensor::device {
@@ -34,9 +35,7 @@ std::int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
            (!bias || (!causal && bias->dim() >= 2 && at::is_expandable_to(bias->sizes(), scores)));
   };
   const at::Context& context = at::globalContext();
-  // A traced graph would keep what the op's schema says that it saves, and ours saves another
-  // thing.
-  const bool traced = query.key_set().has(c10::DispatchKey::Python);
+  const bool traced = is_transformed({query, key, value, bias.value_or(Tensor())});
   const bool fusing = context.userEnabledOverrideableSDP() || !context.userEnabledMathSDP();
   return static_cast<std::int64_t>(fusing && !traced && fits() ? at::SDPBackend::overrideable
                                                                : at::SDPBackend::math);

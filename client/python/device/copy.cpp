@@ -7,12 +7,14 @@
 #include <ATen/ops/empty_like.h>
 
 #include "client/connection/routes.h"
-#include "client/python/device/devices.h"
+#include "client/connection/uninterrupted.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
+#include "client/python/device/rollback.h"
 #include "client/python/device/stopwatch.h"
+#include "client/python/device/storages.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -22,12 +24,13 @@ using at::Tensor;
 
 // A copy that needs rearranging or converting is staged in pieces of at most this size.
 constexpr std::size_t kStagingBytes = std::size_t{16} << 20;
+// A transfer of no more than this is one step on the wire, and so can't be interrupted halfway.
+constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
+// On a slower link than this, another copy on the server costs nothing that could be noticed.
+constexpr double kFastLinkBytesPerSecond = 2e8;
 
 const RemoteStorage& storage_of(const Tensor& tensor) { return remote_storage(tensor.storage()); }
 client::Stream& stream_of(const Tensor& tensor) { return storage_of(tensor).device->stream(); }
-std::uint64_t offset_bytes(const Tensor& tensor) {
-  return tensor.storage_offset() * tensor.itemsize();
-}
 
 // Whether one's bytes can be copied straight into the other's.
 bool same_bytes(const Tensor& one, const Tensor& other) {
@@ -36,6 +39,13 @@ bool same_bytes(const Tensor& one, const Tensor& other) {
   }
   return one.is_non_overlapping_and_dense() && one.scalar_type() == other.scalar_type() &&
          one.is_conj() == other.is_conj() && one.is_neg() == other.is_neg();
+}
+
+bool is_same_view(const Tensor& one, const Tensor& other) {
+  return one.is_alias_of(other) && one.storage_offset() == other.storage_offset() &&
+         one.sizes() == other.sizes() && one.strides() == other.strides() &&
+         one.scalar_type() == other.scalar_type() && one.is_conj() == other.is_conj() &&
+         one.is_neg() == other.is_neg();
 }
 
 void copy_on_server(const Tensor& to, const Tensor& from) {
@@ -62,10 +72,12 @@ void upload(const Tensor& to, const Tensor& from) {
   const bool learns = can_learn(to);
   const std::uint64_t failures = stream_of(to).failures();
   storage_of(to).known.note_write();
+  // What is queued after an interruption outlasts this call, and the program may change it by then.
+  const bool may_borrow = client::Uninterrupted::current() == nullptr;
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
     stream_of(to).upload(storage_of(to).id, offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
-                         std::make_shared<c10::Storage>(from.storage()));
+                         may_borrow ? std::make_shared<c10::Storage>(from.storage()) : nullptr);
   });
   if (learns) learn_values(to, from, failures);
 }
@@ -135,24 +147,55 @@ void copy_in_pieces(const Tensor& to, const Tensor& from, bool non_blocking) {
     }
     const std::int64_t half = host.size(outer) / 2;
     copy_in_pieces(to.slice(outer, 0, half), from.slice(outer, 0, half), non_blocking);
-    try {
-      copy_in_pieces(to.slice(outer, half), from.slice(outer, half), non_blocking);
-    } catch (...) {
-      if (to.is_privateuseone()) stream_of(to).abandon(storage_of(to).id);
-      throw;
-    }
+    copy_in_pieces(to.slice(outer, half), from.slice(outer, half), non_blocking);
   }
 }
 
+void upload_in_place(const Tensor& to, const Tensor& from) {
+  if (to.is_non_overlapping_and_dense() && std::cmp_equal(to.nbytes(), storage_of(to).size_bytes))
+    stream_of(to).revive(storage_of(to).id);
+  copy_in_pieces(to, from, /*non_blocking=*/false);
+}
+
+// After Ctrl-C a tensor that had values has all of the old ones or all of the new. A short upload
+// is completed. A long one goes to a new tensor first, so that it can be given up.
+void upload_whole_or_nothing(const Tensor& to, const Tensor& from) {
+  const Device& device = *storage_of(to).device;
+  if (storage_of(to).known.is_blank()) return upload_in_place(to, from);
+  const double rate = to.nbytes() > kChunkBytes ? device.stream().upload_bytes_per_second()
+                                                : kFastLinkBytesPerSecond;
+  if (rate<kFastLinkBytesPerSecond&& double(to.nbytes())> rate &&
+      device.account().has_room(std::int64_t(to.nbytes()))) {
+    const Tensor staged = remote_twin(to, to.scalar_type(), to);
+    upload_in_place(staged, from);
+    return copy_on_server(to, staged);
+  }
+  device.stream().wait_for_credit();
+  const client::Uninterrupted whole;
+  upload_in_place(to, from);
+  if (whole.interruption) std::rethrow_exception(whole.interruption);
+}
+
+// As the result of `.cpu()` is, until that returns.
+bool is_unseen(const Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && !is_visible(tensor);
+}
+
+// The same holds for a tensor of this machine, also if the link is lost.
+void download_whole_or_nothing(const Tensor& to, const Tensor& from, bool non_blocking) {
+  if (to.nbytes() <= kChunkBytes || non_blocking || is_unseen(to))
+    return copy_in_pieces(to, from, non_blocking);
+  const Tensor staged = at::empty_like(to, at::device(at::kCPU).dtype(wire_dtype(to, from)));
+  copy_in_pieces(staged, from, /*non_blocking=*/false);
+  to.copy_(staged);
+}
+
 void copy_across_link(const Tensor& to, const Tensor& from, bool non_blocking) {
-  if (to.is_privateuseone() && from.is_privateuseone()) return copy_between_sessions(to, from);
+  if (!to.is_privateuseone()) return download_whole_or_nothing(to, from, non_blocking);
+  if (from.is_privateuseone()) return copy_between_sessions(to, from);
   if (from.is_cpu())
     observed("synchronize", *storage_of(to).device, 0, [&] { finish_reads(from); });
-  if (to.is_privateuseone() && to.is_non_overlapping_and_dense() &&
-      to.nbytes() == to.storage().nbytes()) {
-    stream_of(to).revive(storage_of(to).id);
-  }
-  copy_in_pieces(to, from, non_blocking);
+  upload_whole_or_nothing(to, from);
 }
 
 // An upload takes the values as they are during the call, and never waits for the server.
@@ -165,6 +208,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (to.is_meta()) return to;
   if (from._is_zerotensor()) return to.zero_();
+  if (is_same_view(to, from)) return to;
   at::assert_no_internal_overlap(to);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const Tensor source = from.sizes() == to.sizes() ? from : from.expand(to.sizes());
@@ -172,10 +216,10 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   raising_in_python([&] {
     if (to.is_privateuseone() && from.is_privateuseone() &&
         storage_of(to).device->connection == storage_of(from).device->connection) {
-      copy_on_server(to, source);
+      copy_on_server(to, from);
     } else if (from.numel() == to.numel()) {
       copy_across_link(to, source, non_blocking);
-      synchronize_if_blocking(*storage_of(to.is_privateuseone() ? to : from).device);
+      finish_call(*storage_of(to.is_privateuseone() ? to : from).device);
     } else {
       to.copy_(from.to(to.device()));  // Broadcast after crossing.
     }
@@ -186,7 +230,10 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
 at::Scalar item(const Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const Tensor value = at::detail::empty_cpu({}, self.scalar_type());
-  raising_in_python([&] { download(value, self, /*non_blocking=*/false); });
+  raising_in_python([&] {
+    download(value, self, /*non_blocking=*/false);
+    finish_call(*storage_of(self).device);
+  });
   return at::native::_local_scalar_dense_cpu(value);
 }
 

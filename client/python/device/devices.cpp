@@ -1,14 +1,13 @@
 #include "client/python/device/devices.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <limits>
 
-#include "client/python/device/observer.h"
+#include "client/python/device/exiting.h"
 #include "client/python/device/python.h"
-#include "client/python/device/stopwatch.h"
+#include "client/python/device/rollback.h"
 
 namespace teletensor::device {
 namespace {
@@ -32,23 +31,20 @@ Table& table() {
   return *shared;
 }
 
-std::vector<std::shared_ptr<Device>> all_devices() {
-  refuse_in_forked_child();
-  const std::scoped_lock lock(table().mutex);
-  return table().devices;
-}
-
 // Whoever waits for one server may be waiting for work that is still queued for another.
 void block(const std::function<bool()>& wait_briefly) {
   if (device_count() > 1) {
-    for (const auto& device : all_devices()) device->stream().flush();
+    for (const auto& session : all_sessions()) session->stream().flush();
   }
+  if (is_finishing()) return block_while_finishing(wait_briefly);
+  before_waiting();
   block_interruptibly(wait_briefly);
 }
 
 // Whatever ends a session is raised as an exception, and needs no line.
 void tell_user(client::Event event, std::string_view message) {
   using enum client::Event;
+  if (event == kWarning) warn_later(message);
   if (event == kSilent || event == kRecovered || event == kNotice)
     tell_in_python(concat("teletensor: ", message, "\n"));
 }
@@ -73,107 +69,6 @@ std::size_t find_room(const std::vector<std::shared_ptr<Device>>& devices, const
               " remote devices at a time; use fewer servers in one process");
 }
 
-void free_storage(void* context) {
-  if (forked) return;
-  const Stopwatch stopwatch;
-  const std::unique_ptr<RemoteStorage> storage(static_cast<RemoteStorage*>(context));
-  storage->device->allocated_bytes -= storage->size_bytes;
-  storage->device->connection->stream().release(storage->id);
-}
-
-// Libraries tell storages apart by their addresses, so each gets a range of its own. No process
-// can map these addresses, so native code that wrongly reads one faults instead of misreading.
-void* unmapped_address(std::size_t size_bytes) {
-  constexpr std::uintptr_t kFirst = std::uintptr_t{1} << 62;
-  constexpr std::uintptr_t kAlignment = 256;
-  static std::atomic<std::uintptr_t> next = 0;
-  if (size_bytes == 0) return nullptr;
-  const std::uintptr_t offset = next.fetch_add((size_bytes + kAlignment) & ~(kAlignment - 1));
-  return reinterpret_cast<void*>(kFirst + (offset % kFirst));  // NOLINT(*-int-to-ptr)
-}
-
-c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool written) {
-  const auto size = static_cast<std::int64_t>(size_bytes);
-  const std::int64_t allocated = device.allocated_bytes += size;
-  if (allocated > device.peak_allocated_bytes) device.peak_allocated_bytes = allocated;
-  return {unmapped_address(size_bytes),
-          new RemoteStorage{device.shared_from_this(), id, size, KnownValues(written)},
-          free_storage, device.torch_device()};
-}
-
-c10::DataPtr own_blank(Device& device, std::size_t size_bytes) {
-  const Stopwatch stopwatch;
-  const StorageId id =
-      size_bytes == 0 ? StorageId::kEmpty : device.stream().allocate(device.id, size_bytes);
-  return own(device, id, size_bytes, /*written=*/false);
-}
-
-c10::Storage storage_of(c10::DataPtr data, std::size_t size_bytes) {
-  return {c10::Storage::use_byte_size_t(), size_bytes, std::move(data), &allocator(),
-          /*resizable=*/true};
-}
-
-client::Stream::Memory ask_for_memory(const Device& device) {
-  client::Stream::Memory memory{};
-  observed("memory", device, 0, [&] { memory = device.stream().memory(device.id); });
-  return memory;
-}
-
-// The reserved figures are the server's, and the others are those of this process's tensors.
-struct RemoteAllocator final : c10::DeviceAllocator {
-  bool initialized() override { return device_count() > 0; }
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
-  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
-
-  // A session that has ended has given all of its memory back already.
-  void emptyCache(c10::MempoolId_t /*pool*/) override {
-    raising_in_python([] {
-      for (const auto& device : all_devices()) {
-        if (device->id == DeviceId() && device->protocol() >= 2 && !device->stream().ended())
-          device->stream().trim_memory();
-      }
-    });
-  }
-
-  void resetPeakStats(c10::DeviceIndex index) override {
-    raising_in_python([&] {
-      const std::shared_ptr<Device> device = device_at(index);
-      device->peak_allocated_bytes = device->allocated_bytes.load();
-      if (device->protocol() >= 2) device->stream().reset_peak_memory(device->id);
-    });
-  }
-
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    return raising_in_python([&] {
-      const std::shared_ptr<Device> device = device_at(index);
-      c10::CachingDeviceAllocator::DeviceStats stats;
-      for (auto* const each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
-                               &stats.requested_bytes}) {
-        each->front().current = device->allocated_bytes;
-        each->front().peak = device->peak_allocated_bytes;
-      }
-      if (device->protocol() < 2) return stats;
-      const client::Stream::Memory memory = ask_for_memory(*device);
-      stats.reserved_bytes.front().current = std::int64_t(memory.reserved_bytes);
-      stats.reserved_bytes.front().peak = std::int64_t(memory.peak_reserved_bytes);
-      return stats;
-    });
-  }
-
-  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    const auto memory = raising_in_python([&] { return ask_for_memory(*device_at(index)); });
-    return {memory.free_bytes, memory.total_bytes};
-  }
-
-  c10::DataPtr allocate(std::size_t size_bytes) override {
-    return raising_in_python([&] { return own_blank(*device_at(-1), size_bytes); });
-  }
-
-  void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*count*/) const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "remote tensors can't be cloned lazily; use clone()");
-  }
-};
-
 }  // namespace
 
 const std::shared_ptr<client::Connection>& Device::live_connection() const {
@@ -187,8 +82,10 @@ c10::DeviceIndex connect(const net::Link& link,
     if (device->connection->link() == link && !device->stream().ended()) return device->index;
   }
   const auto connection = std::make_shared<client::Connection>(
-      link, client::ConnectionOptions{
-                .notify = tell_user, .silence_limit = silence_limit, .blocker = block});
+      link, client::ConnectionOptions{.shares_failures = true,
+                                      .notify = tell_user,
+                                      .silence_limit = silence_limit,
+                                      .blocker = block});
   const std::size_t count = connection->devices().size();
 
   const std::scoped_lock lock(table().mutex);
@@ -205,9 +102,18 @@ c10::DeviceIndex connect(const net::Link& link,
   return static_cast<c10::DeviceIndex>(first);
 }
 
-void close_all() {
-  if (forked) return;
-  for (const auto& device : all_devices()) device->connection->close();
+std::vector<std::shared_ptr<Device>> all_devices() {
+  refuse_in_forked_child();
+  const std::scoped_lock lock(table().mutex);
+  return table().devices;
+}
+
+std::vector<std::shared_ptr<client::Connection>> all_sessions() {
+  std::vector<std::shared_ptr<client::Connection>> sessions;
+  for (const auto& device : forked ? decltype(all_devices())() : all_devices()) {
+    if (device->id == DeviceId()) sessions.push_back(device->connection);
+  }
+  return sessions;
 }
 
 c10::DeviceIndex device_count() { return table().count; }
@@ -234,27 +140,6 @@ void refuse_in_forked_child() {
   throw Error(ErrorKind::kUnsupported,
               "a forked process can't use remote devices; keep its tensors on the CPU, or start it "
               "with the 'spawn' method and connect there");
-}
-
-const RemoteStorage& remote_storage(const c10::Storage& storage) {
-  if (const auto* const found = storage.data_ptr().cast_context<RemoteStorage>(free_storage)) {
-    return *found;
-  }
-  throw Error(ErrorKind::kUnsupported,
-              "this tensor's memory did not come from a teletensor server");
-}
-
-c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes) {
-  return storage_of(own(device, id, size_bytes, /*written=*/true), size_bytes);
-}
-
-c10::Storage allocate_storage(Device& device, std::size_t size_bytes) {
-  return storage_of(own_blank(device, size_bytes), size_bytes);
-}
-
-c10::Allocator& allocator() {
-  static auto* const shared = new RemoteAllocator;
-  return *shared;
 }
 
 }  // namespace teletensor::device

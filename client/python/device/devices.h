@@ -1,13 +1,12 @@
-// The process's remote devices: which session stands behind each index, and their storages.
+// The process's remote devices: which session stands behind each index.
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <c10/core/Device.h>
 
 #include <atomic>
 #include <memory>
 
 #include "client/connection/connection.h"
-#include "client/python/device/known_values.h"
 #include "client/python/device/plan.h"
 
 namespace teletensor::device {
@@ -24,11 +23,14 @@ struct Device : std::enable_shared_from_this<Device> {
   const DeviceName& name() const { return connection->devices()[std::size_t(id)]; }
   bool is_gpu() const { return std::string_view(name().kind) != "cpu"; }
   std::uint16_t protocol() const { return connection->welcome().protocol; }
+  client::MemoryAccount& account() const { return connection->stream().account(id); }
+  // What the program's own tensors take.
+  std::int64_t allocated_bytes() const { return account().allocated_bytes() - retained_bytes; }
 
   std::shared_ptr<client::Connection> connection;
   DeviceId id{};
   c10::DeviceIndex index = 0;
-  std::atomic<std::int64_t> allocated_bytes = 0;
+  std::atomic<std::int64_t> retained_bytes = 0;  // By the undo log alone.
   std::atomic<std::int64_t> peak_allocated_bytes = 0;
   PlanCache plans;
 };
@@ -38,8 +40,9 @@ struct Device : std::enable_shared_from_this<Device> {
 c10::DeviceIndex connect(const net::Link& link,
                          std::optional<std::chrono::milliseconds> silence_limit);
 
-// Ends every session, as the process exits.
-void close_all();
+std::vector<std::shared_ptr<Device>> all_devices();
+// Each once, with those that have ended. A forked child has none.
+std::vector<std::shared_ptr<client::Connection>> all_sessions();
 
 c10::DeviceIndex device_count();
 // A negative index stands for the thread's current device.
@@ -47,22 +50,5 @@ std::shared_ptr<Device> device_at(c10::DeviceIndex index);
 c10::DeviceIndex& current_device();
 bool in_forked_child();
 void refuse_in_forked_child();
-
-// What stands behind a remote tensor's storage.
-struct RemoteStorage {
-  std::shared_ptr<Device> device;
-  StorageId id;
-  std::int64_t size_bytes;
-  mutable KnownValues known;
-};
-
-const RemoteStorage& remote_storage(const c10::Storage& storage);
-
-// Takes ownership of a storage that an op has made on the server.
-c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes);
-c10::Storage allocate_storage(Device& device, std::size_t size_bytes);
-
-// Allocates on the current device.
-c10::Allocator& allocator();
 
 }  // namespace teletensor::device

@@ -3,6 +3,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "client/python/device/generator.h"
+#include "client/python/device/storages.h"
 #include "shared/backends/libtorch/settings.h"
 #include "shared/backends/libtorch/types.h"
 
@@ -122,12 +123,14 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
   }
   parameter.access == Access::kRead ? storage.known.note_read(tensor.scalar_type())
                                     : storage.known.note_write();
+  TORCH_CHECK(storage.start_bytes % tensor.itemsize() == 0,
+              "this tensor is not aligned for its dtype; clone it first");
   if (fresh_outs_ && parameter.is_out) {
     writer_.fresh(libtorch::from_aten(tensor.scalar_type()));
     return;
   }
   writer_.tensor(layout_of(tensor), {parameter.access, tensor.is_conj(), tensor.is_neg()},
-                 storage.id, tensor.storage_offset());
+                 storage.id, tensor.storage_offset() + (storage.start_bytes / tensor.itemsize()));
 }
 
 void EncodedCall::put_host_tensor(const at::Tensor& tensor) {

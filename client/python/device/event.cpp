@@ -29,6 +29,7 @@ bool Event::has_happened() { return device_->stream().has_answered(batch()); }
 
 void Event::wait() {
   observed("synchronize", *device_, 0, [&] { device_->stream().await_answer(batch()); });
+  issue_warnings();
 }
 
 double Event::milliseconds_until(const Event& later) const {

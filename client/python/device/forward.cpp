@@ -3,15 +3,21 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "client/python/device/encoded_call.h"
+#include "client/python/device/file_guard.h"
 #include "client/python/device/local_ops.h"
 #include "client/python/device/observer.h"
+#include "client/python/device/optimizer_watch.h"
 #include "client/python/device/python.h"
+#include "client/python/device/rollback.h"
 #include "client/python/device/shapes.h"
 #include "client/python/device/stopwatch.h"
+#include "client/python/device/storages.h"
 #include "client/python/device/unobserved.h"
+#include "client/python/device/work.h"
 #include "shared/backends/libtorch/allowlist.h"
 #include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/tensor/shape.h"
 
 namespace teletensor::device {
 namespace {
@@ -42,6 +48,7 @@ bool is_list(const c10::Argument& result) {
 Returns run(const Op& op, Arguments arguments, Device& device, EncodedCall& call, Plan& plan) {
   Ids ids(
       std::ranges::count_if(plan.outputs, [](const auto& output) { return output.has_value(); }));
+  if (plan.output_bytes > 0) make_room(device, plan.output_bytes);
   device.stream().run(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
 
   const StorageId* id = ids.data();
@@ -51,12 +58,15 @@ Returns run(const Op& op, Arguments arguments, Device& device, EncodedCall& call
     const std::optional<Layout>& layout = *output++;
     return layout ? adopt_tensor(device, *id++, *layout) : at::Tensor();
   };
-  return assemble_returns(op, arguments, [&](const c10::Argument& result) -> c10::IValue {
-    if (!is_list(result)) return next_tensor();
-    c10::List<at::Tensor> list;
-    for (std::size_t left = *list_length++; left > 0; --left) list.push_back(next_tensor());
-    return list;
-  });
+  Returns returns =
+      assemble_returns(op, arguments, [&](const c10::Argument& result) -> c10::IValue {
+        if (!is_list(result)) return next_tensor();
+        c10::List<at::Tensor> list;
+        for (std::size_t left = *list_length++; left > 0; --left) list.push_back(next_tensor());
+        return list;
+      });
+  if (plan.output_bytes > 0) confirm_room(device);
+  return returns;
 }
 
 // No fewer than the tensors that the op can return.
@@ -134,13 +144,31 @@ Returns ask(const Op& op, Arguments arguments, Device& device, Plan& plan) {
       out.copy_(made);
     });
   }
+  device.account().note_fit();
+  confirm_room(device);
   return returns;
+}
+
+void measure(const Op& op, Arguments arguments, const Device& device, Plan& plan) {
+  client::OpTime time;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      time.add_tensor(libtorch::from_aten(tensor.scalar_type()), double(tensor.numel()));
+    });
+  }
+  for (const std::optional<Layout>& output : plan.outputs) {
+    if (!output) continue;
+    time.add_tensor(output->dtype(), double(count_elements(output->sizes())));
+    plan.output_bytes += std::int64_t(output->extent_bytes());
+  }
+  plan.signature.guessed_seconds = time.seconds(op.name, device.is_gpu());
 }
 
 std::shared_ptr<Plan> plan_for(const Op& op, Arguments arguments, Device& device,
                                const EncodedCall& call) {
   if (auto known = device.plans.find(call.key())) return known;
   auto plan = std::make_shared<Plan>(infer(op, arguments, device));
+  measure(op, arguments, device, *plan);
   plan->signature.bytes =
       plan->route == Plan::Route::kRun
           ? call.writer().signature(plan->outputs)
@@ -151,10 +179,12 @@ std::shared_ptr<Plan> plan_for(const Op& op, Arguments arguments, Device& device
 
 // The server's kernel can't check an `out` tensor that is made anew or resized for it.
 void check_outs(const Op& op, Arguments arguments) {
+  if (!op.is_elementwise && !op.rearranges && !op.data_dependent) return;  // Nor would it.
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!op.parameters[i].is_out) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& out) {
-      at::assert_no_internal_overlap(out);
+      if (op.name != "aten::cat.out")
+        at::assert_no_internal_overlap(out);  // That one resizes first.
       for (std::size_t other = 0; other < arguments.size() && op.rearranges; ++other) {
         if (other == i) continue;
         for_each_tensor(arguments[other],
@@ -176,6 +206,9 @@ Returns dispatch(const Op& op, Arguments arguments, Device& device, bool resized
     return returns;
   }
   const std::vector<at::Tensor> written = written_tensors(op, arguments);
+  // Kernels refuse their arguments before they resize anything, so the op's own failure undoes
+  // this.
+  const PartOfNextOp resizing;
   for (const auto& [position, layout] : plan->resizes) {
     resize_tensor(written[position], layout.sizes(), layout.strides());
   }
@@ -206,6 +239,12 @@ class ForwardingKernel final : public c10::OperatorKernel {
  public:
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
+    // The tracer pauses inside each op that it records. It leaves out a few, such as convolution,
+    // and records the ops that those are made of.
+    using enum c10::DispatchKey;
+    if (c10::impl::tls_is_dispatch_key_included(Tracer) &&
+        handle.hasKernelForDispatchKey(CompositeExplicitAutograd))
+      return handle.callBoxedForDispatchKey(CompositeExplicitAutograd, *stack);
     std::call_once(described_, [&] { op_ = std::make_unique<Op>(handle); });
     forward(*op_, *stack);
   }
@@ -255,8 +294,18 @@ bool takes_whole(const c10::OperatorHandle& op) {
 
 }  // namespace
 
-void synchronize_if_blocking(const Device& device) {
+void finish_call(const Device& device) {
+  has_used_device = true;
   if (is_blocking) device.stream().synchronize();
+  trim_undo_log(device);
+  issue_warnings();
+}
+
+void synchronize(const Device& device) {
+  deliver_staged_results(*device.connection, /*with_receives=*/true);
+  observed("synchronize", device, 0, [&] { device.stream().synchronize(); });
+  trim_undo_log(device);
+  issue_warnings();
 }
 
 void forward(const Op& op, torch::jit::Stack& stack) {
@@ -269,10 +318,11 @@ void forward(const Op& op, torch::jit::Stack& stack) {
     return op.portable_kernel->callBoxed(op.handle, {}, &stack);
   }
   Returns returns = raising_in_python([&] {
+    observe_optimizers();
     if (op.has_indices) move_indices(op, arguments);
     const std::shared_ptr<Device> device = device_of(arguments);
     Returns made = dispatch(op, arguments, *device);
-    synchronize_if_blocking(*device);
+    finish_call(*device);
     return made;
   });
   stack.resize(first);

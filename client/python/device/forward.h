@@ -17,6 +17,10 @@ void register_forwarded_ops(torch::Library& aten, torch::Library& fallback);
 
 // Set for TELETENSOR_BLOCKING, under which each op waits, and so raises its own error.
 inline std::atomic<bool> is_blocking = false;
-void synchronize_if_blocking(const Device& device);
+
+// Comes at the end of each call to the device. It raises the kernels' warnings, among other things.
+void finish_call(const Device& device);
+
+void synchronize(const Device& device);
 
 }  // namespace teletensor::device

@@ -3,7 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/as_strided_native.h>
 
-#include "client/python/device/devices.h"
+#include "client/python/device/storages.h"
 #include "client/python/device/unobserved.h"
 
 namespace teletensor::device {

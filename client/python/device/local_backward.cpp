@@ -21,6 +21,14 @@ bool is_local_accelerator(c10::Device device) {
                                   : at::accelerator::isAccelerator(device.type());
 }
 
+// Without one, walking the graph would only slow every backward pass down.
+bool may_have_local_gpu() {
+  return std::ranges::any_of(std::array{at::kCUDA, at::kMPS, at::kXPU}, [](c10::DeviceType type) {
+    return c10::impl::hasDeviceGuardImpl(type) &&
+           c10::impl::getDeviceGuardImpl(type)->deviceCount() > 0;
+  });
+}
+
 // Autograd moves a scalar gradient to its node's device. One that is for the label is already
 // there.
 at::Tensor convert(const at::Tensor& self, std::optional<at::ScalarType> dtype,
@@ -69,6 +77,7 @@ void register_local_backward(torch::Library& local_autograd) {
 }
 
 bool adopt_local_nodes(const std::vector<at::Tensor>& roots) {
+  if (!may_have_local_gpu()) return false;
   const std::vector<Node*> nodes = nodes_behind(roots);
   bool has_local = std::ranges::any_of(roots, is_local_accelerator, &at::Tensor::device);
   for (const Node* const node : nodes) {

@@ -11,8 +11,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/strides.h>
 
-#include "client/python/device/devices.h"
 #include "client/python/device/python.h"
+#include "client/python/device/rollback.h"
+#include "client/python/device/storages.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -56,10 +57,35 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<at::MemoryF
   if (self.sizes() != sizes) resize_tensor(self, sizes, c10::contiguous_strides(sizes));
   if (format) {
     TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format ", *format);
-    self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-    resize_tensor(self, sizes, self.strides().vec());
+    resize_tensor(self, sizes,
+                  at::detail::empty_meta(sizes, self.scalar_type(), *format).strides());
   }
   return self;  // NOLINT(*-const-ref-from-parameter): ATen fixes the signature
+}
+
+void reallocate(const c10::Storage& storage, std::size_t size_bytes, bool can_be_undone) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const std::size_t old_bytes = storage.nbytes();
+  const c10::Storage resized = raising_in_python(
+      [&] { return allocate_storage(*remote_storage(storage).device, size_bytes); });
+  if (const auto kept = static_cast<std::int64_t>(std::min(size_bytes, old_bytes)); kept > 0) {
+    const Layout bytes(DType::kU8, {kept}, {1});
+    libtorch::view_of(resized, bytes).copy_(libtorch::view_of(storage, bytes));
+  }
+  remote_storage(resized).born_at = remote_storage(storage).born_at;
+  c10::DataPtr old_data = storage.set_data_ptr(std::move(resized.mutable_data_ptr()));
+  storage.set_nbytes(size_bytes);
+  if (can_be_undone) remember_memory(storage, std::move(old_data), old_bytes);
+}
+
+// Grows the storage, if that view of it for that tensor needs more.
+void make_fit(const c10::Storage& storage, const Tensor& tensor, IntArrayRef sizes,
+              IntArrayRef strides, std::int64_t offset) {
+  if (std::ranges::count(sizes, 0) > 0) return;
+  const std::size_t needed =
+      at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), offset);
+  if (needed > storage.nbytes())
+    reallocate(storage, needed, storage.nbytes() > 0 || is_visible(tensor));
 }
 
 Tensor& set_view(Tensor& self, c10::Storage storage, std::int64_t offset, IntArrayRef sizes,
@@ -71,12 +97,22 @@ Tensor& set_view(Tensor& self, c10::Storage storage, std::int64_t offset, IntArr
   TORCH_CHECK(strides.empty() || strides.size() == sizes.size(), "unequal size length (",
               sizes.size(), ") and stride length (", strides.size(), ")");
   at::detail::check_size_nonnegative(sizes);
+  const at::DimVector own_sizes(sizes);
+  const at::DimVector own_strides =
+      strides.empty() ? c10::contiguous_strides(sizes) : at::DimVector(strides);
+  make_fit(storage, self, own_sizes, own_strides, offset);
+  raising_in_python([&] { remember_data(self, storage); });
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
-  self.unsafeGetTensorImpl()->set_storage_offset(offset);
-  resize_tensor(
-      self, sizes.vec(),
-      strides.empty() ? IntArrayRef(c10::contiguous_strides(sizes)).vec() : strides.vec());
+  self.unsafeGetTensorImpl()->set_sizes_and_strides(IntArrayRef(own_sizes),
+                                                    IntArrayRef(own_strides), offset);
   return self;
+}
+
+// Every in-place change of shape, such as `t_` or `squeeze_`, ends here.
+const Tensor& restride(const Tensor& self, c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides,
+                       optional<c10::SymInt> offset) {
+  raising_in_python([&] { remember_layout(self); });
+  return at::native::as_strided__symint(self, sizes, strides, std::move(offset));
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage) {
@@ -106,28 +142,24 @@ bool can_swap_data(const Tensor& self, const Tensor& from) {
     return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
            (tensor.is_cpu() || tensor.is_cuda() || tensor.is_mps() || tensor.is_privateuseone());
   };
-  return plain(self) && plain(from);
+  if (!plain(self) || !plain(from)) return false;
+  // Autograd asks this just before it swaps.
+  if (from.has_storage() && !from.key_set().has(c10::DispatchKey::Python))
+    raising_in_python([&] { remember_data(self, from.storage()); });
+  return true;
 }
 
 }  // namespace
 
+// A program empties a storage in order to free its memory, so that is final, and so is filling it
+// again.
 void resize_storage(const c10::Storage& storage, std::size_t size_bytes) {
-  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  const c10::Storage resized = raising_in_python(
-      [&] { return allocate_storage(*remote_storage(storage).device, size_bytes); });
-  if (const auto kept = static_cast<std::int64_t>(std::min(size_bytes, storage.nbytes()));
-      kept > 0) {
-    const Layout bytes(DType::kU8, {kept}, {1});
-    libtorch::view_of(resized, bytes).copy_(libtorch::view_of(storage, bytes));
-  }
-  storage.set_data_ptr_noswap(std::move(resized.mutable_data_ptr()));
-  storage.set_nbytes(size_bytes);
+  reallocate(storage, size_bytes, storage.nbytes() > 0 && size_bytes >= storage.nbytes());
 }
 
 void resize_tensor(const Tensor& tensor, IntArrayRef sizes, IntArrayRef strides) {
-  const std::size_t needed =
-      at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), tensor.storage_offset());
-  if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
+  make_fit(tensor.storage(), tensor, sizes, strides, tensor.storage_offset());
+  raising_in_python([&] { remember_layout(tensor); });
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
 }
 
@@ -145,6 +177,7 @@ void register_local_ops(torch::Library& aten) {
   aten.impl("record_stream", TORCH_FN(record_stream));
   aten.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   aten.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  aten.impl("as_strided_", TORCH_FN(restride));
   aten.impl("view", TORCH_FN(at::native::view));
   aten.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   aten.impl("unfold", TORCH_FN(at::native::unfold));

@@ -7,12 +7,17 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "client/python/device/devices.h"
+#include "client/python/device/exiting.h"
+#include "client/python/device/file_guard.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/known_values.h"
 #include "client/python/device/local_backward.h"
 #include "client/python/device/observer.h"
+#include "client/python/device/optimizer_watch.h"
 #include "client/python/device/process_group.h"
 #include "client/python/device/python.h"
+#include "client/python/device/rollback.h"
 #include "client/python/device/runtime.h"
 #include "client/python/device/stopwatch.h"
 
@@ -23,6 +28,19 @@ namespace {
 
 unsigned long main_thread = 0;
 std::atomic<int> lines_pipe = -1;
+std::atomic<bool> answers_to_cuda = false;
+bool has_crashed = false;
+
+struct Warnings {
+  static Warnings& shared() {
+    static auto* const warnings = new Warnings;
+    return *warnings;
+  }
+
+  std::mutex mutex;
+  std::vector<std::string> texts;
+  std::atomic<bool> are_due = false;
+};
 
 // Carries the Python error that is set now through PyTorch's C++ frames. Needs the GIL.
 [[noreturn]] void throw_python_error() {
@@ -54,6 +72,32 @@ const char* python_class(ErrorKind kind) {
     default:
       return "ConnectError";
   }
+}
+
+// Libraries that retry with a smaller batch know the error by its first words.
+std::string as_libraries_expect(std::string_view message) {
+  constexpr std::string_view kOurs = "out of memory: a";
+  if (message.starts_with("CUDA out of memory. ")) return std::string(message);
+  const char* const head =
+      answers_to_cuda ? "CUDA out of memory. " : "Remote device out of memory. ";
+  return message.starts_with(kOurs) ? concat(head, "A", message.substr(kOurs.size()))
+                                    : concat(head, message);
+}
+
+// Python has ended by now, and this is the only way left to change the status.
+void end_sessions_at_exit() {
+  if (end_sessions(has_crashed) && !has_crashed) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+}
+
+void remember_in_python(int index, py::function undo, std::uint64_t held_bytes) {
+  const std::shared_ptr<Device> device =
+      raising_in_python([&] { return device_at(c10::DeviceIndex(index)); });
+  device->connection->undo_log().remember(
+      [call = shared_with_any_thread(std::move(undo))](std::uint64_t /*position*/) {
+        const py::gil_scoped_acquire gil;
+        (*call)();
+      },
+      held_bytes);
 }
 
 std::shared_ptr<Device> at(int index) {
@@ -90,6 +134,28 @@ void tell_in_python(const std::string& line) {
   std::ignore = ::write(lines_pipe, line.data(), line.size());
 }
 
+void warn_later(std::string_view text) {
+  constexpr std::size_t kMostKept = 64;
+  Warnings& warnings = Warnings::shared();
+  const std::scoped_lock lock(warnings.mutex);
+  if (warnings.texts.size() < kMostKept && std::ranges::count(warnings.texts, text) == 0)
+    warnings.texts.emplace_back(text);
+  warnings.are_due = true;
+}
+
+void issue_warnings() {
+  Warnings& warnings = Warnings::shared();
+  if (!warnings.are_due || Py_IsInitialized() == 0) return;
+  std::unique_lock lock(warnings.mutex);
+  const std::vector<std::string> due = std::exchange(warnings.texts, {});
+  warnings.are_due = false;
+  lock.unlock();
+  const py::gil_scoped_acquire gil;
+  for (const std::string& text : due) {
+    if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%s", text.c_str()) != 0) throw_python_error();
+  }
+}
+
 void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
                        std::uint64_t size_bytes, double seconds) {
   const py::gil_scoped_acquire gil;
@@ -106,6 +172,7 @@ void block_interruptibly(const std::function<bool()>& wait_briefly) {
 }
 
 void raise_in_python(const Error& error) {
+  roll_back();
   switch (error.kind()) {
     case ErrorKind::kRuntime:
       C10_THROW_ERROR(Error, error.what());
@@ -118,7 +185,7 @@ void raise_in_python(const Error& error) {
     case ErrorKind::kUnsupported:
       C10_THROW_ERROR(NotImplementedError, error.what());
     case ErrorKind::kOutOfMemory:
-      C10_THROW_ERROR(OutOfMemoryError, error.what());
+      C10_THROW_ERROR(OutOfMemoryError, as_libraries_expect(error.what()));
     case ErrorKind::kLinearAlgebra:
       C10_THROW_ERROR(LinAlgError, error.what());
     default:
@@ -154,7 +221,7 @@ PYBIND11_MODULE(_C, module) {
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   // After the program's own exit handlers, which may still use their tensors.
-  Py_AtExit(close_all);
+  Py_AtExit(end_sessions_at_exit);
   py::register_local_exception_translator(
       // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
       [](std::exception_ptr thrown) { torch::translate_exception_to_python(thrown); });
@@ -178,17 +245,34 @@ PYBIND11_MODULE(_C, module) {
     return concat(printable(device->name().kind), ":", device->name().index, " on ",
                   device->connection->link().endpoint);
   });
-  module.def("memory_allocated", [](int index) { return at(index)->allocated_bytes.load(); });
+  module.def("memory_allocated", [](int index) { return at(index)->allocated_bytes(); });
   module.def("max_memory_allocated",
              [](int index) { return at(index)->peak_allocated_bytes.load(); });
   module.def("default_generator", [](int index) {
     return py::reinterpret_steal<py::object>(
-        THPGenerator_Wrap(default_generator(at(index)->index)));
+        THPGenerator_Wrap(default_generator(c10::DeviceIndex(index == 0 ? 0 : at(index)->index))));
   });
   module.def("adopt_local_nodes", adopt_local_nodes);
   module.def("share_one_stream", [](bool on) { return std::exchange(shares_one_stream(), on); });
   module.def("seed_all", seed_all);
   module.def("in_forked_child", in_forked_child);
+  module.def("answer_to_cuda", [] { answers_to_cuda = true; });
+  module.def("remember", remember_in_python);
+  module.def("note_backward", note_backward);
+  module.def("raise_pending_failure", raise_pending_failure);
+  module.def("guard_files", guard_files);
+  module.def("note_crash", [] { has_crashed = true; });
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("end_sessions", end_sessions, without_gil);
+  module.def("finish_sessions", [](int port, int limit_ms) {
+    std::string text;
+    {
+      const py::gil_scoped_release released;
+      text = finish_sessions(port, std::chrono::milliseconds(limit_ms));
+    }
+    return py::bytes(text);
+  });
+  define_optimizer_watch(module);
   define_process_group(module);
 }
 

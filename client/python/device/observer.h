@@ -21,8 +21,4 @@ void observed(std::string_view cause, const Device& device, std::uint64_t size_b
                     time.count());
 }
 
-inline void synchronize(const Device& device) {
-  observed("synchronize", device, 0, [&] { device.stream().synchronize(); });
-}
-
 }  // namespace teletensor::device

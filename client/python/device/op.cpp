@@ -79,6 +79,7 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
     }
   }
   seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || name == "teletensor::attention";
+  is_elementwise = handle.hasTag(at::Tag::pointwise) || base == "where";
   rearranges = among(base, {"cat", "gather", "index_select", "kthvalue", "masked_select", "take"});
   numbers_set_shapes = among(base, {"arange", "range"});
   exact_on_integers = among(base, {"fill_",       "zero_",        "copy_",

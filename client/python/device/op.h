@@ -32,6 +32,7 @@ struct Op {
   std::vector<std::optional<std::size_t>> returned_parameters;
   bool seeded = false;
   bool has_out = false;
+  bool is_elementwise = false;
   bool has_indices = false;
   bool rearranges = false;  // So its `out` may not even be one of its inputs.
   bool numbers_set_shapes = false;

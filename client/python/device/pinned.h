@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "client/python/device/devices.h"
+#include "client/python/device/storages.h"
 
 namespace teletensor::device {
 

@@ -15,6 +15,7 @@ struct Plan {
   Route route = Route::kRun;
   client::EncodedSignature signature;
   Outputs outputs;
+  std::int64_t output_bytes = 0;
   std::vector<std::size_t> list_lengths;  // Of each list that the op returns.
   // `out` tensors to resize first, by their position among the tensors that the op writes.
   std::vector<std::pair<std::size_t, Layout>> resizes;

@@ -7,8 +7,8 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "client/python/device/copy.h"
-#include "client/python/device/devices.h"
 #include "client/python/device/python.h"
+#include "client/python/device/storages.h"
 #include "client/python/device/work.h"
 #include "shared/backends/libtorch/types.h"
 
@@ -22,13 +22,15 @@ using collective::Operation;
 using collective::Reduction;
 using Tensors = std::vector<Tensor>;
 using Handle = c10::intrusive_ptr<c10d::Work>;
+using Works = std::vector<c10::intrusive_ptr<Work>>;
 
 Reduction reduction_of(const c10d::ReduceOp& op) {
   constexpr std::array kByOp = {Reduction::kSum, Reduction::kMean, Reduction::kProduct,
                                 Reduction::kMin, Reduction::kMax,  Reduction::kAnd,
                                 Reduction::kOr,  Reduction::kXor};
   if (op.op_ < kByOp.size()) return kByOp[op.op_];
-  throw Error(ErrorKind::kUnsupported, "PREMUL_SUM is not supported; multiply first, and use SUM");
+  if (op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_) return Reduction::kSum;
+  throw Error(ErrorKind::kValue, "it has no reduction, or PREMUL_SUM has no factor");
 }
 
 template <class Item>
@@ -44,7 +46,11 @@ class Call {
   Call(const client::Connection& connection, Work& work, int ranks)
       : connection_(connection), work_(work), ranks_(ranks) {}
 
-  void reduce_with(const c10d::ReduceOp& op) { request.declaration.reduction = reduction_of(op); }
+  void reduce_with(const c10d::ReduceOp& op) {
+    request.declaration.reduction = reduction_of(op);
+    if (op.op_ == c10d::ReduceOp::PREMUL_SUM)
+      factor_ = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  }
 
   void with_rank(std::int64_t rank) {
     if (rank < 0 || rank >= ranks_)
@@ -59,13 +65,13 @@ class Call {
 
   void output(const Tensor& tensor, const Shape& lengths = {}) {
     check(tensor);
-    const Tensor written = is_plain(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options());
+    const Tensor written = is_plain(tensor) ? tensor : stand_in_for(tensor);
     add_output(tensor, written, lengths);
   }
 
   void in_place(const Tensor& tensor) {
     const Tensor both = plain(tensor);
-    input(both);
+    add(both, {}, request.declaration.inputs, request.inputs);
     add_output(tensor, both, {});
   }
 
@@ -98,8 +104,20 @@ class Call {
   client::PeerCall request;
 
  private:
-  static bool is_plain(const Tensor& tensor) {
-    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  // A float16 mean is taken in float32, since the sum could overflow where the mean does not.
+  at::ScalarType wire_dtype(const Tensor& tensor) const {
+    const bool widens =
+        request.declaration.reduction == Reduction::kMean && tensor.scalar_type() == at::kHalf;
+    return widens ? at::kFloat : tensor.scalar_type();
+  }
+
+  bool is_plain(const Tensor& tensor) const {
+    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+           wire_dtype(tensor) == tensor.scalar_type();
+  }
+
+  Tensor stand_in_for(const Tensor& tensor) const {
+    return at::empty(tensor.sizes(), tensor.options().dtype(wire_dtype(tensor)));
   }
 
   void require_one_per_rank(const Tensors& tensors) const {
@@ -115,7 +133,7 @@ class Call {
                   " is not a dense one of this rank's session with ", connection_.link().endpoint,
                   "; move it, or call torch.remote.set_device before making the group");
     }
-    const DType dtype = libtorch::from_aten(tensor.scalar_type());
+    const DType dtype = libtorch::from_aten(wire_dtype(tensor));
     if (!kept_.empty() && dtype != request.declaration.dtype) {
       throw Error(ErrorKind::kType, "its tensors must have one dtype, not ",
                   request.declaration.dtype, " and ", dtype);
@@ -125,11 +143,16 @@ class Call {
 
   Tensor plain(const Tensor& tensor) {
     check(tensor);
-    return is_plain(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
+    if (factor_ == nullptr) return is_plain(tensor) ? tensor : stand_in_for(tensor).copy_(tensor);
+    if (!tensor.is_floating_point())
+      throw Error(ErrorKind::kType, "PREMUL_SUM needs floats, not ", request.declaration.dtype);
+    Tensor scaled = stand_in_for(tensor).copy_(tensor);
+    const Tensor& factor = factor_->tensor_factor;
+    return factor.defined() ? scaled.mul_(factor.reshape({})) : scaled.mul_(factor_->double_factor);
   }
 
   void add_output(const Tensor& tensor, const Tensor& written, const Shape& lengths) {
-    if (!written.is_same(tensor)) work_.staged.emplace_back(tensor, written);
+    if (!written.is_same(tensor)) work_.staged.push_back({tensor, written});
     // A staged result arrives only at the wait.
     remote_storage(tensor.storage()).known.note_write();
     remote_storage(written.storage()).known.note_write();
@@ -151,6 +174,7 @@ class Call {
   const client::Connection& connection_;
   Work& work_;
   int ranks_;
+  const c10d::NCCLPreMulSumSupplement* factor_ = nullptr;
   Tensors kept_;  // Until the request is in the stream, ahead of their release.
 };
 
@@ -189,7 +213,24 @@ class ProcessGroup final : public c10d::Backend {
 
   const std::string getBackendName() const override { return "teletensor"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
-  void shutdown() override { seat_->leave(); }
+  void shutdown() override {
+    if (!in_forked_child()) deliver_staged_results(*seat_->connection, /*with_receives=*/true);
+    seat_->leave();
+  }
+
+  // Calls never wait for each other, so there is nothing to merge but their results.
+  void startCoalescing() override { coalesced_.emplace(); }
+
+  Handle endCoalescing() override {
+    auto all = c10::make_intrusive<Work>(seat_->connection, rank_, c10d::OpType::COALESCED);
+    for (const auto& work : std::exchange(coalesced_, std::nullopt).value_or(Works())) {
+      std::ranges::copy(work->reports, std::back_inserter(all->reports));
+      std::ranges::copy(work->results, std::back_inserter(all->results));
+      all->parts.push_back(work);
+    }
+    return all;
+  }
+
   void abort() override { seat_->peer.abort("aborted its process group"); }
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -386,6 +427,9 @@ class ProcessGroup final : public c10d::Backend {
           work->reports.push_back(std::move(report));
       }
     });
+    // A call that is not asynchronous has no report, and what follows it waits for it anyway.
+    if (!work->staged.empty()) reported ? keep_until_delivered(work) : work->copy_back();
+    if (coalesced_) coalesced_->push_back(work);
     return work;
   }
 
@@ -400,6 +444,7 @@ class ProcessGroup final : public c10d::Backend {
 
   std::shared_ptr<Seat> seat_;
   c10::intrusive_ptr<Options> options_;
+  std::optional<Works> coalesced_;
 };
 // NOLINTEND(readability-identifier-naming)
 

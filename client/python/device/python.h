@@ -14,11 +14,17 @@ void block_interruptibly(const std::function<bool()>& wait_briefly);
 // Has the line written to sys.stderr, which a notebook shows. It returns at once, and needs no GIL.
 void tell_in_python(const std::string& line);
 
+// Keeps a kernel's warning, and needs no GIL. The second raises those that are kept as Python
+// warnings.
+void warn_later(std::string_view text);
+void issue_warnings();
+
 // Calls `teletensor._explain.record`.
 void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
                        std::uint64_t size_bytes, double seconds);
 
-// Throws what PyTorch will show as the Python exception for that kind of error.
+// Throws what PyTorch will show as the Python exception for that kind of error. It first takes back
+// what the program has done since an op that has failed.
 [[noreturn]] void raise_in_python(const Error& error);
 
 template <class Action>

@@ -1,6 +1,5 @@
 #include "client/python/device/rnn.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -9,6 +8,7 @@
 
 #include "client/python/device/forward.h"
 #include "client/python/device/python.h"
+#include "client/python/device/transforms.h"
 #include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/rnn_schema.h"
 
@@ -21,17 +21,6 @@ using libtorch::RnnOptions;
 using torch::autograd::AutogradContext;
 using Tensors = std::vector<Tensor>;
 using Wanted = std::vector<std::int64_t>;
-
-bool has_tangent(const Tensor& tensor) { return tensor.defined() && tensor._fw_grad(0).defined(); }
-
-// Under torch.func, forward-mode autodiff, a dispatch mode or a tensor subclass.
-bool is_transformed(at::TensorList tensors) {
-  return c10::impl::tls_is_dispatch_key_included(
-             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-         std::ranges::any_of(tensors, [](const Tensor& tensor) {
-           return tensor.defined() && (at::isTensorSubclassLike(tensor) || has_tangent(tensor));
-         });
-}
 
 torch::jit::Stack arguments_of(const RnnOptions& options, at::TensorList tensors,
                                const Wanted& wanted) {
@@ -93,7 +82,7 @@ struct Rnn : torch::autograd::Function<Rnn> {
     if (std::ranges::none_of(grads, &Tensor::defined)) return results;
 
     Tensors found;
-    if (at::GradMode::is_enabled() || is_transformed(grads)) {
+    if (at::GradMode::is_enabled() || is_transformed(grads) || c10::impl::dispatch_mode_enabled()) {
       found = gradients_step_by_step(options, tensors, wanted, grads);
     } else {
       torch::jit::Stack stack = arguments_of(options, tensors, wanted);
@@ -113,7 +102,7 @@ Tensors run_layers(const RnnOptions& options, const Tensors& tensors) {
     return input.is_privateuseone() &&
            raising_in_python([&] { return device_at(input.device().index())->protocol() >= 2; });
   };
-  if (is_transformed(tensors) || !is_served(tensors[0]))
+  if (is_transformed(tensors) || c10::impl::dispatch_mode_enabled() || !is_served(tensors[0]))
     return libtorch::run_rnn(options, tensors, /*trains=*/true);
   Wanted wanted;
   for (const Tensor& tensor : tensors)

@@ -16,10 +16,10 @@
 #include "client/python/device/local_backward.h"
 #include "client/python/device/local_ops.h"
 #include "client/python/device/normalization.h"
-#include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rnn.h"
+#include "client/python/device/storages.h"
 #include "shared/backends/libtorch/device_schema.h"
 
 namespace teletensor::device {

@@ -1,12 +1,13 @@
 #include "client/python/device/shapes.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
 
 #include "client/python/device/python.h"
+#include "client/python/device/shape_corrections.h"
 #include "client/python/device/shape_rules.h"
 #include "client/python/device/unobserved.h"
 #include "shared/backends/libtorch/types.h"
-#include "shared/tensor/shape.h"
 
 namespace teletensor::device {
 namespace {
@@ -60,13 +61,34 @@ void add_outputs(const c10::IValue& value, Plan& plan) {
   }
 }
 
+// An elementwise kernel that resizes its `out` lays that out as the inputs are. PyTorch's shape
+// functions in Python make it contiguous.
+at::Tensor in_order_of_inputs(const Op& op, const torch::jit::Stack& arguments,
+                              const at::Tensor& out) {
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).check_all_same_device(false).set_check_mem_overlap(false);
+  config.declare_static_dtype_and_device(out.scalar_type(), at::kMeta)
+      .add_owned_output(at::Tensor());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (op.parameters[i].is_out) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& input) {
+      if (input.is_meta()) config.add_owned_const_input(input);
+    });
+  }
+  const at::Tensor ordered = config.build().output();
+  return ordered.sizes() == out.sizes() ? ordered : out;
+}
+
 Plan run_on_meta(const Op& op, Arguments arguments) {
   const Unobserved unobserved;
   torch::jit::Stack stack;
   for (const c10::IValue& argument : arguments) stack.push_back(to_meta(argument));
   const std::vector<at::Tensor> after = written_tensors(op, stack);
   const c10::DispatchKeySet meta(c10::DispatchKey::Meta);
-  if (const c10::KernelFunction* const kernel = find_cpp_meta_kernel(op.handle)) {
+  const c10::KernelFunction* const kernel = find_cpp_meta_kernel(op.handle);
+  const bool loses_order = kernel == nullptr && op.has_out && op.is_elementwise;
+  const torch::jit::Stack inputs = loses_order ? stack : torch::jit::Stack();
+  if (kernel != nullptr) {
     kernel->callBoxed(op.handle, meta, &stack);
   } else {
     op.handle.redispatchBoxed(meta, &stack);
@@ -75,8 +97,10 @@ Plan run_on_meta(const Op& op, Arguments arguments) {
   Plan plan;
   const std::vector<at::Tensor> before = written_tensors(op, arguments);
   for (std::size_t i = 0; i < before.size(); ++i) {
-    if (before[i].sizes() != after[i].sizes())
-      plan.resizes.emplace_back(i, libtorch::result_layout(after[i]));
+    if (before[i].sizes() == after[i].sizes()) continue;
+    plan.resizes.emplace_back(
+        i,
+        libtorch::result_layout(loses_order ? in_order_of_inputs(op, inputs, after[i]) : after[i]));
   }
   for (std::size_t i = 0; i < op.returned_parameters.size(); ++i) {
     if (!op.returned_parameters[i]) add_outputs(stack.at(i), plan);
@@ -100,53 +124,6 @@ Plan plan_from(const Op& op, Arguments arguments, const torch::jit::Stack& resul
   return plan;
 }
 
-// Where PyTorch's shape function describes the CUDA kernel, and the CPU's differs.
-void correct_for_cpu(const Op& op, Arguments arguments, Outputs& outputs) {
-  if (op.name != "aten::native_layer_norm") return;
-  // The saved mean and deviation take the parameters' dtype, or else the input's.
-  at::ScalarType saved = arguments[0].toTensor().scalar_type();
-  for (const c10::IValue& parameter : {arguments[3], arguments[2]}) {
-    for_each_tensor(parameter, [&](const at::Tensor& tensor) { saved = tensor.scalar_type(); });
-  }
-  for (auto& output : std::span(outputs).subspan(1)) {
-    if (output) output = Layout(libtorch::from_aten(saved), output->sizes(), output->strides());
-  }
-}
-
-// And where it describes the CPU's. cuSOLVER returns the right singular vectors by rows.
-void correct_for_gpu(const Op& op, Outputs& outputs) {
-  if (op.name != "aten::_linalg_svd") return;
-  if (std::optional<Layout>& vectors = outputs.at(2))
-    vectors = contiguous_layout(vectors->dtype(), vectors->sizes());
-}
-
-bool keeps_channels_last(const Op& op, Arguments arguments, const Device& device) {
-  const auto is = [&](const char* name) { return op.name.starts_with(name); };
-  if (is("aten::convolution") || is("aten::_convolution"))
-    return !device.is_gpu() || arguments[0].toTensor().scalar_type() != at::kDouble;
-  return !device.is_gpu() && (is("aten::reflection_pad") || is("aten::replication_pad") ||
-                              is("aten::pixel_shuffle") || is("aten::pixel_unshuffle"));
-}
-
-// For the kernels that keep a channels-last layout, which their shape functions lose.
-void keep_channels_last(Arguments arguments, Outputs& outputs) {
-  auto format = at::MemoryFormat::Contiguous;
-  for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (format == at::MemoryFormat::Contiguous) format = tensor.suggest_memory_format();
-    });
-  }
-  if (format == at::MemoryFormat::Contiguous) return;
-  const std::size_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
-  for (auto& output : outputs) {
-    if (!output || output->sizes().size() != rank) continue;
-    const at::IntArrayRef sizes(output->sizes());
-    output = Layout(output->dtype(), output->sizes(),
-                    rank == 4 ? c10::get_channels_last_strides_2d(sizes)
-                              : c10::get_channels_last_strides_3d(sizes));
-  }
-}
-
 }  // namespace
 
 Plan infer(const Op& op, Arguments arguments, const Device& device) {
@@ -155,9 +132,7 @@ Plan infer(const Op& op, Arguments arguments, const Device& device) {
     if (const auto results = apply_shape_rule(op, arguments, device))
       return plan_from(op, arguments, *results);
     Plan plan = run_on_meta(op, arguments);
-    if (device.name().kind == "cpu") correct_for_cpu(op, arguments, plan.outputs);
-    if (device.is_gpu()) correct_for_gpu(op, plan.outputs);
-    if (keeps_channels_last(op, arguments, device)) keep_channels_last(arguments, plan.outputs);
+    correct_outputs(op, arguments, device, plan.outputs);
     return plan;
   } catch (const std::exception&) {
     const bool no_shape_function = dismiss_exception();

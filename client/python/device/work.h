@@ -8,6 +8,12 @@
 
 namespace teletensor::device {
 
+// An output that a call can't write directly, with the tensor that it writes in its place.
+struct Staged {
+  at::Tensor output;
+  at::Tensor written;
+};
+
 class Work final : public c10d::Work {
  public:
   Work(std::shared_ptr<client::Connection> connection, int rank, c10d::OpType type)
@@ -26,17 +32,26 @@ class Work final : public c10d::Work {
   // For the process group to fill in.
   std::vector<std::shared_ptr<client::Report>> reports;
   std::vector<at::Tensor> results;
-  // Each output that is not contiguous, with the tensor that the call writes in its place.
-  std::vector<std::pair<at::Tensor, at::Tensor>> staged;
+  std::vector<Staged> staged;
+  std::vector<c10::intrusive_ptr<Work>> parts;  // Of calls that were coalesced.
   int source_rank = -1;
   // For a barrier, which has no tensor through which to hold anything back.
   bool blocks = false;
   std::chrono::milliseconds limit = kNoTimeout;
 
- private:
+  // Queues the copies of the staged outputs, which the server holds back until the call has ended.
   void copy_back();
+  bool has_ended() const;
+  client::Connection& connection() const { return *connection_; }
 
+ private:
   std::shared_ptr<client::Connection> connection_;
 };
+
+// For a call that has staged outputs, and that the program may never `wait` for.
+void keep_until_delivered(c10::intrusive_ptr<Work> work);
+// A program that synchronizes expects the results of such calls, as it would with NCCL. A barrier
+// says nothing of the receives, whose senders may be yet to send.
+void deliver_staged_results(const client::Connection& connection, bool with_receives);
 
 }  // namespace teletensor::device

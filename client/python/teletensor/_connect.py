@@ -7,7 +7,19 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from teletensor import _C, _compiling, _local_backward, _notices, _printing, remote
+from teletensor import (
+    _C,
+    _backward,
+    _choosers,
+    _compiling,
+    _exiting,
+    _notices,
+    _printing,
+    _quirks,
+    _rollback,
+    _saving,
+    remote,
+)
 from teletensor.errors import Error, LinkError
 
 _install_lock = threading.Lock()
@@ -57,6 +69,7 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
     _check_device_slot()
     _C.set_blocking(_switch("TELETENSOR_BLOCKING", default=False))
     _C.set_known_values(_switch("TELETENSOR_KNOWN_VALUES", default=True))
+    remote._follow_cpu_seed()
     index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
     _install()
     return torch.device("remote", index)
@@ -90,10 +103,9 @@ def _install() -> None:
             return
         backend_registration.rename_privateuse1_backend("remote")
         _C.install()
-        _C.seed_all(torch.initial_seed())  # Honours a torch.manual_seed that came earlier.
         backend_registration.generate_methods_for_privateuse1_backend()
-        _printing.install()
-        _compiling.install()
-        _local_backward.install()
+        for part in (_printing, _compiling, _backward, _rollback, _saving, _quirks, _choosers):
+            part.install()
         _notices.install()
+        _exiting.install()
         _installed.set()

@@ -1,15 +1,13 @@
 """The process-group backend "teletensor". Ranks meet through the group's store, which sees only
 their servers' addresses and their workers' public keys."""
 
-import atexit
 import json
 import secrets
-import sys
 from typing import Any
 
 import torch.distributed as dist
 
-from teletensor import _C, remote
+from teletensor import _C, _exiting, remote
 from teletensor._connect import connect
 from teletensor.errors import PeerError
 
@@ -37,15 +35,7 @@ def _create(options: Any, _backend_options: object) -> object:
             f"{options.timeout.total_seconds():g} s; see that every rank makes the same groups"
         ) from error
     offers = [json.loads(store.get(key)) for key in keys]
-    atexit.unregister(_leave_at_exit)
-    atexit.register(_leave_at_exit)
+    _exiting.come_first()
     group_key = bytes.fromhex(offers[0][0])
     entries = [entry for _, entry in offers]
     return _C.process_group(group_key, entries, ids, rank, options.timeout.total_seconds())
-
-
-def _leave_at_exit() -> None:
-    """Calls return before they have run, so a rank that just ended would fail the others."""
-    crashed = hasattr(sys, "last_value")
-    if not crashed:
-        _C.leave_groups()

@@ -26,6 +26,8 @@ _CURES = {
     "upload": "move it once and keep it there, or send a narrower dtype",
     "synchronize": "drop it unless you are timing: reads wait by themselves",
     "memory": "memory_allocated() needs no round trip",
+    "room": "the device is nearly full, so the call makes sure that it fits; free some memory",
+    "file": "a failed op must not cost a file its contents; read a result first, or append",
 }
 _SHAPE_CURE = "its result depends on the data; try torch.where or a mask of fixed size"
 _SHOWN_LINES = 20

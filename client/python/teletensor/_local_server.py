@@ -1,6 +1,7 @@
 """A real server on this machine, for trying things and for tests."""
 
 import contextlib
+import re
 import select
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from teletensor import _C
 from teletensor.errors import Error
 
 _SETTINGS = (
@@ -26,6 +28,7 @@ _SETTINGS = (
     *("sessions", "threads"),
 )
 _START_SECONDS = 130
+_FINISH_MS = 2000  # For the verdict on this process's last ops.
 _STOP_SECONDS = 15
 
 
@@ -77,6 +80,9 @@ class LocalServer:
 
     def close(self) -> None:
         """Stops the server, which ends its sessions."""
+        if self in _running and (port := re.search(r":(\d+)#", self.link)):
+            failures = _C.finish_sessions(int(port[1]), _FINISH_MS)
+            print(failures.decode(errors="replace"), end="", file=sys.stderr)
         _running.discard(self)
         self._process.terminate()
         try:

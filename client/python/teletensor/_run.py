@@ -1,29 +1,48 @@
 """`teletensor run`: runs a program written for CUDA on the server in $TELETENSOR_SERVER."""
 
 import argparse
-import multiprocessing.spawn
+import os
 import runpy
+import shutil
+import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import teletensor
-from teletensor import _cuda
+from teletensor import _C
 
 
-class _PatchOnArrival:
-    """A spawned process unpickles this before it imports the program."""
+def _cover_child_processes() -> None:
+    startup = str(Path(__file__).with_name("_startup"))
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(":") if each]
+    os.environ["PYTHONPATH"] = ":".join(dict.fromkeys([startup, *others]))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_cuda.patch, ())
+
+def _command_for(name: str) -> list[str] | None:
+    """None for a Python script, and nothing if there is no such program."""
+    path = Path(name)
+    if not path.is_file() or path.suffix == ".py":
+        found = shutil.which(name) if path.suffix != ".py" else None
+        return [found] if found else None if path.exists() else []
+    with path.open("rb") as file:
+        first_line = file.readline(256)
+    if first_line.startswith(b"#!"):
+        interpreter = os.fsdecode(first_line[2:]).split()
+        return None if b"python" in first_line else [*interpreter, name]
+    if path.suffix in (".sh", ".bash"):
+        return ["bash", name]
+    return [str(path.absolute())] if b"\0" in first_line and os.access(path, os.X_OK) else None
 
 
-def _patch_spawned_processes() -> None:
-    describe = multiprocessing.spawn.get_preparation_data
-    vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: (
-        describe(name) | {"teletensor": _PatchOnArrival()}
-    )
+def _become(command: list[str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(number, signal.SIG_DFL)
+    _C.end_sessions(False)  # It has shown that the link works.
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"teletensor: can't start {command[0]!r}: {error.strerror}")
 
 
 def main() -> None:
@@ -32,22 +51,30 @@ def main() -> None:
         "--explain", action="store_true", help="list the lines that wait, at the end"
     )
     parser.add_argument("-m", action="store_true", dest="is_module", help="SCRIPT is a module")
-    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("script", metavar="SCRIPT", help="a Python script, or any command")
     parser.add_argument(
         "arguments", nargs=argparse.REMAINDER, metavar="ARG", help="the script's own"
     )
     options = parser.parse_args()
     script = Path(options.script)
-    if not (options.is_module or script.exists()):
-        parser.error(f"there is no file {options.script!r}; name a script, or a module with -m")
+    command = None if options.is_module else _command_for(options.script)
+    if command == []:
+        parser.error(
+            f"there is no file or command {options.script!r}; name a script, a command, or a "
+            "module with -m"
+        )
+    if command and options.explain:
+        parser.error("--explain needs a Python script, or a module with -m")
     try:
         teletensor.use_as_cuda()
     except teletensor.Error as error:
         sys.exit(f"teletensor: {error}")
-    _patch_spawned_processes()
+    _cover_child_processes()
+    sys.argv = sys.argv[sys.argv.index(options.script, 1) :]
+    if command:
+        _become([*command, *sys.argv[1:]])
     if options.explain:
         teletensor.explain()
-    sys.argv = sys.argv[sys.argv.index(options.script, 1) :]
     sys.path.insert(0, str(Path.cwd() if options.is_module else script.resolve().parent))
     try:
         if options.is_module:

@@ -13,6 +13,7 @@ DeviceLike = torch.device | str | int | None
 
 # Activation checkpointing restores a device's random state only if its module says this.
 _initialized = True
+_cpu_seed: int | None = None
 
 
 def index_of(device: DeviceLike) -> int:
@@ -208,32 +209,46 @@ def _connected(device: DeviceLike) -> int:
     return index_of(device)
 
 
+def _follow_cpu_seed() -> None:
+    """Until the first `connect`, `torch.manual_seed` doesn't reach the device by itself."""
+    global _cpu_seed
+    if not is_available() and _cpu_seed != torch.initial_seed():
+        _cpu_seed = torch.initial_seed()
+        _C.seed_all(_cpu_seed)
+
+
+def _generator(device: DeviceLike = None) -> torch.Generator:
+    _follow_cpu_seed()
+    return _C.default_generator(index_of(device))
+
+
 def manual_seed(seed: int) -> None:
-    _C.default_generator(current_device()).manual_seed(seed)
+    _generator().manual_seed(seed)
 
 
 def manual_seed_all(seed: int) -> None:
+    _follow_cpu_seed()
     _C.seed_all(seed % 2**64)
 
 
 def seed() -> None:
-    _C.default_generator(current_device()).seed()
+    _generator().seed()
 
 
 def seed_all() -> None:
-    _C.seed_all(_C.default_generator(current_device()).seed())
+    _C.seed_all(_generator().seed())
 
 
 def initial_seed() -> int:
-    return _C.default_generator(current_device()).initial_seed()
+    return _generator().initial_seed()
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
-    return _C.default_generator(index_of(device)).get_state()
+    return _generator(device).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
-    _C.default_generator(index_of(device)).set_state(new_state)
+    _generator(device).set_state(new_state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

@@ -84,11 +84,15 @@ class CudaBackend final : public GpuBackend {
             std::move(devices), [](std::uint32_t index) -> Gpu* { return &NativeGpu::open(index); },
             locate) {}
 
+  // A pool doesn't tell which memory is new to it, so all is cleared. An op writes all of its
+  // outputs.
   std::unique_ptr<Buffer> allocate(DeviceId device, std::uint64_t size_bytes) override {
     auto& gpu = static_cast<NativeGpu&>(use(device));
     const std::shared_lock<Gpu> may_block(gpu);
     const OnGpu current(gpu.index());
-    return std::make_unique<CudaBuffer>(gpu, size_bytes);
+    auto buffer = std::make_unique<CudaBuffer>(gpu, size_bytes);
+    gpu.clear(buffer->memory.get(), size_bytes);
+    return buffer;
   }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {

@@ -29,6 +29,28 @@ GpuAddress locate(Buffer& buffer) {
   return {open_gpu(storage.device().index()), static_cast<char*>(storage.mutable_data())};
 }
 
+// The caching allocator reuses memory only within this process, so each segment is cleared once.
+void clear_new_segments() {
+#if TELETENSOR_TORCH_CUDA
+  using c10::cuda::CUDACachingAllocator::TraceEntry;
+  // CUDA's own pools, which PYTORCH_CUDA_ALLOC_CONF can choose, tell of no segments.
+  if (c10::cuda::CUDACachingAllocator::name() != "native") {
+    throw Error(
+        ErrorKind::kUnsupported,
+        "new memory can be cleared only with PyTorch's native allocator; take `backend:` out "
+        "of PYTORCH_CUDA_ALLOC_CONF");
+  }
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const TraceEntry& entry) {
+    if (entry.action_ != TraceEntry::SEGMENT_ALLOC && entry.action_ != TraceEntry::SEGMENT_MAP)
+      return;
+    Gpu& gpu = *open_gpu(entry.device_);
+    gpu.clear(reinterpret_cast<char*>(entry.addr_), entry.size_);  // NOLINT(*-int-to-ptr)
+    // The segment may be for a stream that does not wait for the default one.
+    if (entry.stream_ != nullptr) gpu.synchronize();
+  });
+#endif
+}
+
 // ATen reports a ruined context as it does any other error, so the GPU is asked.
 template <class Action>
 auto on_gpu(Gpu& gpu, c10::Device device, const Action& action) {
@@ -82,7 +104,13 @@ class TorchGpuBackend final : public GpuBackend {
 
  private:
   static Gpu* start_and_open(std::uint32_t index) {
-    translating_errors([] { at::globalContext().lazyInitDevice(at::kCUDA); });
+    static std::once_flag started;
+    std::call_once(started, [] {
+      translating_errors([] {
+        at::globalContext().lazyInitDevice(at::kCUDA);
+        clear_new_segments();
+      });
+    });
     return open_gpu(index);
   }
 

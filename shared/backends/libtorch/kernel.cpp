@@ -18,6 +18,7 @@
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/settings.h"
+#include "shared/backends/libtorch/triangles.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/backends/libtorch/value_guard.h"
 #include "shared/ops/core/op.h"
@@ -27,6 +28,8 @@ namespace {
 
 constexpr const char* kSameVersion =
     "use the same version of PyTorch on both machines, or run this op on the CPU";
+constexpr const char* kMispredicted =
+    "; that is a fault in teletensor, so please report it, and meanwhile run this op on the CPU";
 
 c10::OperatorHandle find_op(const std::string& full_name) {
   const std::size_t dot = std::min(full_name.find('.'), full_name.size());
@@ -90,14 +93,21 @@ void check_matches(const at::Tensor& tensor, const Layout& expected) {
       tensor.scalar_type() != to_aten(expected.dtype()) ||
       tensor.sizes() != at::IntArrayRef(expected.sizes())) {
     throw Error(ErrorKind::kRuntime, "the client expected a result of ", expected, " but got ",
-                tensor.defined() ? concat(result_layout(tensor)) : "none", "; ", kSameVersion);
+                tensor.defined() ? concat(result_layout(tensor)) : "none", kMispredicted);
   }
 }
 
-// A kernel's warnings can quote a client's text and repeat without end, so they stay out of the
-// log.
-struct DropWarnings final : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
+// A kernel's warnings are for its client. They can quote that client's text and repeat without end,
+// so they stay out of the log.
+struct KeepWarnings final : c10::WarningHandler {
+  explicit KeepWarnings(Call& of) : call(of) {}
+
+  void process(const c10::Warning& warning) override {
+    constexpr std::size_t kMostOfOneOp = 4;
+    if (call.warnings.size() < kMostOfOneOp) call.warnings.push_back(warning.msg());
+  }
+
+  Call& call;
 };
 
 void adopt_settings(std::uint32_t settings) {
@@ -111,7 +121,9 @@ void adopt_settings(std::uint32_t settings) {
 // What runs in place of the dispatcher's choice, or null.
 const c10::KernelFunction* find_own_kernel(const std::string& op, c10::Device device) {
   if (const c10::KernelFunction* const kernel = find_batch_norm_kernel(op)) return kernel;
-  return device.is_cpu() ? find_portable_kernel(op) : nullptr;
+  if (!device.is_cpu()) return nullptr;
+  if (const c10::KernelFunction* const kernel = find_triangle_kernel(op)) return kernel;
+  return find_portable_kernel(op);
 }
 
 class TorchKernel final : public Kernel {
@@ -139,14 +151,15 @@ class TorchKernel final : public Kernel {
       }
       element_types_.push_back(list ? list->getElementType() : c10::TypePtr());
     }
+    find_lookalikes();
   }
 
   void run(Call& call) override {
     translating_errors([&] {
       const c10::impl::ExcludeDispatchKeyGuard below_autograd(
           c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-      DropWarnings drop;
-      const c10::WarningUtils::WarningHandlerGuard quiet(&drop);
+      KeepWarnings warnings(call);
+      const c10::WarningUtils::WarningHandlerGuard keeping(&warnings);
       if (c10::get_default_dtype_as_scalartype() != to_aten(signature_.default_float)) {
         c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_aten(signature_.default_float)));
       }
@@ -169,6 +182,11 @@ class TorchKernel final : public Kernel {
     at::Tensor tensor;
     const Layout* layout;
     std::int64_t offset;
+  };
+
+  struct Place {
+    std::size_t argument;
+    std::size_t operand;
   };
 
   // What one run has made so far.
@@ -211,11 +229,52 @@ class TorchKernel final : public Kernel {
         list.reserve(argument.elements.size());
         for (const Argument& element : argument.elements) list.push_back(box(element, frame));
         stack.emplace_back(std::move(list));
+      } else if (const std::optional<std::size_t> twin = earlier_twin(i, frame)) {
+        ++frame.next_operand;
+        if (argument.flags.access != Access::kRead)
+          note_mutated(stack[*twin].toTensor(), argument, frame);
+        stack.push_back(c10::IValue(stack[*twin]));
       } else {
         stack.push_back(constants_[i].isNone() ? box(argument, frame) : constants_[i]);
       }
     }
     return stack;
+  }
+
+  // Kernels ask whether two arguments are one tensor, as in `tril(x, out=x)`, and overrun their
+  // memory if they are told that they are not.
+  std::optional<std::size_t> earlier_twin(std::size_t place, const Frame& frame) const {
+    for (const auto& [other, other_operand] : lookalikes_[place]) {
+      const View own = std::get<View>(frame.call.operands[frame.next_operand]);
+      const View theirs = std::get<View>(frame.call.operands[other_operand]);
+      if (own.buffer != nullptr && own.buffer == theirs.buffer && own.offset == theirs.offset)
+        return other;
+    }
+    return std::nullopt;
+  }
+
+  void find_lookalikes() {
+    std::vector<Place> tensors;
+    std::size_t operand = 0;
+    for (const Argument& argument : signature_.arguments) {
+      const std::size_t place = lookalikes_.size();
+      std::vector<Place>& found = lookalikes_.emplace_back();
+      if (argument.kind == ArgumentKind::kTensor) {
+        std::ranges::copy_if(tensors, std::back_inserter(found), [&](const Place& earlier) {
+          const Argument& other = signature_.arguments[earlier.argument];
+          return other.layout() == argument.layout() &&
+                 other.flags.conjugated == argument.flags.conjugated &&
+                 other.flags.negated == argument.flags.negated;
+        });
+        tensors.push_back({place, operand});
+      }
+      operand += std::ranges::count_if(argument.elements, takes_operand) +
+                 (takes_operand(argument) ? 1 : 0);
+    }
+  }
+
+  static void note_mutated(const at::Tensor& tensor, const Argument& argument, Frame& frame) {
+    frame.mutated.push_back({tensor, &argument.layout(), tensor.storage_offset()});
   }
 
   c10::IValue box(const Argument& argument, Frame& frame) const {
@@ -258,9 +317,7 @@ class TorchKernel final : public Kernel {
       frame.sources.emplace_back(tensor, static_cast<TorchBuffer*>(view.buffer));
     if (argument.flags.conjugated) tensor._set_conj(true);
     if (argument.flags.negated) tensor._set_neg(true);
-    if (argument.flags.access != Access::kRead) {
-      frame.mutated.push_back({tensor, &argument.layout(), offset});
-    }
+    if (argument.flags.access != Access::kRead) note_mutated(tensor, argument, frame);
     return tensor;
   }
 
@@ -290,9 +347,8 @@ class TorchKernel final : public Kernel {
   }
 
   static Error wrong_output_count() {
-    return Error(ErrorKind::kRuntime,
-                 "the client expected another number of results; use the same "
-                 "version of PyTorch on both machines");
+    return Error(ErrorKind::kRuntime, "the client expected another number of results",
+                 kMispredicted);
   }
 
   void collect(const c10::IValue& value, Frame& frame) const {
@@ -351,6 +407,8 @@ class TorchKernel final : public Kernel {
   ValueRule value_rule_;
   std::vector<c10::IValue> constants_;
   std::vector<c10::TypePtr> element_types_;
+  // For each argument, the earlier tensors that have the same layout.
+  std::vector<std::vector<Place>> lookalikes_;
 };
 
 }  // namespace

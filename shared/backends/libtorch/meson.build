@@ -65,6 +65,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'kernel.cpp',
     'packed.cpp',
     'rnn.cpp',
+    'triangles.cpp',
     'value_guard.cpp',
     'value_range.cpp',
     'value_rules.cpp',

@@ -85,6 +85,14 @@ void along_axis(ValueGuard& guard) {
   bound(guard, "index", indices_into(size, kNegatives), kComplaint(kKind, axis, size), {axis, 1});
 }
 
+void index_select(ValueGuard& guard) {
+  const Tensor self = guard.tensor("self");
+  const bool is_empty = self.dim() > 1 && self.size(guard.argument("dim").toInt()) == 0;
+  if (is_empty && guard.tensor("index").numel() > 0)
+    throw Error(kRuntime, "index_select(): self indexing axis dim should be positive");
+  along_axis<kIndex, out_of_range>(guard);
+}
+
 void flat_indexing(ValueGuard& guard) {
   const Tensor self = guard.tensor("self");
   if (self.numel() == 0) return;
@@ -273,7 +281,7 @@ ValueRule find_value_rule(const c10::FunctionSchema& schema) {
       {"index_fill", along_axis<kIndex, out_of_bounds, Negatives::kFromEnd>},
       {"index_put", advanced_indexing},
       {"index_reduce", along_axis<kIndex, out_of_range>},
-      {"index_select", along_axis<kIndex, out_of_range>},
+      {"index_select", index_select},
       {"masked_scatter", masked_scatter},
       {"max_unpool2d", max_unpool},
       {"max_unpool3d", max_unpool},

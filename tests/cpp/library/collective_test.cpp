@@ -152,6 +152,21 @@ TEST_P(Collective, EveryPeerHoldsTheSameBitsInEachFloatDType) {
   }
 }
 
+TEST_P(Collective, AHalfPrecisionMeanDoesNotOverflow) {
+  const Peers peers = register_peers(devices_in(GetParam(), 2), {});
+  const auto large = [&](std::size_t i) {
+    return full({2}, 40000, peers[i].device(), DType::kF16);
+  };
+  const auto wholes = on_all(
+      peers, [&](std::size_t i) { return all_reduce(peers[i], large(i), Reduction::kMean); });
+  const auto parts = on_all(
+      peers, [&](std::size_t i) { return reduce_scatter(peers[i], large(i), Reduction::kMean); });
+  for (const Tensor& mean : {wholes[0], parts[1]}) {
+    EXPECT_EQ(mean.dtype(), DType::kF16);
+    EXPECT_EQ(mean[0].item<float>(), 40000);
+  }
+}
+
 TEST_P(Collective, ACallRunsWhenItsLastPeerHasMadeItAndHoldsUpNoOtherOp) {
   const Peers peers = register_peers(devices_in(GetParam(), 2));
   const Pending early = all_reduce(peers[0], ones({4}, peers[0].device()));  // Freed at once.

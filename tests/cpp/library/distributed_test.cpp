@@ -94,7 +94,7 @@ void train(const Devices& devices, bool threaded) {
 TEST_P(Distributed, OneThreadTrainsEveryReplica) { train(devices, false); }
 TEST_P(Distributed, ThreadsTrainAReplicaEach) { train(devices, true); }
 
-TEST_P(Distributed, AGradientIsReducedOverTheReplicasThatUseIt) {
+TEST_P(Distributed, AGradientIsReducedOverTheReplicasThatUseItAndAllGetIt) {
   for (const Reduction reduction : {Reduction::kMean, Reduction::kSum}) {
     start_communication_server(devices, {.gradients = reduction});
     std::vector<Tensor> everywhere, some;
@@ -108,8 +108,6 @@ TEST_P(Distributed, AGradientIsReducedOverTheReplicasThatUseIt) {
     const bool mean = reduction == Reduction::kMean;
     for (std::size_t i = 0; i < 3; ++i) {
       EXPECT_EQ(values_of(gradients[i][everywhere[i]]), Floats(2, mean ? 2 : 6));
-      ASSERT_EQ(gradients[i].contains(some[i]), i != 1);
-      if (i == 1) continue;
       EXPECT_EQ(gradients[i][some[i]].item<float>(), mean ? 11 : 22);
     }
     close_communication_server(devices[1]);
@@ -121,8 +119,33 @@ TEST_P(Distributed, AReplicaThatUsesNoMarkedParameterStillHasItsPass) {
   const Tensor first = marked(0, {1}, 1);
   const Gradients gradients = sum(first * 4).backward();
   sum(marked(1, {1}, 1) * 2).backward();
-  sum(ones({1}, devices[2]).require_grad()).backward();
+  const Tensor unused = marked(2, {1}, 1);
+  const Gradients last = sum(ones({1}, devices[2]).require_grad()).backward();
   EXPECT_EQ(gradients[first].item<float>(), 3);
+  EXPECT_EQ(last[unused].item<float>(), 3);
+  EXPECT_EQ(gradients_from_others(devices[2]).at(ParameterId{1}).item<float>(), 3);
+  EXPECT_TRUE(gradients_from_others(devices[0]).empty());
+}
+
+TEST_P(Distributed, AHalfPrecisionMeanDoesNotOverflow) {
+  const auto large = [&](std::size_t i) { return full({1}, 40000, devices[i], DType::kF16); };
+  start_communication_server(devices);
+  std::vector<Tensor> weights;
+  std::vector<Gradients> gradients;
+  std::vector<CollectiveTensor> means;
+  for (std::size_t i = 0; i < 3; ++i) {
+    weights.push_back(mark(ones({1}, devices[i], DType::kF16).require_grad(), ParameterId{1}));
+    const Tensor other = large(i).require_grad();
+    gradients.push_back(sum((i == 2 ? other : weights[i]) * large(i)).backward());
+    means.push_back(distributed::all_reduce(large(i), Reduction::kMean, devices));
+  }
+  for (std::size_t i = 0; i < 3; ++i) {
+    sync_collective(devices[i]);
+    for (const Tensor& mean : {gradients[i][weights[i]], means[i].tensor()}) {
+      EXPECT_EQ(mean.dtype(), DType::kF16);
+      EXPECT_EQ(mean.item<float>(), 40000);
+    }
+  }
 }
 
 TEST_P(Distributed, AGradientLeavesWhileThePassGoesOn) {

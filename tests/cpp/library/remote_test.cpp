@@ -177,6 +177,77 @@ TEST_F(Session, RunningOutOfMemoryInABackwardPassLeavesTheWeights) {
   EXPECT_LT(step(4), loss);
 }
 
+TEST_F(Session, RunningOutOfMemoryIsThrownByTheCallThatAllocates) {
+  const Tensor kept = ones({10 << 20}, device);
+  expect_error(ErrorKind::kOutOfMemory, "of your 64", [&] { kept + 1; });
+  kept.copy_from(2);
+  EXPECT_EQ(kept[-1].item<int>(), 2);
+}
+
+// A weight that gets a gradient of 1 at each step.
+struct Descent {
+  explicit Descent(const Device& device, std::size_t count = 1) {
+    while (weights.size() < count) weights.emplace_back(ones({1}, device));
+    optimizer.emplace(weights, nn::AdamWOptions{.learning_rate = 0.1, .weight_decay = 0.5});
+  }
+
+  autodiff::Gradients gradients() const {
+    Tensor loss = sum(weights.front().value());
+    for (const nn::Parameter& weight : std::span(weights).subspan(1))
+      loss = loss + sum(weight.value());
+    return loss.backward();
+  }
+  void step() { optimizer->step(gradients()); }
+
+  std::vector<nn::Parameter> weights;
+  std::optional<nn::AdamW> optimizer;
+};
+
+TEST_F(Session, StepsAfterAFailedOpAreNeitherAppliedNorCounted) {
+  Descent remote(device);
+  Descent local(Device::host());
+  remote.step();
+  select(ones({3}, device), 0, Tensor::from(std::vector<std::int64_t>{3}, device));
+  remote.step();
+  remote.step();
+  expect_error(ErrorKind::kIndex, "were skipped", [&] { device.synchronize(); });
+  EXPECT_EQ(remote.optimizer->state(remote.weights[0]).steps, 1);
+  remote.step();
+  for (int i = 0; i < 2; ++i) local.step();
+  EXPECT_NEAR(values_of(remote.weights[0])[0], values_of(local.weights[0])[0], 1e-6);
+}
+
+TEST_F(Session, ADeadlineLeavesAStepWholeOrNotBegun) {
+  // A step of so many weights takes more ops than a program may run ahead.
+  for (const Device& place : {device, Device::host()}) {
+    Descent descent(place, 3000);
+    descent.step();
+    const autodiff::Gradients gradients = descent.gradients();
+    place.synchronize();
+    for (const auto limit : {0ms, 5ms, 200ms}) {
+      try {
+        const auto frozen = freeze();
+        const Deadline deadline(limit);
+        descent.optimizer->step(gradients);
+      } catch (const Error& error) {
+        EXPECT_EQ(error.kind(), ErrorKind::kDeadline);
+      }
+      EXPECT_EQ(values_of(descent.weights.front()), values_of(descent.weights.back()));
+    }
+    EXPECT_GT(descent.optimizer->state(descent.weights.back()).steps, 1);
+  }
+}
+
+TEST_F(Session, AFailureThatNoCallHasThrownIsLoggedWhenItsSessionEnds) {
+  RemoteOptions options = logged(60s);
+  options.own_session = true;
+  {
+    const Device other = Device::remote(server.link(), options);
+    select(ones({3}, other), 0, Tensor::from(std::vector<std::int64_t>{3}, other));
+  }
+  EXPECT_TRUE(logs("2 an op failed, and no call has thrown its error"));
+}
+
 TEST_F(Session, AModelThatDoesNotFitStaysWhereItWas) {
   const nn::Linear model(4096, 5000, Device::host(), false);
   expect_error(ErrorKind::kOutOfMemory, "out of memory", [&] { model.to_device(device); });

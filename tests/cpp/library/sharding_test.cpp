@@ -214,6 +214,16 @@ TEST_P(Sharding, RanksThatAreOutOfStepGetAnErrorAndNotEachOthersData) {
                [&] { on_each_rank(contexts_for(devices_in(GetParam(), 2)), use_another); });
 }
 
+TEST_P(Sharding, RanksThatGatherDifferentParametersOfOneShapeAllGetAnError) {
+  const std::vector<Context> contexts = contexts_for(devices_in(GetParam(), 2));
+  on_threads(2, [&](std::size_t rank) {
+    const std::array layers = {contexts[rank].shard(nn::Linear(2, 2, Device::host())),
+                               contexts[rank].shard(nn::Linear(2, 2, Device::host()))};
+    expect_error(kValue, "disagree on the tensor that they mean",
+                 [&] { values_of(contexts[rank].gather(layers.at(rank).weight)); });
+  });
+}
+
 TEST_P(Sharding, ARankThatFailsACheckTellsTheOthers) {
   const std::vector<Context> contexts = contexts_for(devices_in(GetParam(), 3));
   on_threads(3, [&](std::size_t rank) {

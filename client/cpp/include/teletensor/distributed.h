@@ -12,6 +12,8 @@
 // mid-exchange is like an op's: its results have no values, and the next readback throws it.
 #pragma once
 
+#include <map>
+
 #include "teletensor/collective.h"
 #include "teletensor/nn.h"
 
@@ -89,15 +91,18 @@ TELETENSOR_API void unmark(const Tensor& tensor);
 // The tensor must have autodiff enabled.
 TELETENSOR_API std::optional<DistributedParams> params(const Tensor& tensor);
 
-// A backward pass makes these two calls itself. They are for gradients that you compute.
+// A backward pass makes these three calls itself. They are for gradients that you compute.
 
 // Starts the replica's next pass, and announces the gradients that it will submit.
 TELETENSOR_API void register_sync_parameters(const Device& device,
                                              const std::vector<DistributedParams>& parameters);
-// The result is reduced over the replicas that have announced it, and only they get one. Don't
-// change the gradient in place until then.
+// The result is reduced over the replicas that have announced it. Don't change the gradient in
+// place until then.
 TELETENSOR_API CollectiveTensor submit_gradient_sync(const Tensor& gradient,
                                                      const DistributedParams& parameter);
+// Waits for the other replicas, and returns the gradients of this pass that only they have
+// announced. Apply them too, so that all copies of those parameters stay equal.
+TELETENSOR_API std::map<nn::ParameterId, Tensor> gradients_from_others(const Device& device);
 
 }  // namespace distributed
 }  // namespace teletensor

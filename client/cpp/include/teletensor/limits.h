@@ -6,7 +6,7 @@
 //
 // A call that waits for a server gives up within about 10 ms, and the session goes on; work that
 // has been sent still runs. On a local device the op in progress finishes, and the next call
-// throws.
+// throws. An optimizer's step that has begun to update its parameters is completed.
 #pragma once
 
 #include <atomic>

@@ -77,6 +77,8 @@ class TELETENSOR_API Parameter {
     bool trainable = true;
     // Kept for when it is frozen, or on a device that has no collectives.
     std::optional<ParameterId> mark;
+    // What a shard has in common with the other ranks' shards of the same parameter.
+    std::uint32_t shard_key = 0;
   };
 
   std::shared_ptr<State> state_;

@@ -2,6 +2,8 @@
 // that have no gradient, and keep their state in float32 or wider. One thread at a time.
 #pragma once
 
+#include <atomic>
+
 #include "teletensor/autodiff.h"
 #include "teletensor/nn.h"
 
@@ -28,6 +30,9 @@ class TELETENSOR_API Optimizer {
  protected:
   struct Slot : State {
     Parameter parameter;
+    // How many of those steps a server has skipped, after an op that failed.
+    std::shared_ptr<std::atomic<std::int64_t>> skipped =
+        std::make_shared<std::atomic<std::int64_t>>();
   };
 
   Optimizer(const std::vector<Parameter>& parameters, std::size_t moments);

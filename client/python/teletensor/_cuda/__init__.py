@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from teletensor import remote
+from teletensor import _C, remote
 from teletensor._connect import connect
 from teletensor._cuda import arguments, features, module
 
@@ -28,11 +28,16 @@ def use_as_cuda(link: str | None = None) -> torch.device:
     return torch.device("remote", 0)
 
 
+def is_patched() -> bool:
+    return _patched.is_set()
+
+
 def patch() -> None:
     """The first use of a device connects, if nothing has by then."""
     with _lock:
         if not _patched.is_set():
             _patched.set()
+            _C.answer_to_cuda()
             arguments.patch()
             module.patch()
             features.patch()

@@ -76,6 +76,11 @@ void CudaGpu::read_aside(const char* from, std::span<char> into) {
   aside_.read(from, into);
 }
 
+void CudaGpu::clear(char* data, std::size_t size_bytes) {
+  const OnGpu current(index_);
+  if (size_bytes > 0) check(cudaMemsetAsync(data, 0, size_bytes, stream_), "clear memory");
+}
+
 void CudaGpu::synchronize() {
   const OnGpu current(index_);
   Event(stream_).wait();

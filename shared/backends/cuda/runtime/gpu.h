@@ -19,6 +19,7 @@ class CudaGpu : public Gpu {
   void read(const char* from, std::span<char> into) override;
   void write_aside(char* to, std::string_view from) override;
   void read_aside(const char* from, std::span<char> into) override;
+  void clear(char* data, std::size_t size_bytes) override;
   void synchronize() override;
   std::unique_ptr<Fence> fence() override;
   std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,

@@ -1,4 +1,4 @@
-"""Keeps backward passes working on this machine's own GPU; device/local_backward.h says how."""
+"""Wraps each backward pass, for the sake of device/rollback.h and device/local_backward.h."""
 
 import functools
 from typing import Any
@@ -11,7 +11,6 @@ from teletensor import _C
 def install() -> None:
     run = torch.autograd.graph._engine_run_backward
 
-    @functools.wraps(run)
     def run_anywhere(outputs: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not _C.adopt_local_nodes([each for each in outputs if torch.is_tensor(each)]):
             return run(outputs, grad_tensors, *args, **kwargs)
@@ -25,5 +24,13 @@ def install() -> None:
         finally:
             _C.share_one_stream(shared)
 
+    @functools.wraps(run)
+    def run_and_note(*args: Any, **kwargs: Any) -> Any:
+        _C.note_backward(True)
+        try:
+            return run_anywhere(*args, **kwargs)
+        finally:
+            _C.note_backward(False)
+
     for module in (torch.autograd, torch.autograd.graph):
-        vars(module)["_engine_run_backward"] = run_anywhere
+        vars(module)["_engine_run_backward"] = run_and_note

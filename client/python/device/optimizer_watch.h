@@ -1,0 +1,18 @@
+// An optimizer keeps part of its state on this machine: step counts in CPU tensors, and the dicts
+// that say which tensors it has made. While a step runs, these are looked at before each remote op,
+// and every change goes into the undo log. So after a failure they are as they were at the failed
+// op.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace teletensor::device {
+
+// Both are for this thread's steps, and need no GIL.
+void observe_optimizers();
+void stop_watching_optimizers();
+
+// Adds the class `OptimizerWatch`, which is made as a step begins.
+void define_optimizer_watch(pybind11::module_& module);
+
+}  // namespace teletensor::device

@@ -1,0 +1,233 @@
+#include "client/python/device/storages.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <list>
+
+#include "client/python/device/observer.h"
+#include "client/python/device/python.h"
+#include "client/python/device/stopwatch.h"
+
+namespace teletensor::device {
+namespace {
+
+// The context of a storage's DataPtr.
+struct Owned {
+  Owned(Device& device, StorageId id, std::size_t size_bytes, bool written, const void* start)
+      : storage{device.shared_from_this(), id, std::int64_t(size_bytes),
+                device.connection->stream().last_fallible(), KnownValues(written)},
+        address(static_cast<const char*>(start)) {}
+
+  RemoteStorage storage;
+  const char* address;
+  std::list<Owned>::iterator place;
+};
+
+// All live storages, for finding one by its address.
+struct Registry {
+  static Registry& shared() {
+    static auto* const registry = new Registry;  // Tensors may outlive static objects.
+    return *registry;
+  }
+
+  std::mutex mutex;
+  std::list<Owned> storages;
+};
+
+// The context of a storage that PyTorch has made from an address within one of ours.
+struct Alias {
+  RemoteStorage storage;
+  c10::DataPtr original;
+};
+
+void free_alias(void* context) { delete static_cast<Alias*>(context); }
+
+void free_storage(void* context) {
+  if (in_forked_child()) return;
+  const Stopwatch stopwatch;
+  const Owned& owned = *static_cast<Owned*>(context);
+  std::list<Owned> removed;
+  {
+    const std::scoped_lock lock(Registry::shared().mutex);
+    removed.splice(removed.end(), Registry::shared().storages, owned.place);
+  }
+  const Device& device = *owned.storage.device;
+  device.account().add(-owned.storage.size_bytes);
+  device.connection->stream().release(owned.storage.id);
+}
+
+// Libraries tell storages apart by their addresses, so each gets a range of its own. No process
+// can map these addresses, so native code that wrongly reads one faults instead of misreading.
+void* unmapped_address(std::size_t size_bytes) {
+  constexpr std::uintptr_t kFirst = std::uintptr_t{1} << 62;
+  constexpr std::uintptr_t kAlignment = 256;
+  static std::atomic<std::uintptr_t> next = 0;
+  if (size_bytes == 0) return nullptr;
+  const std::uintptr_t offset = next.fetch_add((size_bytes + kAlignment) & ~(kAlignment - 1));
+  return reinterpret_cast<void*>(kFirst + (offset % kFirst));  // NOLINT(*-int-to-ptr)
+}
+
+c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool written) {
+  device.account().add(std::int64_t(size_bytes));
+  void* const address = unmapped_address(size_bytes);
+  const std::scoped_lock lock(Registry::shared().mutex);
+  std::list<Owned>& storages = Registry::shared().storages;
+  const auto owned = storages.emplace(storages.begin(), device, id, size_bytes, written, address);
+  owned->place = owned;
+  return {address, &*owned, free_storage, device.torch_device()};
+}
+
+c10::DataPtr own_blank(Device& device, std::size_t size_bytes) {
+  const Stopwatch stopwatch;
+  if (size_bytes == 0) return own(device, StorageId::kEmpty, 0, /*written=*/false);
+  make_room(device, std::int64_t(size_bytes));
+  c10::DataPtr data =
+      own(device, device.stream().allocate(device.id, size_bytes), size_bytes, /*written=*/false);
+  confirm_room(device);
+  return data;
+}
+
+c10::Storage storage_of(c10::DataPtr data, std::size_t size_bytes) {
+  return {c10::Storage::use_byte_size_t(), size_bytes, std::move(data), &allocator(),
+          /*resizable=*/true};
+}
+
+// Pickling and DLPack wrap a tensor's address in a new storage, as they would a CUDA tensor's.
+const RemoteStorage& adopt_alias(const c10::Storage& storage) {
+  refuse_in_forked_child();
+  const std::shared_ptr<Device> named = device_at(storage.device().index());
+  const auto* const address = static_cast<const char*>(storage.data());
+  const std::scoped_lock lock(Registry::shared().mutex);
+  if (const auto* const known = storage.data_ptr().cast_context<Alias>(free_alias))
+    return known->storage;
+  const auto contains = [&](const Owned& owned) {
+    return owned.address <= address &&
+           address + storage.nbytes() <= owned.address + owned.storage.size_bytes;
+  };
+  const auto found = std::ranges::find_if(Registry::shared().storages, contains);
+  Alias* alias = nullptr;
+  if (storage.nbytes() == 0) {
+    alias = new Alias{{named, StorageId::kEmpty, 0, 0, KnownValues(true)}};
+  } else if (found != Registry::shared().storages.end()) {
+    const RemoteStorage& whole = found->storage;
+    whole.known.note_write();  // It may be changed through the alias.
+    alias = new Alias{{whole.device, whole.id, whole.size_bytes, whole.born_at, KnownValues(true),
+                       address - found->address}};
+  } else {
+    throw Error(ErrorKind::kUnsupported,
+                "this tensor's memory did not come from a teletensor server");
+  }
+  alias->original =
+      storage.set_data_ptr({storage.mutable_data(), alias, free_alias, storage.device()});
+  return alias->storage;
+}
+
+client::Stream::Memory ask_for_memory(const Device& device) {
+  client::Stream::Memory memory{};
+  observed("memory", device, 0, [&] { memory = device.stream().memory(device.id); });
+  return memory;
+}
+
+// The reserved figures are the server's, and the others are those of this process's tensors.
+struct RemoteAllocator final : c10::DeviceAllocator {
+  bool initialized() override { return device_count() > 0; }
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+
+  // A session that has ended has given all of its memory back already.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    raising_in_python([] {
+      for (const auto& device : all_devices()) {
+        if (device->id == DeviceId() && device->protocol() >= 2 && !device->stream().ended())
+          device->stream().trim_memory();
+      }
+    });
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    raising_in_python([&] {
+      const std::shared_ptr<Device> device = device_at(index);
+      device->peak_allocated_bytes = device->allocated_bytes();
+      if (device->protocol() >= 2) device->stream().reset_peak_memory(device->id);
+    });
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    return raising_in_python([&] {
+      const std::shared_ptr<Device> device = device_at(index);
+      c10::CachingDeviceAllocator::DeviceStats stats;
+      for (auto* const each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
+                               &stats.requested_bytes}) {
+        each->front().current = device->allocated_bytes();
+        each->front().peak = device->peak_allocated_bytes;
+      }
+      if (device->protocol() < 2) return stats;
+      const client::Stream::Memory memory = ask_for_memory(*device);
+      stats.reserved_bytes.front().current = std::int64_t(memory.reserved_bytes);
+      stats.reserved_bytes.front().peak = std::int64_t(memory.peak_reserved_bytes);
+      return stats;
+    });
+  }
+
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const auto memory = raising_in_python([&] { return ask_for_memory(*device_at(index)); });
+    return {memory.free_bytes, memory.total_bytes};
+  }
+
+  c10::DataPtr allocate(std::size_t size_bytes) override {
+    return raising_in_python([&] { return own_blank(*device_at(-1), size_bytes); });
+  }
+
+  void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*count*/) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "remote tensors can't be cloned lazily; use clone()");
+  }
+};
+
+}  // namespace
+
+const RemoteStorage* find_own_storage(const c10::Storage& storage) {
+  if (!storage) return nullptr;
+  // The usual accessor throws for a fake tensor's storage.
+  const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  const auto* const owned = data.cast_context<Owned>(free_storage);
+  return owned != nullptr ? &owned->storage : nullptr;
+}
+
+const RemoteStorage& remote_storage(const c10::Storage& storage) {
+  const RemoteStorage* const own = find_own_storage(storage);
+  return own != nullptr ? *own : adopt_alias(storage);
+}
+
+std::uint64_t offset_bytes(const at::Tensor& tensor) {
+  return remote_storage(tensor.storage()).start_bytes +
+         (tensor.storage_offset() * tensor.itemsize());
+}
+
+c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes) {
+  return storage_of(own(device, id, size_bytes, /*written=*/true), size_bytes);
+}
+
+c10::Storage allocate_storage(Device& device, std::size_t size_bytes) {
+  return storage_of(own_blank(device, size_bytes), size_bytes);
+}
+
+void make_room(Device& device, std::int64_t size_bytes) {
+  client::UndoLog& log = device.connection->undo_log();
+  if (log.is_empty() || device.account().has_room(size_bytes)) return;
+  observed("room", device, 0, [&] { device.stream().confirm(); });
+  log.update();
+}
+
+void confirm_room(Device& device) {
+  if (!device.account().has_room(0))
+    observed("room", device, 0, [&] { device.stream().confirm_allocation(device.id); });
+  const std::int64_t allocated = device.allocated_bytes();
+  if (allocated > device.peak_allocated_bytes) device.peak_allocated_bytes = allocated;
+}
+
+c10::Allocator& allocator() {
+  static auto* const shared = new RemoteAllocator;
+  return *shared;
+}
+
+}  // namespace teletensor::device

@@ -1,0 +1,42 @@
+// The memory of remote tensors: what stands behind a storage, and PyTorch's allocator for the
+// device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "client/python/device/devices.h"
+#include "client/python/device/known_values.h"
+
+namespace teletensor::device {
+
+struct RemoteStorage {
+  std::shared_ptr<Device> device;
+  StorageId id;
+  std::int64_t size_bytes;
+  // The stream's position when it was made. It is older than an op that fails at a later one.
+  mutable std::uint64_t born_at;
+  mutable KnownValues known;
+  // Where PyTorch's storage starts within the server's. It is 0 unless the storage was made from an
+  // address inside another, as by DLPack.
+  std::int64_t start_bytes = 0;
+};
+
+const RemoteStorage& remote_storage(const c10::Storage& storage);
+// Null for a storage that was not allocated here, such as a fake tensor's.
+const RemoteStorage* find_own_storage(const c10::Storage& storage);
+// Where the tensor starts within the server's storage.
+std::uint64_t offset_bytes(const at::Tensor& tensor);
+
+// Takes ownership of a storage that an op has made on the server.
+c10::Storage adopt_storage(Device& device, StorageId id, std::size_t size_bytes);
+c10::Storage allocate_storage(Device& device, std::size_t size_bytes);
+
+// These come before and after a call that allocates. They wait only if the memory may be lacking,
+// and the second then throws if it was.
+void make_room(Device& device, std::int64_t size_bytes);
+void confirm_room(Device& device);
+
+// Allocates on the current device.
+c10::Allocator& allocator();
+
+}  // namespace teletensor::device
