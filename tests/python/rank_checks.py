@@ -276,6 +276,68 @@ def a_thousand_calls_take_no_round_trip_and_flat_memory(own):
 
 
 @check
+def a_strided_result_arrives_at_a_synchronize_or_a_barrier_without_its_wait(own):
+    for finish in (torch.remote.synchronize, dist.barrier):
+        x = torch.ones(2, 2, 2, 2).to(own.device, memory_format=torch.channels_last)
+        dist.all_reduce(x, async_op=True)
+        finish()
+        assert x.eq(RANKS).all()
+
+
+@check
+def a_half_precision_mean_does_not_overflow(own):
+    values = torch.tensor([40000.0, 2**-24, own.rank] * RANKS, dtype=torch.float16)
+    whole, part, root = (each.to(own.device) for each in (values, values[:3], values))
+    dist.reduce_scatter_tensor(part, whole, ReduceOp.AVG)
+    dist.all_reduce(whole, ReduceOp.AVG)
+    dist.reduce(root, 0, ReduceOp.AVG)
+    for result in (part, whole[:3], *[root[:3]] * (own.rank == 0)):
+        assert result.tolist() == [40000, 2**-24, 1]
+
+
+@check
+def premul_sum_scales_each_ranks_own_part_and_leaves_its_input(own):
+    for factor in (own.rank + 1.0, torch.tensor([own.rank + 1.0], device=own.device)):
+        op = dist._make_nccl_premul_sum(factor)
+        whole, part = torch.ones(RANKS, device=own.device), torch.ones(1, device=own.device)
+        dist.reduce_scatter_tensor(part, whole, op)
+        assert (part.item(), whole.tolist()) == (6, [1] * RANKS)
+        dist.all_reduce(whole, op)
+        assert whole.tolist() == [6] * RANKS
+
+
+@check
+def coalesced_calls_and_a_groups_own_barrier_work(own):
+    x, y = torch.ones(1, device=own.device), torch.ones(2, 2, device=own.device).t()
+    with dist._coalescing_manager(device=own.device, async_ops=True) as calls:
+        dist.all_reduce(x)
+        dist.all_reduce(y)
+    calls.wait()
+    assert (x.item(), y.tolist()) == (RANKS, [[RANKS] * 2] * 2)
+    assert dist.group.WORLD.barrier().wait()
+    assert own.gloo.barrier(timeout=datetime.timedelta(seconds=60)).wait()
+
+
+@check
+def gathered_objects_may_hold_remote_tensors(own):
+    gathered = [None] * RANKS
+    dist.all_gather_object(gathered, {"loss": torch.tensor(own.rank, device=own.device)})
+    assert [each["loss"].item() for each in gathered] == list(range(RANKS))
+
+
+@check
+def one_ranks_bad_batch_costs_no_rank_any_part_of_the_step(own):
+    weight = torch.ones(2, device=own.device, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], weight_decay=0.5)
+    with pytest.raises(IndexError):  # noqa: PT012
+        weight[torch.tensor([own.rank], device=own.device)].backward()
+        dist.all_reduce(weight.grad)
+        optimizer.step()
+        torch.remote.synchronize()
+    assert (weight.tolist(), dict(optimizer.state)) == ([1, 1], {})
+
+
+@check
 def replicas_stay_equal_with_hooks_unused_parameters_and_buffers(own):
     class Net(torch.nn.Module):
         def __init__(self):

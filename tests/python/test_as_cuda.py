@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import teletensor
-from harness import ON_GPU, eventually, metrics, run_program, run_script
+from harness import ON_GPU, eventually, metrics, run_program, run_script, status
 
 pytestmark = pytest.mark.usefixtures("known_values")
 SCRIPT = Path(__file__).with_name("cuda_script.py")
@@ -130,3 +130,44 @@ def test_run_treats_a_program_as_python_does(shared_server, tmp_path):
     assert run(shared_server.link, "-m", "helper", "x", cwd=tmp_path).stdout == "__main__ ['x']\n"
     assert "there is no file 'absent.py'" in run(shared_server.link, "absent.py").stderr
     assert run("teletensor://", script).stderr.startswith("teletensor: malformed link")
+
+
+ON_THE_SERVER = "import torch; print(torch.ones(2).cuda().sum().device)"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("job.sh", f'python -c "{ON_THE_SERVER}"'),
+        ("job", f'#!/usr/bin/env sh\npython -c "import teletensor; {ON_THE_SERVER}"'),
+        (
+            "job.py",
+            f"import subprocess, sys; subprocess.run([sys.executable, '-c', {ON_THE_SERVER!r}])",
+        ),
+    ],
+)
+def test_run_covers_each_python_that_a_script_starts(server, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    result = run(server.link, name, cwd=tmp_path)
+    assert (result.stdout, result.returncode) == ("remote:0\n", 0), result.stderr
+    eventually(lambda: not status(server.state)["sessions"])
+
+
+def test_run_takes_a_command_and_leaves_other_pythons_as_they_were(
+    shared_server, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.own = 'kept'")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    source = "import sys; print(sys.own, 'torch' in sys.modules); sys.exit(3)"
+    result = run(shared_server.link, "python", "-c", source)
+    assert (result.stdout, result.returncode) == ("kept False\n", 3)
+    assert "no file or command 'absent'" in run(shared_server.link, "absent").stderr
+
+
+def test_accelerate_launch_trains_on_the_server(shared_server, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import accelerate, torch\n"
+        "print(accelerate.Accelerator().prepare(torch.nn.Linear(1, 1)).weight.device)"
+    )
+    result = run(shared_server.link, "accelerate", "launch", script)
+    assert result.stdout == "remote:0\n", result.stderr
