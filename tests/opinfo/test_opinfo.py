@@ -19,10 +19,13 @@ UNSUPPORTED = tomllib.loads(Path(__file__).with_name("unsupported.toml").read_te
 SWEEPS = {
     "float32": (Sweep.values, torch.float32, 600),
     "bfloat16": (Sweep.values, torch.bfloat16, 500),
+    "float16": (Sweep.values, torch.float16, 500),
+    "mixed": (Sweep.mixed, torch.float32, 100),
     "int64": (Sweep.values, torch.int64, 400),
     "known_values": (Sweep.values, torch.int64, 400),
     "complex64": (Sweep.values, torch.complex64, 300),
     "in_place": (Sweep.in_place, torch.float32, 100),
+    "complex_in_place": (Sweep.in_place, torch.complex64, 60),
     "out": (Sweep.out, torch.float32, 250),
     "invalid": (Sweep.invalid, torch.float32, 100),
 }
@@ -59,8 +62,8 @@ def test_ops_match_native_pytorch(link, name, capsys, monkeypatch):
         device = teletensor.connect(link)  # A new session, if the last op has ended its own.
         limit = None if op.full_name in listed else SAMPLES
         # A GPU's atomic sums come out differently from run to run.
-        tolerance = 2**-6 if NATIVE == "cuda" and name == "bfloat16" else None
-        if name == "bfloat16" and "linear_cross_entropy.chunked" in op.full_name:
+        tolerance = 2**-6 if NATIVE == "cuda" and dtype.itemsize == 2 else None
+        if dtype.itemsize == 2 and "linear_cross_entropy.chunked" in op.full_name:
             tolerance = 2**-5  # PyTorch chooses the precision of its sums by the device's name.
         sweep = Sweep(device, dtype, limit, tolerance, NATIVE)
         before = teletensor.stats(device).ops
