@@ -24,7 +24,10 @@ SOURCE, DEPS = KEPT / "source", KEPT / "deps"
 PART_SECONDS = 470
 TIMED_OUT = 124
 PYTHON_PARTS = 6
-SWEEPS = ("float32", "bfloat16", "int64 or known_values", "complex64", "in_place or out or invalid")
+SWEEPS = (
+    *("float32", "bfloat16", "float16 and not bfloat16", "mixed or int64 or known_values"),
+    *("complex64", "in_place or out or invalid"),
+)
 BENCHMARKS = ("launches", "train", "generate", "chain", "item", "transfer", "connect")
 LATER_BENCHMARKS = ("collectives", "sharding", "scale", "crowd")
 
@@ -41,7 +44,8 @@ def parts(on_gpu: bool) -> dict[str, list[str]]:
             *(f"--ignore=tests/python/{n}" for n in others),
         ]
     for i, sweep in enumerate(SWEEPS):
-        found[f"opinfo-{i + 1}"] = ["test", "opinfo", "-k", f"match_native and ({sweep})"]
+        found[f"opinfo-{i + 1}"] = ["test", "opinfo", "-k", f"test_ops_match and ({sweep})"]
+    found["modules"] = ["test", "opinfo", "-k", "test_they_match"]
     found["waits"] = ["test", "opinfo", "-k", "test_waits"]
     found["cpp"] = ["test", "cpp", "--gtest_filter=-*Cuda*"]
     found |= {f"bench-{name}": ["bench", name, "--check"] for name in BENCHMARKS}

@@ -367,8 +367,9 @@ def require_lead(place: Place, device: Any, work: Callable[[], object]) -> None:
     matrix = torch.eye(8192, device=device)
     seconds = median_seconds(lambda: (matrix @ matrix)[0, 0].item())
     work()  # A kernel's first launch may wait for the GPU.
-    for _ in range(int(4 / seconds) + 1):
-        matrix = matrix @ matrix
+    # It is one op, since a program is held back from queueing seconds of them.
+    batch = matrix.expand(int(4 / seconds) + 1, -1, -1)
+    matrix.addbmm(batch, batch)
     work()
     done = torch.accelerator.current_stream().record_event()
     sent = teletensor.stats(device).ops

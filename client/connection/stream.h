@@ -144,6 +144,8 @@ class Stream {
   // limit is.
   void give_up_on_silence() { is_impatient_ = true; }
   bool is_impatient() const { return is_impatient_; }
+  // For how long nothing has come from the server.
+  std::chrono::milliseconds silent_for() const { return silent_for_; }
   // Comes before updates that must all be skipped if a reduction that is under way fails.
   void commit();
 
@@ -236,6 +238,7 @@ class Stream {
   void settle(std::uint64_t report, Outcome outcome);
   // While it is set, calls that block throw the error. The session may yet recover.
   void set_silence(std::optional<Error> silence);
+  void set_silent_for(std::chrono::milliseconds time) { silent_for_ = time; }
   // From now on every call throws the first such error.
   void end(const Error& why);
   // Once nothing refers to the batches any more.
@@ -317,6 +320,7 @@ class Stream {
   std::size_t defined_bytes_ = 0;
 
   std::atomic<bool> is_impatient_ = false;
+  std::atomic<std::chrono::milliseconds> silent_for_{};
   std::atomic<std::uint64_t> ops_ = 0;
   std::atomic<std::uint64_t> round_trips_ = 0;
   std::atomic<std::uint64_t> failure_count_ = 0;

@@ -112,7 +112,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   connected_ = true;
   refused_since_.reset();
   heard_bytes_ = 0;
-  silence_ = 0ms;
+  stream_.set_silent_for(silence_ = 0ms);
   calls_->add(rpc_->closed().then([this] {
     connected_ = false;
     troubled_.ring();
@@ -253,10 +253,10 @@ kj::Promise<void> Transport::watch_silence() {
 void Transport::count_silence() {
   const std::uint64_t received_bytes = connected_ ? rpc_->stream().received_bytes() : heard_bytes_;
   if (std::exchange(heard_bytes_, received_bytes) != received_bytes) {
-    silence_ = 0ms;
+    stream_.set_silent_for(silence_ = 0ms);
     return report_recovery();
   }
-  silence_ += kSilenceStep;
+  stream_.set_silent_for(silence_ += kSilenceStep);
   if (silence_ >= kSuspectTime) troubled_.ring();
   const bool too_long = (options_.silence_limit && silence_ >= *options_.silence_limit) ||
                         (stream_.is_impatient() && silence_ >= kSuspectTime);

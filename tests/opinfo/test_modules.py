@@ -16,8 +16,8 @@ import teletensor
 from sweep import DEVICES, SAMPLES, RandomProbe, Sweep, tensors
 
 sys.modules.setdefault("expecttest", unittest)  # The databases need only its TestCase.
-from torch.testing._internal.common_modules import module_db
-from torch.testing._internal.common_optimizers import optim_db
+from torch.testing._internal.common_modules import module_db  # noqa: E402
+from torch.testing._internal.common_optimizers import optim_db  # noqa: E402
 
 NATIVE = DEVICES.partition(":")[0]
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("module_exceptions.toml").read_text())

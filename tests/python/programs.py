@@ -1,10 +1,10 @@
 """Random programs of views, in-place ops, `out=`, resizes, reads, errors and cut links.
 
-A program is a list of statements, and each statement is a name and a seed. It picks its tensors from
-those that are alive when it runs, so any statements can be left out of a program, which is how a
-failing one is shrunk. A program runs on the CPU and on a device in blocks that end with a wait. The
-CPU leaves a block at its first error. The device may hear of that error only at the wait, and must
-then have the same tensors all the same.
+A program is a list of statements, and each statement is a name and a seed. It picks its tensors
+from those that are alive when it runs, so any statements can be left out of a program, which is how
+a failing one is shrunk. A program runs on the CPU and on a device in blocks that end with a wait.
+The CPU leaves a block at its first error. The device may hear of that error only at the wait, and
+must then have the same tensors all the same.
 """
 
 import functools

@@ -296,6 +296,23 @@ def a_half_precision_mean_does_not_overflow(own):
 
 
 @check
+def sync_batch_norm_equals_batch_norm_over_all_ranks(own):
+    torch.manual_seed(0)
+    whole = torch.randn(RANKS, 2, 4, 3)
+    results = []
+    for norm, x in (
+        (torch.nn.BatchNorm1d(4), whole.flatten(0, 1)),
+        (torch.nn.SyncBatchNorm(4, device=own.device), whole[own.rank].to(own.device)),
+    ):
+        y = norm(x.requires_grad_())
+        y.sin().sum().backward()
+        results.append([y, x.grad, norm.running_var])
+    expected, actual = results
+    expected[:2] = [each.unflatten(0, (RANKS, 2))[own.rank] for each in expected[:2]]
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
+@check
 def premul_sum_scales_each_ranks_own_part_and_leaves_its_input(own):
     for factor in (own.rank + 1.0, torch.tensor([own.rank + 1.0], device=own.device)):
         op = dist._make_nccl_premul_sum(factor)

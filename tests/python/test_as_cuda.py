@@ -128,7 +128,7 @@ def test_run_treats_a_program_as_python_does(shared_server, tmp_path):
     assert result.stderr.splitlines()[1] == f'  File "{script}", line 2, in <module>'
     assert result.stderr.endswith("KeyError: '__main__'\n")
     assert run(shared_server.link, "-m", "helper", "x", cwd=tmp_path).stdout == "__main__ ['x']\n"
-    assert "there is no file 'absent.py'" in run(shared_server.link, "absent.py").stderr
+    assert "no file or command 'absent.py'" in run(shared_server.link, "absent.py").stderr
     assert run("teletensor://", script).stderr.startswith("teletensor: malformed link")
 
 

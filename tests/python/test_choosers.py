@@ -76,7 +76,8 @@ LIGHTNING = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1)
 
-    lightning.Trainer(max_epochs=1, barebones=True).fit(Model(), torch.utils.data.DataLoader([1.0, 3.0]))
+    batches = torch.utils.data.DataLoader([1.0, 3.0])
+    lightning.Trainer(max_epochs=1, barebones=True).fit(Model(), batches)
 """
 
 

@@ -100,17 +100,14 @@ def test_statistics_that_were_loaded_as_bytes_are_saved_as_they_have_become(devi
     assert torch.load(saved(state), map_location="cpu")[0].tolist() == pytest.approx([1, 1])
 
 
-def test_a_failure_ends_what_was_known():
-    with teletensor.local_server(memory="1MiB") as server:
-        device = teletensor.connect(server.link)
-        full = torch.zeros(1 << 18, device=device)
-        never_made = torch.arange(4, device=device)
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.remote.synchronize(device)
-        with pytest.raises(torch.OutOfMemoryError, match="has no values"):
-            never_made.tolist()
-        del full
-        assert read(torch.arange(2, device=device)) == ([0, 1], 0)
+def test_a_failure_ends_what_was_known(device):
+    kept = torch.arange(3, device=device)
+    torch.zeros(3, device=device).take(torch.tensor([3], device=device))
+    kept.copy_(torch.tensor([7, 8, 9]))
+    with pytest.raises(IndexError):
+        torch.remote.synchronize(device)
+    assert read(kept) == ([0, 1, 2], 1)
+    assert read(torch.arange(2, device=device)) == ([0, 1], 0)
 
 
 def test_so_does_the_end_of_the_session(server):

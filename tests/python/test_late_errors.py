@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import teletensor
-from harness import cost_of, eventually, status, worker_of
+from harness import cost_of, eventually, status, through_relay, worker_of
 
 
 def fail_late(device):
@@ -124,6 +125,40 @@ def test_whichever_op_of_training_fails_the_state_is_the_cpus(device, name):
                 msg=lambda text, at=f"op {number}, {op}": f"at {at}: {text}",
             )
     assert went_on > 0.8 * len(names)
+
+
+SCHEDULES = {
+    "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=10),
+    "restarts": lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 3),
+    "warm-up": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 1)], [3]
+    ),
+}
+
+
+@pytest.mark.parametrize("make_rate", [float, torch.tensor])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_does_not_advance_over_skipped_steps(device, name, make_rate):
+    def rates(place):
+        weight = torch.ones(2, device=place, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=make_rate(0.5), momentum=0.9)
+        scheduler = SCHEDULES[name](optimizer)
+
+        def step():
+            weight.sum().backward()
+            optimizer.step()
+            scheduler.step()
+            return float(optimizer.param_groups[0]["lr"]), optimizer.param_groups[0]["momentum"]
+
+        step()
+        if place == device:
+            with after_an_error(device):
+                for _ in range(3):
+                    step()
+        return [step() for _ in range(4)], weight.tolist()
+
+    torch.testing.assert_close(rates(device), rates("cpu"))
 
 
 def test_a_bad_label_skips_its_step_whole_and_leaves_no_gradients(device):
@@ -270,6 +305,20 @@ def test_a_session_that_ends_during_a_save_leaves_the_last_checkpoint(server, tm
     assert (path.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["läst.pt", "real.pt"]
     real.write_text("A lost session doesn't stop a program from writing.")
+
+
+def test_a_link_that_stays_down_does_not_keep_a_program_from_its_files(server, tmp_path):
+    relay, link = through_relay(server.link)
+    device = teletensor.connect(link)
+    relay.down = True
+    relay.cut()
+    fail_late(device)
+    for text in ("first", "second", "third"):
+        (tmp_path / "notes").write_text(text)
+    assert (tmp_path / "notes").read_text() == "third"
+    relay.down = False
+    with pytest.raises(IndexError, match="index 3"):
+        torch.remote.synchronize(device)
 
 
 FAIL = "torch.zeros(3, device=device).take(torch.tensor([3], device=device))"

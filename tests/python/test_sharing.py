@@ -213,14 +213,14 @@ def test_real_workers_are_in_it_and_hold_no_secret(mode, monkeypatch):
 
 
 def test_a_server_whose_workers_could_read_its_key_admits_only_its_owner(tmp_path):
-    # A server that is not root can't give its workers uids of their own, and then has no Landlock either.
+    # With `uid` it leaves Landlock out, and only root can give a worker a uid of its own.
     not_root = ["unshare", "--user", "--map-user=1000", "--map-group=1000"] * (os.getuid() == 0)
     if subprocess.run([*not_root, "true"], check=False).returncode != 0:
         pytest.skip("this machine has no user namespaces")
     flags = ("--listen", "127.0.0.1:0", "--isolation")
     with serving(tmp_path, *flags, "uid", before=not_root) as process:
         assert torch.ones(1, device=teletensor.connect(process.stdout.readline())).item() == 1
-        with pytest.raises(teletensor.ConnectError, match="could read its key.*--isolation off"):
+        with pytest.raises(teletensor.ConnectError, match=r"could read its key.*--isolation off"):
             teletensor.connect(invite(tmp_path, "ana"))
     with serving(tmp_path, *flags, "off", before=not_root):
         assert torch.ones(1, device=teletensor.connect(invite(tmp_path, "ana"))).item() == 1

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "client/python/device/exiting.h"
+#include "client/python/device/file_guard.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
 
@@ -38,7 +39,10 @@ void block(const std::function<bool()>& wait_briefly) {
   }
   if (is_finishing()) return block_while_finishing(wait_briefly);
   before_waiting();
-  block_interruptibly(wait_briefly);
+  block_interruptibly([&] {
+    limit_wait_for_file();
+    return wait_briefly();
+  });
 }
 
 // Whatever ends a session is raised as an exception, and needs no line.

@@ -1,5 +1,6 @@
 #include "client/python/device/file_guard.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <torch/csrc/Exceptions.h>
@@ -9,6 +10,11 @@
 
 namespace teletensor::device {
 namespace {
+
+constexpr std::chrono::seconds kMostSilence(10);
+
+// The one whose verdict this thread is waiting for.
+thread_local const client::Stream* awaited = nullptr;
 
 bool has_contents(PyObject* path, PyObject* folder) {
   PyObject* bytes = nullptr;
@@ -55,14 +61,22 @@ void raise_pending_failure() {
   if (in_forked_child()) return;
   raising_in_python([] {
     for (const std::shared_ptr<Device>& device : all_devices()) {
+      client::Stream& stream = device->connection->stream();
+      if (!stream.is_unsettled() || stream.silent_for() >= kMostSilence) continue;
+      const auto restore =
+          c10::make_scope_exit([outer = std::exchange(awaited, &stream)] { awaited = outer; });
       try {
-        if (device->stream().is_unsettled())
-          observed("file", *device, 0, [&] { device->stream().confirm(); });
+        observed("file", *device, 0, [&] { stream.confirm(); });
       } catch (const Error& error) {
         if (error.kind() <= ErrorKind::kPeer) throw;
       }
     }
   });
+}
+
+void limit_wait_for_file() {
+  if (awaited != nullptr && awaited->silent_for() >= kMostSilence)
+    throw Error(ErrorKind::kSilence, "the server is silent");
 }
 
 void guard_files() { PySys_AddAuditHook(audit, nullptr); }

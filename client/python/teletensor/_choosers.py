@@ -1,7 +1,7 @@
 """Keeps libraries that pick a device by themselves from picking this machine's.
 
 Each picks from a fixed list that has no place for a remote device. So when one is about to pick,
-the server takes CUDA's name, as with `use_as_cuda`. A program that has named a device is left alone.
+the server takes CUDA's name, as with `use_as_cuda`. A program that names a device is left alone.
 """
 
 import functools

@@ -16,8 +16,8 @@ _HERE = Path(__file__).parent
 def _load_teletensor(_torch: ModuleType) -> None:
     if "teletensor" not in sys.modules and not importlib.util.find_spec("teletensor"):
         sys.exit(
-            f"teletensor: `teletensor run` has started {sys.executable}, which lacks teletensor and "
-            "would compute on this machine; install teletensor for that Python too"
+            f"teletensor: `teletensor run` has started {sys.executable}, which lacks teletensor "
+            "and would compute on this machine; install teletensor for that Python too"
         )
     importlib.import_module("teletensor")
 
