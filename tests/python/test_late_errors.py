@@ -127,6 +127,28 @@ def test_whichever_op_of_training_fails_the_state_is_the_cpus(device, name):
     assert went_on > 0.8 * len(names)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_many_parameters_have_the_step_counts_of_the_failed_op(device, foreach):
+    def counts(place, number, fail):
+        weights = [torch.ones(1, device=place, requires_grad=True) for _ in range(50)]
+        optimizer = torch.optim.Adam(weights, foreach=foreach)
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        for weight in weights[20:24]:
+            weight.grad = None
+        with contextlib.suppress(IndexError), FailAt(number, fail) as mode:
+            optimizer.step()
+            optimizer.step()
+            torch.remote.synchronize(device)
+        return len(mode.names), [state["step"].item() for state in optimizer.state.values()]
+
+    total, _ = counts("cpu", None, None)
+    for number in range(0, total, 1 if foreach else 13):
+        _, expected = counts("cpu", number, lambda: [][3])
+        assert counts(device, number, lambda: fail_late(device))[1] == expected, number
+
+
 SCHEDULES = {
     "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=10),

@@ -8,6 +8,7 @@
 
 #include "client/connection/connection.h"
 #include "client/python/device/plan.h"
+#include "client/python/device/storage_slots.h"
 
 namespace teletensor::device {
 
@@ -33,6 +34,7 @@ struct Device : std::enable_shared_from_this<Device> {
   std::atomic<std::int64_t> retained_bytes = 0;  // By the undo log alone.
   std::atomic<std::int64_t> peak_allocated_bytes = 0;
   PlanCache plans;
+  StorageSlots storages;
 };
 
 // Returns the index of the server's first device. A link whose session is alive gives the same

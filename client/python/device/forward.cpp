@@ -318,7 +318,7 @@ void forward(const Op& op, torch::jit::Stack& stack) {
     return op.portable_kernel->callBoxed(op.handle, {}, &stack);
   }
   Returns returns = raising_in_python([&] {
-    observe_optimizers();
+    observe_optimizers(/*is_thorough=*/!arguments.empty() && arguments[0].isList());
     if (op.has_indices) move_indices(op, arguments);
     const std::shared_ptr<Device> device = device_of(arguments);
     Returns made = dispatch(op, arguments, *device);

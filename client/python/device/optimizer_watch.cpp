@@ -34,7 +34,7 @@ struct Counter {
 
   std::uint64_t read() const {
     std::uint64_t now = 0;
-    if (data() != nullptr) std::memcpy(&now, data(), tensor.itemsize());
+    if (const void* const bytes = data()) std::memcpy(&now, bytes, tensor.itemsize());
     return now;
   }
   void restore() const {
@@ -72,37 +72,59 @@ class Watch {
 
   bool is_idle() const { return watched_.empty(); }
 
-  // It runs before every op, so it takes the GIL only when a dict has grown or shrunk.
-  void observe() {
-    bool has_resized = PyDict_GET_SIZE(state_.ptr()) != known_states_;
-    std::vector<Counter> changed;
-    for (std::size_t i = 0; i < watched_.size(); ++i) {
-      Watched& own = watched_[i];
-      has_resized |= PyDict_GET_SIZE(own.dict.ptr()) != PyDict_GET_SIZE(own.seen.ptr());
-      for (Counter& counter : own.counters) {
-        const std::uint64_t bits = counter.read();
-        if (bits != counter.bits)
-          changed.push_back({counter.tensor, std::exchange(counter.bits, bits)});
-      }
-      if (i + 1 == watched_.size() || watched_[i + 1].session != own.session)
-        remember_counters(*own.session, std::exchange(changed, {}));
+  // It runs before every op, so it looks at only some of the states unless it is to be thorough.
+  // Optimizers take their parameters in order, so it starts at the last change. A second search
+  // goes round all of them in the course of some ops, for an optimizer that has jumped.
+  void observe(bool is_thorough) {
+    if (PyDict_GET_SIZE(state_.ptr()) != known_states_) {
+      const py::gil_scoped_acquire gil;
+      observe_from(last_changed_, kNearby);
+      last_changed_ = watched_.size();
+      add_new_states(/*is_change=*/true);
     }
-    if (!has_resized) return;
-    const py::gil_scoped_acquire gil;
-    add_new_states(/*is_change=*/true);
-    for (Watched& own : watched_) {
-      if (own.dict.size() != own.seen.size()) compare(own);
-    }
+    observe_from(last_changed_, is_thorough ? watched_.size() : kNearby);
+    if (!is_thorough && watched_.size() > kNearby) observe_from(turn_ += kNearby, kNearby);
   }
 
   // Values that have been replaced are found only now, and so count as the step's last change.
   void finish() {
     if (is_idle()) return;
-    observe();
+    observe(/*is_thorough=*/true);
     std::ranges::for_each(watched_, compare);
   }
 
  private:
+  static constexpr std::size_t kNearby = 8;
+
+  // Goes on until that many in a row have not changed. It takes the GIL only for a dict that has
+  // grown or shrunk.
+  void observe_from(std::size_t first, std::size_t quiet_count) {
+    const std::size_t count = watched_.size();
+    std::vector<Counter> changed;
+    client::Connection* session = nullptr;
+    for (std::size_t i = 0, quiet = 0; i < count && quiet < quiet_count; ++i) {
+      const std::size_t place = (first + i) % count;
+      Watched& own = watched_[place];
+      if (own.session != session && !changed.empty())
+        remember_counters(*session, std::exchange(changed, {}));
+      session = own.session;
+      const std::size_t before = changed.size();
+      for (Counter& counter : own.counters) {
+        const std::uint64_t bits = counter.read();
+        if (bits != counter.bits)
+          changed.push_back({counter.tensor, std::exchange(counter.bits, bits)});
+      }
+      const bool has_resized = PyDict_GET_SIZE(own.dict.ptr()) != PyDict_GET_SIZE(own.seen.ptr());
+      if (has_resized) {
+        const py::gil_scoped_acquire gil;
+        compare(own);
+      }
+      quiet = has_resized || changed.size() > before ? 0 : quiet + 1;
+      if (quiet == 0) last_changed_ = place;
+    }
+    if (!changed.empty()) remember_counters(*session, std::move(changed));
+  }
+
   static void look_at(Watched& own) {
     own.seen = py::reinterpret_steal<py::dict>(PyDict_Copy(own.dict.ptr()));
     own.counters.clear();
@@ -115,7 +137,6 @@ class Watch {
   }
 
   static void remember_counters(client::Connection& session, std::vector<Counter> earlier) {
-    if (earlier.empty()) return;
     const std::size_t size_bytes = earlier.size() * sizeof(Counter);
     session.undo_log().remember(
         [earlier = std::move(earlier)](std::uint64_t) {
@@ -179,6 +200,8 @@ class Watch {
   Py_ssize_t known_states_ = 0;
   std::vector<std::shared_ptr<client::Connection>> sessions_;  // Those that `watched_` points to.
   std::vector<Watched> watched_;
+  std::size_t last_changed_ = 0;
+  std::size_t turn_ = 0;
 };
 
 // A step may call another optimizer's. Python owns the watches, so one whose step has raised goes
@@ -199,9 +222,9 @@ std::shared_ptr<Watch> begin_step(py::dict state, const py::list& groups) {
 
 }  // namespace
 
-void observe_optimizers() {
+void observe_optimizers(bool is_thorough) {
   for (const std::weak_ptr<Watch>& known : watches) {
-    if (const std::shared_ptr<Watch> watch = known.lock()) watch->observe();
+    if (const std::shared_ptr<Watch> watch = known.lock()) watch->observe(is_thorough);
   }
 }
 

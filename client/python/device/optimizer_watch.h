@@ -8,8 +8,9 @@
 
 namespace teletensor::device {
 
-// Both are for this thread's steps, and need no GIL.
-void observe_optimizers();
+// Both are for this thread's steps, and need no GIL. Being thorough takes time in proportion to
+// the number of parameters.
+void observe_optimizers(bool is_thorough);
 void stop_watching_optimizers();
 
 // Adds the class `OptimizerWatch`, which is made as a step begins.

@@ -141,7 +141,7 @@ void note_backward(bool is_running) {
 }
 
 void before_waiting() {
-  observe_optimizers();
+  observe_optimizers(/*is_thorough=*/true);
   if (backward_passes > 0) remember_gradients();
 }
 

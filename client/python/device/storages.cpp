@@ -2,8 +2,6 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <list>
-
 #include "client/python/device/observer.h"
 #include "client/python/device/python.h"
 #include "client/python/device/stopwatch.h"
@@ -11,28 +9,7 @@
 namespace teletensor::device {
 namespace {
 
-// The context of a storage's DataPtr.
-struct Owned {
-  Owned(Device& device, StorageId id, std::size_t size_bytes, bool written, const void* start)
-      : storage{device.shared_from_this(), id, std::int64_t(size_bytes),
-                device.connection->stream().last_fallible(), KnownValues(written)},
-        address(static_cast<const char*>(start)) {}
-
-  RemoteStorage storage;
-  const char* address;
-  std::list<Owned>::iterator place;
-};
-
-// All live storages, for finding one by its address.
-struct Registry {
-  static Registry& shared() {
-    static auto* const registry = new Registry;  // Tensors may outlive static objects.
-    return *registry;
-  }
-
-  std::mutex mutex;
-  std::list<Owned> storages;
-};
+using Slot = StorageSlots::Slot;
 
 // The context of a storage that PyTorch has made from an address within one of ours.
 struct Alias {
@@ -45,15 +22,14 @@ void free_alias(void* context) { delete static_cast<Alias*>(context); }
 void free_storage(void* context) {
   if (in_forked_child()) return;
   const Stopwatch stopwatch;
-  const Owned& owned = *static_cast<Owned*>(context);
-  std::list<Owned> removed;
-  {
-    const std::scoped_lock lock(Registry::shared().mutex);
-    removed.splice(removed.end(), Registry::shared().storages, owned.place);
-  }
-  const Device& device = *owned.storage.device;
-  device.account().add(-owned.storage.size_bytes);
-  device.connection->stream().release(owned.storage.id);
+  auto* const slot = static_cast<Slot*>(context);
+  const std::shared_ptr<Device> device = std::move(slot->storage->device);
+  const StorageId id = slot->storage->id;
+  device->account().add(-slot->storage->size_bytes);
+  slot->begin.store(nullptr, std::memory_order_release);
+  slot->storage.reset();
+  if (id == StorageId::kEmpty) delete slot;
+  device->connection->stream().release(id);
 }
 
 // Libraries tell storages apart by their addresses, so each gets a range of its own. No process
@@ -69,12 +45,14 @@ void* unmapped_address(std::size_t size_bytes) {
 
 c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool written) {
   device.account().add(std::int64_t(size_bytes));
-  void* const address = unmapped_address(size_bytes);
-  const std::scoped_lock lock(Registry::shared().mutex);
-  std::list<Owned>& storages = Registry::shared().storages;
-  const auto owned = storages.emplace(storages.begin(), device, id, size_bytes, written, address);
-  owned->place = owned;
-  return {address, &*owned, free_storage, device.torch_device()};
+  auto* const address = static_cast<char*>(unmapped_address(size_bytes));
+  // All storages of no bytes have one id.
+  Slot& slot = id == StorageId::kEmpty ? *new Slot : device.storages[id];
+  slot.storage.emplace(device.shared_from_this(), id, std::int64_t(size_bytes),
+                       device.connection->stream().last_fallible(), written);
+  slot.end.store(address + size_bytes, std::memory_order_release);
+  slot.begin.store(address, std::memory_order_release);
+  return {address, &slot, free_storage, device.torch_device()};
 }
 
 c10::DataPtr own_blank(Device& device, std::size_t size_bytes) {
@@ -97,22 +75,19 @@ const RemoteStorage& adopt_alias(const c10::Storage& storage) {
   refuse_in_forked_child();
   const std::shared_ptr<Device> named = device_at(storage.device().index());
   const auto* const address = static_cast<const char*>(storage.data());
-  const std::scoped_lock lock(Registry::shared().mutex);
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   if (const auto* const known = storage.data_ptr().cast_context<Alias>(free_alias))
     return known->storage;
-  const auto contains = [&](const Owned& owned) {
-    return owned.address <= address &&
-           address + storage.nbytes() <= owned.address + owned.storage.size_bytes;
-  };
-  const auto found = std::ranges::find_if(Registry::shared().storages, contains);
+  const Slot* const found = named->storages.find(address, address + storage.nbytes());
   Alias* alias = nullptr;
   if (storage.nbytes() == 0) {
-    alias = new Alias{{named, StorageId::kEmpty, 0, 0, KnownValues(true)}};
-  } else if (found != Registry::shared().storages.end()) {
-    const RemoteStorage& whole = found->storage;
+    alias = new Alias{{named, StorageId::kEmpty, 0, 0, /*written=*/true}};
+  } else if (found != nullptr) {
+    const RemoteStorage& whole = *found->storage;
     whole.known.note_write();  // It may be changed through the alias.
-    alias = new Alias{{whole.device, whole.id, whole.size_bytes, whole.born_at, KnownValues(true),
-                       address - found->address}};
+    alias = new Alias{{whole.device, whole.id, whole.size_bytes, whole.born_at, /*written=*/true}};
+    alias->storage.start_bytes = address - found->begin.load();
   } else {
     throw Error(ErrorKind::kUnsupported,
                 "this tensor's memory did not come from a teletensor server");
@@ -189,8 +164,8 @@ const RemoteStorage* find_own_storage(const c10::Storage& storage) {
   if (!storage) return nullptr;
   // The usual accessor throws for a fake tensor's storage.
   const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  const auto* const owned = data.cast_context<Owned>(free_storage);
-  return owned != nullptr ? &owned->storage : nullptr;
+  const auto* const slot = data.cast_context<Slot>(free_storage);
+  return slot != nullptr ? &*slot->storage : nullptr;
 }
 
 const RemoteStorage& remote_storage(const c10::Storage& storage) {

@@ -5,21 +5,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "client/python/device/devices.h"
-#include "client/python/device/known_values.h"
 
 namespace teletensor::device {
-
-struct RemoteStorage {
-  std::shared_ptr<Device> device;
-  StorageId id;
-  std::int64_t size_bytes;
-  // The stream's position when it was made. It is older than an op that fails at a later one.
-  mutable std::uint64_t born_at;
-  mutable KnownValues known;
-  // Where PyTorch's storage starts within the server's. It is 0 unless the storage was made from an
-  // address inside another, as by DLPack.
-  std::int64_t start_bytes = 0;
-};
 
 const RemoteStorage& remote_storage(const c10::Storage& storage);
 // Null for a storage that was not allocated here, such as a fake tensor's.

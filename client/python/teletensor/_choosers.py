@@ -59,7 +59,7 @@ def _trainer_picks(given: Arguments) -> bool:
         return False
     if not teletensor._cuda.is_patched():
         _take_cudas_name()
-        vars(arguments).pop("_setup_devices", None)
+        arguments.__dict__.pop("_setup_devices", None)
         arguments.device  # noqa: B018  # It picks again.
     return True
 

@@ -26,6 +26,7 @@ python_extension = python.extension_module(
   '../device/shape_corrections.cpp',
   '../device/shape_rules.cpp',
   '../device/shapes.cpp',
+  '../device/storage_slots.cpp',
   '../device/storages.cpp',
   '../device/work.cpp',
   link_args: '-ltorch_python',
