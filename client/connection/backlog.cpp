@@ -24,6 +24,10 @@ constexpr double kMostLinkBytesPerSecond = 1e10;
 constexpr double kJitterSeconds = 0.05;
 // It may also have met a one-off delay, such as a library's loading.
 constexpr double kMostSlowDown = 16;
+// Guesses that are right within this factor count as good.
+constexpr double kGoodFactor = 1.5;
+// A receipt that took longer than this tells of an op, and not of the link.
+constexpr double kMostRoundTripSeconds = 0.6;
 
 bool is_product(std::string_view op) {
   return std::ranges::any_of(
@@ -92,6 +96,7 @@ void Backlog::note_receipt(Clock::time_point now) {
   sealed_.pop_front();
   sealed_seconds_ = sealed_.empty() ? 0 : sealed_seconds_ - batch.seconds;
   quickest_ = std::min(quickest_, now - batch.time);
+  most_seconds_ = kLeadSeconds + std::min(in_seconds(quickest_), kMostRoundTripSeconds);
   const Clock::time_point started = started_.value_or(std::max(last_receipt_, batch.time));
   busy_ += now - std::max(last_receipt_, batch.time + quickest_);
   last_receipt_ = now;
@@ -105,9 +110,15 @@ void Backlog::learn(const Stretch& stretch, double least_seconds, double most_se
   const double seconds =
       std::min(std::max(stretch.seconds, least_seconds - kJitterSeconds), most_seconds);
   const double factor = std::min(seconds / stretch.seconds, kMostSlowDown);
-  if (factor == 1) return;
   // A stretch says nothing of the link if it is mostly ops, nor the other way round.
   const std::size_t largest = std::ranges::max_element(stretch.shares) - stretch.shares.begin();
+  // A transfer is cut into batches anyway, so its stretches cost nothing.
+  if (factor > kGoodFactor || (largest < kFirstOp && stretch.seconds >= kShortStretchSeconds)) {
+    stretch_seconds_ = kShortStretchSeconds;
+  } else if (stretch.seconds >= kShortStretchSeconds) {
+    stretch_seconds_ = kLongStretchSeconds;
+  }
+  if (factor == 1) return;
   for (const auto& [index, guessed_seconds] : stretch.costs) {
     if (std::min(index, kFirstOp) == largest)
       costs_[index].seconds = std::max(guessed_seconds * factor, costs_[index].least_seconds);

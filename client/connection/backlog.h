@@ -2,7 +2,7 @@
 // may run only so far ahead, so that Ctrl-C never leaves much work queued.
 //
 // Each signature starts with a cautious guess of its time, and so does a byte each way on the link.
-// The stream is cut into stretches of about a tenth of a second. The last batch of each is answered
+// The stream is cut into stretches of a fraction of a second. The last batch of each is answered
 // only when the devices have finished it, and the times of the receipts then correct the guesses.
 //
 // It reads no clock, and the stream's lock guards it.
@@ -45,7 +45,7 @@ class Backlog {
   void add_upload(std::size_t size_bytes) { add(kUplink, double(size_bytes)); }
   void add_download(std::size_t size_bytes) { add(kDownlink, double(size_bytes)); }
   // Whether the open batch ends a stretch. It should then be sent now, and paced.
-  bool ends_stretch() const { return stretch_.seconds >= kStretchSeconds; }
+  bool ends_stretch() const { return stretch_.seconds >= stretch_seconds_; }
 
   // `drains` says that the batch's wait is answered only once the devices are idle.
   void note_sealed(bool drains, Clock::time_point now);
@@ -54,13 +54,16 @@ class Backlog {
 
   // The batch that is running doesn't count, so the server is never left idle behind a long op.
   bool is_full() const {
-    return !sealed_.empty() && sealed_seconds_ - sealed_.front().seconds > kMostSeconds;
+    return !sealed_.empty() && sealed_seconds_ - sealed_.front().seconds > most_seconds_;
   }
+  double download_bytes_per_second() const { return 1 / costs_[kDownlink].seconds; }
   double upload_bytes_per_second() const { return 1 / costs_[kUplink].seconds; }
 
  private:
-  static constexpr double kMostSeconds = 0.8;
-  static constexpr double kStretchSeconds = 0.1;
+  static constexpr double kLeadSeconds = 0.4;
+  // A stretch is short while the guesses are wrong. Then it is long, since each costs a batch.
+  static constexpr double kShortStretchSeconds = 0.1;
+  static constexpr double kLongStretchSeconds = 0.4;
   // Places in `costs_`.
   static constexpr std::size_t kUplink = 0;
   static constexpr std::size_t kDownlink = 1;
@@ -89,6 +92,8 @@ class Backlog {
   void learn(const Stretch& stretch, double least_seconds, double most_seconds);
 
   std::vector<Cost> costs_;
+  double most_seconds_ = kLeadSeconds;  // And a round trip.
+  double stretch_seconds_ = kShortStretchSeconds;
   double open_seconds_ = 0;
   Stretch stretch_;
   std::uint64_t stretch_number_ = 1;

@@ -86,6 +86,8 @@ class Stream::Waiter {
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
 
+  Reply& reply() { return *reply_; }
+
   ~Waiter() {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
     const Lock lock(stream_);
@@ -414,18 +416,28 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
 
 void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
                     std::shared_ptr<void> owner) {
-  const bool lendable = owner && reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
-  std::size_t done = 0;
+  // A chunk with more than this behind it has been acknowledged by the time the last one is let
+  // through, so it can go straight from the caller's memory. Only the tail is copied.
+  constexpr std::size_t kTailBytes = wire::CREDIT_BYTES + (2 * kChunkBytes);
+  bool lends =
+      owner && bytes.size() > kTailBytes && reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
+  const auto keep_owner = [&] {
+    const Lock lock(*this);
+    if (std::exchange(lends, false)) lenders_.emplace_back(last_sealed_, std::move(owner));
+  };
+  const Uninterrupted* const scope = Uninterrupted::current();
   try {
-    for (; done < bytes.size(); done += kChunkBytes) {
-      // A chunk with more than the credit behind it has been acknowledged by the time the last one
-      // is let through, so it can go straight from the caller's memory. Only the tail is copied.
-      const bool borrow = lendable && bytes.size() - done > wire::CREDIT_BYTES + (2 * kChunkBytes);
+    for (std::size_t done = 0; done < bytes.size();) {
+      const bool borrow = lends && bytes.size() - done > kTailBytes;
       send_chunk(id, offset_bytes + done, bytes.substr(done, kChunkBytes), borrow);
+      done += kChunkBytes;
+      if (!lends || scope == nullptr || !scope->interruption) continue;
+      // The program may change its memory before the borrowed chunks have left, so copies follow.
+      keep_owner();
+      done -= std::min(done, kTailBytes);
     }
   } catch (...) {
-    const Lock lock(*this);
-    if (lendable) lenders_.emplace_back(last_sealed_, std::move(owner));
+    keep_owner();
     throw;
   }
 }
@@ -438,21 +450,46 @@ std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::
   return open_->read_into.size();
 }
 
-void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                      bool whole_or_nothing) {
   prefer_huge_pages(into.data(), into.size());
   Waiter waiter(*this);
-  for (std::size_t done = 0;;) {
-    Lock lock = lock_with_credit();
-    if (waiter.failed()) {
-      waiter.finish(lock);
-      return;
+  Reply& reply = waiter.reply();
+  reply.keeps_overwritten = whole_or_nothing;
+  std::size_t done = 0;
+  const auto go_on = [&] {
+    for (bool is_asked = done > 0 && done == into.size(); !is_asked;) {
+      decltype(reply.overwritten) dropped;  // Freed without the lock, while the link is still busy.
+      const Lock lock = lock_with_credit();
+      if (waiter.failed()) break;
+      const bool is_nearly_asked = done > wire::CREDIT_BYTES && into.size() - done <= kChunkBytes;
+      if (is_nearly_asked || backlog_.download_bytes_per_second() >= kFastBytesPerSecond) {
+        reply.keeps_overwritten = false;
+        dropped = std::exchange(reply.overwritten, {});
+      }
+      done += prepare_read(id, offset_bytes + done, into.subspan(done));
+      backlog_.add_download(open_->read_into.size());
+      waiter.send(Batch::Wait::kRead);
+      is_asked = done == into.size();
     }
-    done += prepare_read(id, offset_bytes + done, into.subspan(done));
-    backlog_.add_download(open_->read_into.size());
-    waiter.send(Batch::Wait::kRead);
-    if (done < into.size()) continue;
+    Lock lock(*this);
     waiter.finish(lock);
-    return;
+  };
+  const auto take_back = [&] {
+    const Lock lock(*this);
+    if (!reply.keeps_overwritten) return false;
+    reply.abandoned = true;
+    for (const auto& [place, bytes] : reply.overwritten) std::ranges::copy(bytes, place);
+    return true;
+  };
+  try {
+    go_on();
+  } catch (const Error&) {
+    take_back();
+    throw;
+  } catch (...) {
+    if (whole_or_nothing && !take_back()) go_on();
+    throw;
   }
 }
 
@@ -722,6 +759,8 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
         if (receipt.failure) failures_.keep(reply->lane, *receipt.failure);
       } else {
         if (!reply->failure) reply->failure = std::move(receipt.failure);
+        if (!reply->failure && reply->keeps_overwritten)
+          reply->overwritten.emplace_back(into.data(), std::string(into.data(), into.size()));
         if (!reply->failure) std::ranges::copy(receipt.data, into.begin());
       }
       reply->results = std::move(receipt.results);

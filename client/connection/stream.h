@@ -31,6 +31,10 @@ using Blocker = std::function<void(const std::function<bool()>& wait_briefly)>;
 
 inline constexpr std::chrono::milliseconds kPollInterval(10);
 
+// On a link this fast, keeping a way back from a transfer would slow it down, so one that is
+// interrupted is completed instead.
+inline constexpr double kFastBytesPerSecond = 2e8;
+
 // An encoded signature, and where one stream has last defined it.
 struct EncodedSignature {
   std::string bytes;
@@ -44,6 +48,8 @@ struct EncodedSignature {
 struct Reply {
   std::size_t missing_receipts = 0;
   bool abandoned = false;
+  bool keeps_overwritten = false;
+  std::vector<std::pair<char*, std::string>> overwritten;  // The bytes that reads have replaced.
   std::optional<Failure> failure;
   std::vector<Result> results;
   std::uint64_t lane = 0;
@@ -128,8 +134,10 @@ class Stream {
   void revive(StorageId id);
   double upload_bytes_per_second() const;
 
-  // Waits. If it is interrupted, nothing more is written to `into`.
-  void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
+  // Waits. If it is interrupted, nothing more is written to `into`. With `whole_or_nothing` the old
+  // bytes are then put back, or near the end or on a fast link the download is completed.
+  void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                bool whole_or_nothing = false);
   // The same without waiting. `done` gets the failure or null, and must not call the stream.
   void download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                       std::function<void(std::exception_ptr)> done);

@@ -89,6 +89,27 @@ def test_an_interrupted_upload_into_a_row_is_whole_or_undone(server, link_is_kno
     assert table[0].copy_(source).min().item() == 3
 
 
+@pytest.mark.parametrize("link_is_known_fast", [False, True])
+def test_an_interrupted_download_into_a_tensor_is_whole_or_undone(server, link_is_known_fast):
+    relay, link = through_relay(server.link)
+    remote = torch.ones(50 * MIB, device=teletensor.connect(link))
+    local = torch.zeros(50 * MIB)
+    for _ in range(link_is_known_fast):
+        remote.cpu()
+    relay.set_speed(0, 800)
+    start = relay.bytes_down
+    with ctrl_c_when(lambda: relay.bytes_down > start + 5 * MIB):
+        local.copy_(remote)
+    assert tuple(map(float, local.aminmax())) in ((0, 0), (1, 1))
+
+
+def test_an_upload_that_is_staged_in_pieces_arrives_whole(server):
+    _, link = through_relay(server.link, mbit=200)
+    source = torch.arange(3 * 4 * MIB + 15, dtype=torch.int32).view(3, -1).t()
+    table = torch.zeros_like(source, device=teletensor.connect(link))
+    assert torch.equal(table.copy_(source).cpu(), source)
+
+
 def test_little_of_an_interrupted_transfer_is_left_on_a_slow_link(server):
     relay, link = through_relay(server.link, mbit=20)
     device = teletensor.connect(link)

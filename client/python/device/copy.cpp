@@ -26,8 +26,6 @@ using at::Tensor;
 constexpr std::size_t kStagingBytes = std::size_t{16} << 20;
 // A transfer of no more than this is one step on the wire, and so can't be interrupted halfway.
 constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
-// On a slower link than this, another copy on the server costs nothing that could be noticed.
-constexpr double kFastLinkBytesPerSecond = 2e8;
 
 const RemoteStorage& storage_of(const Tensor& tensor) { return remote_storage(tensor.storage()); }
 client::Stream& stream_of(const Tensor& tensor) { return storage_of(tensor).device->stream(); }
@@ -54,7 +52,8 @@ void copy_on_server(const Tensor& to, const Tensor& from) {
   forward(kCopy, stack);
 }
 
-void download(const Tensor& to, const Tensor& from, bool non_blocking) {
+void download(const Tensor& to, const Tensor& from, bool non_blocking,
+              bool whole_or_nothing = false) {
   const RemoteStorage& storage = storage_of(from);
   if (const Tensor known = known_values(from, stream_of(from).failures());
       known.defined() && stream_of(from).can_skip_read()) {
@@ -64,7 +63,8 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking) {
   observed(to.dim() == 0 ? "item" : "download", *storage.device, to.nbytes(), [&] {
     if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
     stream_of(from).download(storage.id, offset_bytes(from),
-                             {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()});
+                             {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()},
+                             whole_or_nothing);
   });
 }
 
@@ -72,12 +72,10 @@ void upload(const Tensor& to, const Tensor& from) {
   const bool learns = can_learn(to);
   const std::uint64_t failures = stream_of(to).failures();
   storage_of(to).known.note_write();
-  // What is queued after an interruption outlasts this call, and the program may change it by then.
-  const bool may_borrow = client::Uninterrupted::current() == nullptr;
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
     stream_of(to).upload(storage_of(to).id, offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
-                         may_borrow ? std::make_shared<c10::Storage>(from.storage()) : nullptr);
+                         std::make_shared<c10::Storage>(from.storage()));
   });
   if (learns) learn_values(to, from, failures);
 }
@@ -151,28 +149,47 @@ void copy_in_pieces(const Tensor& to, const Tensor& from, bool non_blocking) {
   }
 }
 
-void upload_in_place(const Tensor& to, const Tensor& from) {
+void revive_if_covered(const Tensor& to) {
   if (to.is_non_overlapping_and_dense() && std::cmp_equal(to.nbytes(), storage_of(to).size_bytes))
     stream_of(to).revive(storage_of(to).id);
-  copy_in_pieces(to, from, /*non_blocking=*/false);
 }
 
-// After Ctrl-C a tensor that had values has all of the old ones or all of the new. A short upload
-// is completed. A long one goes to a new tensor first, so that it can be given up.
+// How many bytes it would be quick to complete, after an interruption.
+double quick_bytes(const Device& device) {
+  const double rate = device.stream().upload_bytes_per_second();
+  return rate < client::kFastBytesPerSecond ? std::max(rate, double(kChunkBytes)) : HUGE_VAL;
+}
+
+// After Ctrl-C a tensor that had values has all of the old ones or all of the new. An upload goes
+// to new tensors, which can be given up, until what is left of it is quick to complete.
 void upload_whole_or_nothing(const Tensor& to, const Tensor& from) {
   const Device& device = *storage_of(to).device;
-  if (storage_of(to).known.is_blank()) return upload_in_place(to, from);
-  const double rate = to.nbytes() > kChunkBytes ? device.stream().upload_bytes_per_second()
-                                                : kFastLinkBytesPerSecond;
-  if (rate<kFastLinkBytesPerSecond&& double(to.nbytes())> rate &&
-      device.account().has_room(std::int64_t(to.nbytes()))) {
-    const Tensor staged = remote_twin(to, to.scalar_type(), to);
-    upload_in_place(staged, from);
-    return copy_on_server(to, staged);
+  if (storage_of(to).known.is_blank()) {
+    revive_if_covered(to);
+    return copy_in_pieces(to, from, /*non_blocking=*/false);
+  }
+  const bool can_cut = to.nbytes() > kChunkBytes && same_bytes(to, from);
+  Tensor rest = can_cut ? to.as_strided({to.numel()}, {1}) : to;
+  Tensor source = can_cut ? from.as_strided({from.numel()}, {1}) : from;
+  std::vector<std::pair<Tensor, Tensor>> staged;
+  while (rest.defined() && rest.nbytes() > kChunkBytes) {
+    const double slow_bytes = double(rest.nbytes()) - quick_bytes(device);
+    if (slow_bytes <= 0) break;
+    const auto chunks =
+        std::int64_t(std::ceil(std::min<double>(slow_bytes, kStagingBytes) / kChunkBytes));
+    const std::int64_t count = chunks * std::int64_t(kChunkBytes / to.itemsize());
+    const Tensor part = can_cut ? rest.slice(0, 0, count) : rest;
+    if (!device.account().has_room(std::int64_t(part.nbytes()))) break;
+    const Tensor& twin = staged.emplace_back(part, remote_twin(part, to.scalar_type(), to)).second;
+    copy_in_pieces(twin, can_cut ? source.slice(0, 0, count) : source, /*non_blocking=*/false);
+    rest = can_cut ? rest.slice(0, count) : Tensor();
+    source = can_cut ? source.slice(0, count) : Tensor();
   }
   device.stream().wait_for_credit();
   const client::Uninterrupted whole;
-  upload_in_place(to, from);
+  revive_if_covered(to);
+  for (const auto& [part, twin] : staged) copy_on_server(part, twin);
+  if (rest.defined() && rest.numel() > 0) copy_in_pieces(rest, source, /*non_blocking=*/false);
   if (whole.interruption) std::rethrow_exception(whole.interruption);
 }
 
@@ -185,6 +202,8 @@ bool is_unseen(const Tensor& tensor) {
 void download_whole_or_nothing(const Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.nbytes() <= kChunkBytes || non_blocking || is_unseen(to))
     return copy_in_pieces(to, from, non_blocking);
+  if (to.is_cpu() && same_bytes(to, from))
+    return download(to, from, /*non_blocking=*/false, /*whole_or_nothing=*/true);
   const Tensor staged = at::empty_like(to, at::device(at::kCPU).dtype(wire_dtype(to, from)));
   copy_in_pieces(staged, from, /*non_blocking=*/false);
   to.copy_(staged);

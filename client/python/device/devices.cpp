@@ -9,6 +9,7 @@
 #include "client/python/device/file_guard.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
+#include "client/python/device/stopwatch.h"
 
 namespace teletensor::device {
 namespace {
@@ -39,9 +40,11 @@ void block(const std::function<bool()>& wait_briefly) {
   }
   if (is_finishing()) return block_while_finishing(wait_briefly);
   before_waiting();
-  block_interruptibly([&] {
-    limit_wait_for_file();
-    return wait_briefly();
+  Stopwatch::leave_out([&] {
+    block_interruptibly([&] {
+      limit_wait_for_file();
+      return wait_briefly();
+    });
   });
 }
 

@@ -26,6 +26,15 @@ class Stopwatch {
     is_running = false;
   }
 
+  // Takes the time of a wait for the server back out.
+  template <class Wait>
+  static void leave_out(const Wait& wait) {
+    if (!is_running) return wait();
+    const Clock::time_point start = Clock::now();
+    wait();
+    total_ns -= std::chrono::nanoseconds(Clock::now() - start).count();
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
 
