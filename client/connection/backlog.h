@@ -83,7 +83,7 @@ class Backlog {
   };
 
   struct Sealed {
-    double seconds;
+    double seconds = 0;
     Clock::time_point time;
     std::optional<Stretch> ends;
   };

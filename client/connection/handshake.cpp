@@ -24,7 +24,7 @@ std::string reason_of(const kj::Exception& error) {
 // See Pass::patience. A tunnel's user restarts it by hand, so that gets as long as the session
 // lasts.
 std::chrono::seconds patience_for(const net::Address& dialled, const net::TlsStream& stream,
-                                  wire::Entrance::AttachResults::Reader server) {
+                                  const wire::Entrance::AttachResults::Reader& server) {
   const std::string host = dialled.endpoint().host;
   if (!host.starts_with("127.") && host != "::1") return kRefusalTime;
   const bool is_direct =

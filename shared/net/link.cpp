@@ -1,5 +1,8 @@
 #include "shared/net/link.h"
 
+#include <algorithm>
+#include <array>
+
 #include "shared/base/error.h"
 
 namespace teletensor::net {

@@ -57,8 +57,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<at::MemoryF
   if (self.sizes() != sizes) resize_tensor(self, sizes, c10::contiguous_strides(sizes));
   if (format) {
     TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format ", *format);
-    resize_tensor(self, sizes,
-                  at::detail::empty_meta(sizes, self.scalar_type(), *format).strides());
+    resize_tensor(self, sizes, at::detail::empty_meta(sizes, self.scalar_type(), format).strides());
   }
   return self;  // NOLINT(*-const-ref-from-parameter): ATen fixes the signature
 }

@@ -35,7 +35,10 @@ struct RemoteStorage {
 class StorageSlots {
  public:
   struct Slot {
-    std::optional<RemoteStorage> storage;
+    // A slot that a DataPtr points to is never empty.
+    const RemoteStorage& storage() const { return *held; }  // NOLINT(*-unchecked-optional-access)
+
+    std::optional<RemoteStorage> held;
     // The addresses that PyTorch knows it by. No two storages ever have the same.
     std::atomic<const char*> begin = nullptr;
     std::atomic<const char*> end = nullptr;

@@ -23,11 +23,11 @@ void free_storage(void* context) {
   if (in_forked_child()) return;
   const Stopwatch stopwatch;
   auto* const slot = static_cast<Slot*>(context);
-  const std::shared_ptr<Device> device = std::move(slot->storage->device);
-  const StorageId id = slot->storage->id;
-  device->account().add(-slot->storage->size_bytes);
+  const std::shared_ptr<Device> device = slot->storage().device;
+  const StorageId id = slot->storage().id;
+  device->account().add(-slot->storage().size_bytes);
   slot->begin.store(nullptr, std::memory_order_release);
-  slot->storage.reset();
+  slot->held.reset();
   if (id == StorageId::kEmpty) delete slot;
   device->connection->stream().release(id);
 }
@@ -48,8 +48,8 @@ c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool writ
   auto* const address = static_cast<char*>(unmapped_address(size_bytes));
   // All storages of no bytes have one id.
   Slot& slot = id == StorageId::kEmpty ? *new Slot : device.storages[id];
-  slot.storage.emplace(device.shared_from_this(), id, std::int64_t(size_bytes),
-                       device.connection->stream().last_fallible(), written);
+  slot.held.emplace(device.shared_from_this(), id, std::int64_t(size_bytes),
+                    device.connection->stream().last_fallible(), written);
   slot.end.store(address + size_bytes, std::memory_order_release);
   slot.begin.store(address, std::memory_order_release);
   return {address, &slot, free_storage, device.torch_device()};
@@ -84,7 +84,7 @@ const RemoteStorage& adopt_alias(const c10::Storage& storage) {
   if (storage.nbytes() == 0) {
     alias = new Alias{{named, StorageId::kEmpty, 0, 0, /*written=*/true}};
   } else if (found != nullptr) {
-    const RemoteStorage& whole = *found->storage;
+    const RemoteStorage& whole = found->storage();
     whole.known.note_write();  // It may be changed through the alias.
     alias = new Alias{{whole.device, whole.id, whole.size_bytes, whole.born_at, /*written=*/true}};
     alias->storage.start_bytes = address - found->begin.load();
@@ -165,7 +165,7 @@ const RemoteStorage* find_own_storage(const c10::Storage& storage) {
   // The usual accessor throws for a fake tensor's storage.
   const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   const auto* const slot = data.cast_context<Slot>(free_storage);
-  return slot != nullptr ? &*slot->storage : nullptr;
+  return slot != nullptr ? &slot->storage() : nullptr;
 }
 
 const RemoteStorage& remote_storage(const c10::Storage& storage) {

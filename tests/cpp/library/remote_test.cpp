@@ -188,7 +188,8 @@ TEST_F(Session, RunningOutOfMemoryIsThrownByTheCallThatAllocates) {
 struct Descent {
   explicit Descent(const Device& device, std::size_t count = 1) {
     while (weights.size() < count) weights.emplace_back(ones({1}, device));
-    optimizer.emplace(weights, nn::AdamWOptions{.learning_rate = 0.1, .weight_decay = 0.5});
+    optimizer = std::make_unique<nn::AdamW>(
+        weights, nn::AdamWOptions{.learning_rate = 0.1, .weight_decay = 0.5});
   }
 
   autodiff::Gradients gradients() const {
@@ -200,7 +201,7 @@ struct Descent {
   void step() { optimizer->step(gradients()); }
 
   std::vector<nn::Parameter> weights;
-  std::optional<nn::AdamW> optimizer;
+  std::unique_ptr<nn::AdamW> optimizer;
 };
 
 TEST_F(Session, StepsAfterAFailedOpAreNeitherAppliedNorCounted) {

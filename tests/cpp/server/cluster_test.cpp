@@ -175,6 +175,7 @@ TEST(Rendezvous, TheLargestGroupFormsThroughTheGate) {
   if (files.rlim_max < 16 * kMaxPeers || setrlimit(RLIMIT_NOFILE, &files) != 0)
     GTEST_SKIP() << "this process may not open enough files";
   std::vector<std::future<Roster>> callers;
+  callers.reserve(kMaxPeers);
   for (std::uint32_t id = 0; id < kMaxPeers; ++id)
     callers.push_back(meet("largest", id, concat(std::string(200, 'n'), id), kMaxPeers));
   for (std::future<Roster>& caller : callers) EXPECT_EQ(caller.get().size(), kMaxPeers);
