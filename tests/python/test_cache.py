@@ -127,13 +127,13 @@ def test_batches_do_not_evict_weights_but_newer_weights_do(server):
 def test_an_interrupted_upload_keeps_its_finished_chunks(server):
     (tensor,) = weights(sizes=[16 * MIB])
     relay, link = through_relay(server.link, mbit=100)
-    device = teletensor.connect(link)
+    kept = torch.empty_like(tensor, device=teletensor.connect(link, timeout=2))
     relay.down, relay.cut_points = True, [int(8.5 * MIB)]
-    kept = tensor.to(device)
+    with pytest.raises(teletensor.ServerSilentError):
+        kept.copy_(tensor).cpu()
     eventually(lambda: chunks_of(server.state) == "8")
     command("kick", "all", "--state", server.state)
     relay.down = False
-    assert kept.device == device
     assert 0.5 < run(server.link, [tensor]) < 0.51
 
 
