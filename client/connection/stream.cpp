@@ -619,9 +619,12 @@ Stream::Memory Stream::memory(DeviceId device) {
   return {size_at(0), size_at(1), size_at(2), size_at(3)};
 }
 
+// It takes no credit. What bounds it is that a second one with nothing in between is left out.
 void Stream::trim_memory() {
-  const Lock lock = lock_with_credit();
+  const Lock lock(*this);
+  if (ended_ || position() == last_trim_) return;
   open_->code.put_enum(Opcode::kTrim);
+  last_trim_ = position();
   seal();  // Another program may be waiting for that memory.
 }
 

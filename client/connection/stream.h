@@ -194,7 +194,7 @@ class Stream {
   };
   // Waits. It is what this user may still allocate on the device, of how much.
   Memory memory(DeviceId device);
-  // These two need protocol 2.
+  // These two need protocol 2. Trimming never blocks or throws.
   void trim_memory();
   void reset_peak_memory(DeviceId device);
 
@@ -291,6 +291,7 @@ class Stream {
   std::optional<Error> silence_;
   Failures failures_;
   std::uint64_t sealed_position_ = 0;
+  std::uint64_t last_trim_ = 0;  // A position.
   std::atomic<std::uint64_t> last_fallible_ = 0;
   bool is_reducing_ = false;  // A request has been started since the last commit.
   std::uint64_t lane_ = 0;

@@ -133,6 +133,7 @@ def test_an_interrupted_upload_keeps_its_finished_chunks(server):
         kept.copy_(tensor).cpu()
     eventually(lambda: chunks_of(server.state) == "8")
     command("kick", "all", "--state", server.state)
+    torch.remote.empty_cache()  # It neither waits for that session nor raises its silence.
     relay.down = False
     assert 0.5 < run(server.link, [tensor]) < 0.51
 

@@ -109,14 +109,10 @@ struct RemoteAllocator final : c10::DeviceAllocator {
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 
-  // A session that has ended has given all of its memory back already.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    raising_in_python([] {
-      for (const auto& device : all_devices()) {
-        if (device->id == DeviceId() && device->protocol() >= 2 && !device->stream().ended())
-          device->stream().trim_memory();
-      }
-    });
+    for (const auto& session : all_sessions()) {
+      if (session->welcome().protocol >= 2) session->stream().trim_memory();
+    }
   }
 
   void resetPeakStats(c10::DeviceIndex index) override {
