@@ -6,7 +6,6 @@ the source, and this environment's builds of the other libraries. Its `run` does
 
 import argparse
 import importlib.metadata
-import os
 import re
 import shutil
 import subprocess
@@ -100,6 +99,15 @@ def pack_dependencies(target: Path) -> None:
         copy(packages / name, target / "python" / name)
 
 
+def report_size(folder: Path, remedy: str) -> int:
+    """Says what to do with a packed folder, and returns 1 if it is too large to carry."""
+    size = sum(path.lstat().st_size for path in folder.rglob("*"))
+    print(f"{folder}: {size / 2**20:.1f} MiB. Copy it to the GPU machine, and start its `run`.")
+    if size >= MAX_BYTES:
+        print(f"That is over the limit of {MAX_BYTES >> 20} MiB; {remedy}")
+    return int(size >= MAX_BYTES)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev gpu-bundle", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "dist/gpu-bundle")
@@ -111,11 +119,7 @@ def main() -> int:
     pack_source(bundle / "source")
     pack_dependencies(bundle / "deps")
     copy(ROOT / "tools/gpu_bundle_run.sh", bundle / "run")
-    size = sum(os.lstat(path).st_size for path in bundle.rglob("*"))
-    print(f"{bundle}: {size / 2**20:.1f} MiB. Copy it to the GPU machine, and start its `run`.")
-    if size >= MAX_BYTES:
-        print("That is over the limit of 60 MiB; are there large files in the checkout?")
-    return int(size >= MAX_BYTES)
+    return report_size(bundle, "are there large files in the checkout?")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 import build_wheel
-
-MAX_BYTES = 60 << 20
+from gpu_bundle import report_size
 
 
 def main() -> int:
@@ -48,12 +47,7 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(wheel, folder)
     shutil.copy(Path(__file__).with_name("gpu_smoke.py"), folder / "run")
-
-    size = sum(path.stat().st_size for path in folder.iterdir())
-    print(f"{folder}: {size / 2**20:.1f} MiB. Copy it to the GPU machine, and start its `run`.")
-    if size >= MAX_BYTES:
-        print("That is over the limit of 60 MiB; compile for fewer architectures.")
-    return int(size >= MAX_BYTES)
+    return report_size(folder, "compile for fewer architectures.")
 
 
 if __name__ == "__main__":
