@@ -49,6 +49,7 @@ server = declare_dependency(
     'worker/storage_table.cpp',
     'worker/syscall_rules.cpp',
     'worker/worker.cpp',
+    cpp_pch: '../tools/precompiled/rpc.h',
     cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     dependencies: server_dependencies,
   ),

@@ -62,6 +62,7 @@ if in_wheel
     link_with: static_library(
       'teletensor',
       client_sources,
+      cpp_pch: '../../tools/precompiled/standard.h',
       include_directories: public_headers,
       dependencies: client_dependencies,
       override_options: {'optimization': '0'},
@@ -75,6 +76,7 @@ endif
 client_library = shared_library(
   'teletensor',
   client_sources,
+  cpp_pch: '../../tools/precompiled/standard.h',
   include_directories: public_headers,
   dependencies: client_dependencies,
   link_args: linux ? ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'] : [],

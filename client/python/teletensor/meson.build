@@ -29,6 +29,7 @@ python_extension = python.extension_module(
   '../device/storage_slots.cpp',
   '../device/storages.cpp',
   '../device/work.cpp',
+  cpp_pch: '../../../tools/precompiled/aten.h',
   link_args: '-ltorch_python',
   dependencies: [connection, torch_kernels],
   install: true,

@@ -69,6 +69,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'value_guard.cpp',
     'value_range.cpp',
     'value_rules.cpp',
+    cpp_pch: '../../../tools/precompiled/aten.h',
     cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
     link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],
