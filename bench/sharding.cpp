@@ -35,13 +35,13 @@ struct Footprint {
   double loss = 0;
 };
 
-template <class Whole>
-Footprint train(const Net& net, const tt::Device& device, const Whole& whole) {
+template <class Gather>
+Footprint train(const Net& net, const tt::Device& device, const Gather& gather) {
   tt::nn::AdamW optimizer(net.parameters());
   double loss = 0;
   for (int step = 0; step < 2; ++step) {
     tt::Tensor x = tt::ones({16, 1023}, device);
-    for (const tt::nn::Linear& layer : net.layers) x = tt::tanh(whole(layer)(x));
+    for (const tt::nn::Linear& layer : net.layers) x = tt::tanh(gather(layer)(x));
     loss = tt::sum(x * x).item<double>();
     optimizer.step(tt::sum(x * x).backward());
   }

@@ -14,7 +14,7 @@
 # certificate that it gets against its authorities and the link's host.
 #
 # A session outlives its connections. The client repeats step 2 and calls `resume`, or finds the
-# supervisor's key there and asks it for the session's `fate`.
+# supervisor's key there and asks it for the session's `endReason`.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("teletensor::wire");
@@ -51,7 +51,7 @@ interface Gate {
   # also for a later caller with an id that has not been told yet. One that has been told starts
   # afresh. A caller's timeout fails it for all who are waiting.
 
-  fate @2 (secret :Data) -> (reason :Text);
+  endReason @2 (secret :Data) -> (reason :Text);
   # Why the session whose ticket had that secret has ended.
 
   sessions @3 (token :Data, end :Text) -> (sessions :List(SessionSummary), failure :Failure);
@@ -197,8 +197,8 @@ struct Batch {
   #   4 abandon    id               Poisons a storage whose upload will not be finished.
   #   5 define     bytes            Appends a signature to the table; the first is number 0.
   #   6 forget                      Empties the table of signatures.
-  #   7 lane       uint             Says whose the instructions and waits from here on are; see
-  #                                 `Receipt.failure`. It is 0 at first.
+  #   7 thread     uint             Says which of the client's threads the instructions and waits from
+  #                                 here on come from; see `Receipt.failure`. It is 0 at first.
   #   8 start      report:uint bytes   Starts the `GroupRequest` in that flat Cap'n Proto message. It
   #                                 runs beside the stream. Unless `report` is 0, `Listener.settled`
   #                                 is called with it at the end.
@@ -208,7 +208,7 @@ struct Batch {
   #  11 resetPeak  device           Starts the peak of a `memory` wait afresh.
   #  12 hold                        From here on a wait that reports an incident does not end it.
   #  13 recover    uint             Ends the incident of that number, if it is still open.
-  #  14 commit                      Waits for the lane's `inStream` reductions, so that the failure of one
+  #  14 commit                      Waits for the thread's `inStream` reductions, so that the failure of one
   #                                 stops all of the updates that follow.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
   #
@@ -244,8 +244,8 @@ struct Batch {
   #    9 host     wrapped:uint layout    The bytes of a small contiguous tensor in host memory.
   #   10 fresh    dtype             (an empty tensor for the op to resize and fill; it is an output,
   #                                  counted after those that the op returns)
-  #   11 truth                      uint
-  #   12 whole                      int
+  #   11 boolScalar                 uint
+  #   12 intScalar                  int
   #   13 real                       f64
   #   14 complex                    f64 f64
   #
@@ -299,7 +299,7 @@ struct Batch {
     none @3 :Void;
 
     synchronize @4 :Void;
-    # Waits until the session's devices are idle, and the lane's `inStream` calls have ended.
+    # Waits until the session's devices are idle, and the thread's `inStream` calls have ended.
 
     read :group {
       storage @5 :UInt32;
@@ -339,10 +339,10 @@ struct Receipt {
   # A wait reports the incident's first failure, and ends the incident. After `hold`, every wait reports
   # it until `recover`, which a client sends when its program has been told.
   #
-  # Each lane has incidents of its own, which only its own waits report, so that a client's threads
-  # don't get each other's errors. A lane that uses a storage which another's incident has held or
-  # poisoned takes on that failure too. If one lane recovers from an incident that has skipped another's
-  # updates, that other lane's next wait still reports it. Of more than 1,024 open incidents, the oldest
+  # Each of the client's threads has incidents of its own, which only its own waits report, so that they
+  # don't get each other's errors. A thread that uses a storage which another's incident has held or
+  # poisoned takes on that failure too. If one thread recovers from an incident that has skipped another's
+  # updates, that other thread's next wait still reports it. Of more than 1,024 open incidents, the oldest
   # is forgotten.
 
   data @1 :Data;
@@ -356,10 +356,10 @@ struct Receipt {
   # Names the earlier failure that `failure` repeats, or is 0 if the wait itself has failed.
 
   isIncident @4 :Bool;
-  # Whether `failure` is the lane's open incident.
+  # Whether `failure` is the thread's open incident.
 
   incidents @5 :List(Incident);
-  # Those that have begun since the last receipt, in any lane. It is empty before `hold`.
+  # Those that have begun since the last receipt, in any thread. It is empty before `hold`.
 
   settled @6 :UInt64;
   # No incident will begin at this position or an earlier one.
@@ -370,7 +370,7 @@ struct Receipt {
 
 struct Incident {
   number @0 :UInt64;
-  lane @1 :UInt64;
+  thread @1 :UInt64;
   position @2 :UInt64;
   # Of the first instruction that has failed or been skipped.
   cause @3 :UInt64;
@@ -398,8 +398,8 @@ struct Result {
   union {
     absent @0 :Void;
     tensor @1 :Layout;
-    truth @2 :Bool;
-    whole @3 :Int64;
+    boolean @2 :Bool;
+    integer @3 :Int64;
     real @4 :Float64;
     list @5 :UInt32;
     # A list, whose elements are the next so many results.
@@ -445,9 +445,9 @@ enum DType {
 #
 # A worker then sends on the connection that it dialled, in frames that are little-endian:
 #
-#   frame = kind:u8 lane:u8 from:u16 to:u16 piece:u16 tag:u32 wave:u32 length:u64 payload
+#   frame = kind:u8 queue:u8 from:u16 to:u16 piece:u16 tag:u32 wave:u32 length:u64 payload
 #
-#   0 declaration   Starts the sender's next call in the lane; the payload is as in `call` below.
+#   0 declaration   Starts the sender's next call in the queue; the payload is as in `call` below.
 #   1 chunk         At most 256 KiB of that call's data; shared/collective/runner.h says which.
 #   2 grant         The receiver may send that call's waves below `wave`.
 #   3 failure       The group is broken, and the payload says why. It is sent on both connections.
@@ -460,8 +460,8 @@ enum DType {
 #                   says why it can't. The call begins when all have joined, or with the schedules
 #                   when one has failed.
 #
-# `from` and `to` are ranks. Lane 0 has the calls of the whole group, lane 1 what `from` sends to
-# `to` with that tag, and lane 2 what it receives.
+# `from` and `to` are ranks. Queue 0 has the calls of the whole group, queue 1 what `from` sends to
+# `to` with that tag, and queue 2 what it receives.
 
 struct Roster {
   key @0 :Data;
@@ -552,7 +552,7 @@ struct GroupRequest {
       #
       # The reductions are sum, mean, product, min, max, and, or and xor. `root` is a rank, or 1,024
       # for none. An input or output is that many items of the dtype and shape. The flags are 1 if
-      # the peer learns its outputs from the others and lists none, 2 if its backend's own
+      # the peer discovers its outputs from the others and lists none, 2 if its backend's own
       # collective can do the call, and 4 if it can't do its part, in which case a `Failure` follows.
       # With 2, which the worker sets, comes the identity of its device. A node uses that collective
       # if all its peers have one, and no two the same. In a group of one node the worker adds 8 if
@@ -575,8 +575,8 @@ struct GroupRequest {
       inputs @7 :List(Place);
       outputs @8 :List(Place);
 
-      learned @9 :UInt32;
-      # For a call that learns: a storage of no bytes, which gets all the outputs in a row.
+      discovered @9 :UInt32;
+      # For a call that discovers its outputs: a storage of no bytes, which gets them all in a row.
 
       inStream @10 :Bool;
       # Its failure is an op's; see `Receipt.failure`. Otherwise it only poisons the outputs. Either
@@ -594,7 +594,7 @@ struct GroupRequest {
 struct Outcome {
   failure @0 :Failure;
 
-  # What a call has learned.
+  # What a call has discovered of its outputs.
   dtype @1 :DType;
   shape @2 :List(Int64);
   outputs @3 :List(Int64);

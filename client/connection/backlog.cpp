@@ -102,10 +102,10 @@ void Backlog::note_receipt(Clock::time_point now) {
   last_receipt_ = now;
   started_ = batch.ends ? std::nullopt : std::optional(started);
   if (batch.ends)
-    learn(*batch.ends, in_seconds(std::exchange(busy_, {})), in_seconds(now - started));
+    correct_guesses(*batch.ends, in_seconds(std::exchange(busy_, {})), in_seconds(now - started));
 }
 
-void Backlog::learn(const Stretch& stretch, double least_seconds, double most_seconds) {
+void Backlog::correct_guesses(const Stretch& stretch, double least_seconds, double most_seconds) {
   if (stretch.seconds <= 0) return;
   const double seconds =
       std::min(std::max(stretch.seconds, least_seconds - kJitterSeconds), most_seconds);

@@ -89,7 +89,7 @@ class Backlog {
   };
 
   void add(std::size_t cost, double count);
-  void learn(const Stretch& stretch, double least_seconds, double most_seconds);
+  void correct_guesses(const Stretch& stretch, double least_seconds, double most_seconds);
 
   std::vector<Cost> costs_;
   double most_seconds_ = kLeadSeconds;  // And a round trip.

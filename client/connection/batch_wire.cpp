@@ -21,10 +21,10 @@ Result read_result(wire::Result::Reader result) {
   switch (result.which()) {
     case wire::Result::ABSENT:
       return {};
-    case wire::Result::TRUTH:
-      return result.getTruth();
-    case wire::Result::WHOLE:
-      return result.getWhole();
+    case wire::Result::BOOLEAN:
+      return result.getBoolean();
+    case wire::Result::INTEGER:
+      return result.getInteger();
     case wire::Result::REAL:
       return result.getReal();
     case wire::Result::LIST:
@@ -53,7 +53,7 @@ Receipt read_receipt(wire::Receipt::Reader in) {
     receipt.failure = {wire::read(in.getFailure()), in.getCause(), in.getIsIncident()};
   for (const auto incident : in.getIncidents()) {
     receipt.incidents.push_back({incident.getNumber(),
-                                 incident.getLane(),
+                                 incident.getThread(),
                                  incident.getPosition(),
                                  {wire::read(incident.getFailure()), incident.getCause(), true}});
   }

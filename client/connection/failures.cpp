@@ -22,33 +22,34 @@ void Failures::note_receipt(std::uint64_t settled, std::vector<Incident> inciden
 }
 
 // An incident is reported again by every wait until the program has been told.
-void Failures::keep(std::uint64_t lane, const Failure& failure) {
+void Failures::keep(std::uint64_t thread, const Failure& failure) {
   if (failure.is_incident) return;
   if (kept_.size() == kMaxRemembered) kept_.erase(kept_.begin());
-  kept_.try_emplace(lane, failure);
+  kept_.try_emplace(thread, failure);
 }
 
-std::optional<Failure> Failures::take_kept(std::optional<std::uint64_t> lane) {
-  const auto found = lane ? kept_.find(*lane) : kept_.begin();
+std::optional<Failure> Failures::take_kept(std::optional<std::uint64_t> thread) {
+  const auto found = thread ? kept_.find(*thread) : kept_.begin();
   if (found == kept_.end()) return std::nullopt;
   return kept_.extract(found).mapped();
 }
 
-std::optional<Failure> Failures::find_incident(std::optional<std::uint64_t> lane,
+std::optional<Failure> Failures::find_incident(std::optional<std::uint64_t> thread,
                                                std::uint64_t batch) const {
   for (const Incident& incident : open_) {
-    if ((!lane || incident.lane == lane) && incident.batch <= batch) return incident.failure;
+    if ((!thread || incident.thread == thread) && incident.batch <= batch) return incident.failure;
   }
   return std::nullopt;
 }
 
-std::vector<std::uint64_t> Failures::recover(std::uint64_t cause, std::optional<std::uint64_t> lane,
+std::vector<std::uint64_t> Failures::recover(std::uint64_t cause,
+                                             std::optional<std::uint64_t> thread,
                                              std::uint64_t position) {
   std::vector<std::uint64_t> numbers;
   std::erase_if(open_, [&](const Incident& incident) {
-    if (incident.failure.cause != cause || (lane && incident.lane != lane)) return false;
+    if (incident.failure.cause != cause || (thread && incident.thread != thread)) return false;
     numbers.push_back(incident.number);
-    append(recovered_, {incident.lane, incident.position, position});
+    append(recovered_, {incident.thread, incident.position, position});
     return true;
   });
   return numbers;
@@ -57,7 +58,7 @@ std::vector<std::uint64_t> Failures::recover(std::uint64_t cause, std::optional<
 Verdicts Failures::take_verdicts() {
   Verdicts verdicts{settled_, {}, std::exchange(recovered_, {})};
   for (const Incident& incident : open_)
-    verdicts.open.push_back({incident.lane, incident.position});
+    verdicts.open.push_back({incident.thread, incident.position});
   return verdicts;
 }
 

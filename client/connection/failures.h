@@ -1,5 +1,5 @@
 // What a client knows of its session's failed ops, from the receipts. The schema's
-// `Receipt.failure` explains incidents, causes, lanes and positions. The stream's lock guards it.
+// `Receipt.failure` explains incidents, causes, threads and positions. The stream's lock guards it.
 #pragma once
 
 #include <map>
@@ -19,15 +19,15 @@ struct Failure {
 
 struct Incident {
   std::uint64_t number = 0;
-  std::uint64_t lane = 0;
+  std::uint64_t thread = 0;
   std::uint64_t position = 0;
   Failure failure;
   std::uint64_t batch = 0;  // Whose receipt told of it.
 };
 
-// Instructions of one lane that have not taken effect, from position `first` to `last`.
+// Instructions of one thread that have not taken effect, from position `first` to `last`.
 struct Skipped {
-  std::uint64_t lane = 0;
+  std::uint64_t thread = 0;
   std::uint64_t first = 0;
   std::uint64_t last = UINT64_MAX;  // For as long as the incident is open.
 };
@@ -47,16 +47,16 @@ class Failures {
 
   void note_receipt(std::uint64_t settled, std::vector<Incident> incidents);
 
-  // For the lane's next wait, since nobody was there for the one that failed.
-  void keep(std::uint64_t lane, const Failure& failure);
-  // These two look in one lane, or with none in all. The second gives the failure of an incident
+  // For the thread's next wait, since nobody was there for the one that failed.
+  void keep(std::uint64_t thread, const Failure& failure);
+  // These two look in one thread, or with none in all. The second gives the failure of an incident
   // that was known by that batch.
-  std::optional<Failure> take_kept(std::optional<std::uint64_t> lane);
-  std::optional<Failure> find_incident(std::optional<std::uint64_t> lane,
+  std::optional<Failure> take_kept(std::optional<std::uint64_t> thread);
+  std::optional<Failure> find_incident(std::optional<std::uint64_t> thread,
                                        std::uint64_t batch = UINT64_MAX) const;
 
   // Ends the incidents that have that cause, as of that position, and returns their numbers.
-  std::vector<std::uint64_t> recover(std::uint64_t cause, std::optional<std::uint64_t> lane,
+  std::vector<std::uint64_t> recover(std::uint64_t cause, std::optional<std::uint64_t> thread,
                                      std::uint64_t position);
 
   Verdicts take_verdicts();
@@ -65,7 +65,7 @@ class Failures {
   std::uint64_t settled_ = 0;
   std::vector<Incident> open_;
   std::vector<Skipped> recovered_;
-  std::map<std::uint64_t, Failure> kept_;  // By lane.
+  std::map<std::uint64_t, Failure> kept_;  // By thread.
 };
 
 }  // namespace teletensor::client

@@ -97,7 +97,7 @@ class Handshake {
       throw Error(ErrorKind::kWrongPin, "another machine answers at ", link_.endpoint);
     auto rpc = kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
     if (pin == pass.worker_pin) return rpc;
-    auto request = rpc->bootstrap<wire::Gate>().fateRequest();
+    auto request = rpc->bootstrap<wire::Gate>().endReasonRequest();
     request.setSecret(net::as_data(pass.secret));
     const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
     throw Error(ErrorKind::kSessionEnded, printable(response.getReason().cStr()));

@@ -84,7 +84,7 @@ std::shared_ptr<Report> Peer::call(const PeerCall& call) {
     asked.setDeclaration(net::as_data(call.declaration.encode()));
     write_places(asked.initInputs(call.inputs.size()), call.inputs);
     write_places(asked.initOutputs(call.outputs.size()), call.outputs);
-    asked.setLearned(std::uint32_t(call.learned));
+    asked.setDiscovered(std::uint32_t(call.discovered));
     asked.setInStream(call.in_stream);
   });
 }

@@ -16,7 +16,7 @@ struct PeerCall {
   collective::Declaration declaration;
   std::vector<Place> inputs;
   std::vector<Place> outputs;
-  StorageId learned = StorageId::kEmpty;
+  StorageId discovered = StorageId::kEmpty;
   // Whether its failure is like an op's, and `synchronize` waits for it.
   bool in_stream = true;
   // Whether the caller wants to be able to wait for it alone.

@@ -82,7 +82,7 @@ class Stream::Lock : public std::unique_lock<std::mutex> {
 // when it goes.
 class Stream::Waiter {
  public:
-  explicit Waiter(Stream& stream) : stream_(stream) { reply_->lane = stream.lane_of_thread(); }
+  explicit Waiter(Stream& stream) : stream_(stream) { reply_->thread = stream.current_thread(); }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
 
@@ -92,7 +92,7 @@ class Stream::Waiter {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
     const Lock lock(stream_);
     reply_->abandoned = true;
-    if (reply_->failure) stream_.failures_.keep(reply_->lane, *reply_->failure);
+    if (reply_->failure) stream_.failures_.keep(reply_->thread, *reply_->failure);
     auto& lenders = stream_.lenders_;
     for (; !lenders.empty() && lenders.front().first <= stream_.last_acknowledged_;
          lenders.pop_front()) {
@@ -160,26 +160,26 @@ Stream::Lock Stream::lock_with_credit() {
     if (!lock.owns_lock()) lock.lock();
     if (ended_) throw Error(*ended_);
   }
-  enter_lane(lane_of_thread());
+  enter_thread(current_thread());
   return lock;
 }
 
 void Stream::wait_for_credit() { lock_with_credit(); }
 
-void Stream::enter_lane(std::uint64_t lane) {
-  if (std::exchange(lane_, lane) != lane) {
-    open_->code.put_enum(Opcode::kLane);
-    open_->code.put_uint(lane);
+void Stream::enter_thread(std::uint64_t thread) {
+  if (std::exchange(thread_, thread) != thread) {
+    open_->code.put_enum(Opcode::kThread);
+    open_->code.put_uint(thread);
   }
 }
 
-std::uint64_t Stream::lane_of_thread() const {
-  // An older server tells of no other lane's incidents.
+std::uint64_t Stream::current_thread() const {
+  // An older server tells of no other thread's incidents.
   if (shares_failures_ && !holds_incidents_) return 0;
   // Never reused, so a new thread can't inherit an old one's failure.
   static std::atomic<std::uint64_t> next = 0;
-  thread_local const std::uint64_t lane = next++;
-  return lane;
+  thread_local const std::uint64_t thread = next++;
+  return thread;
 }
 
 // Sends the open batch, whose wait's details are already set.
@@ -193,19 +193,19 @@ void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
       wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? last_sealed_ : 0;
 }
 
-// The reply's own failure, unless its lane has an earlier one.
+// The reply's own failure, unless its thread has an earlier one.
 std::optional<Error> Stream::claim_failure(Reply& reply) {
   const std::optional<Failure> own = std::exchange(reply.failure, std::nullopt);
-  if (const std::optional<Failure> earlier = failures_.take_kept(reply.lane))
-    return claim(*earlier, reply.lane);
-  return own ? std::optional(claim(*own, reply.lane)) : std::nullopt;
+  if (const std::optional<Failure> earlier = failures_.take_kept(reply.thread))
+    return claim(*earlier, reply.thread);
+  return own ? std::optional(claim(*own, reply.thread)) : std::nullopt;
 }
 
 // The program is about to be told, so what it sends from here on takes effect again.
-Error Stream::claim(const Failure& failure, std::uint64_t lane) {
-  const auto whose = shares_failures_ ? std::nullopt : std::optional(lane);
+Error Stream::claim(const Failure& failure, std::uint64_t thread) {
+  const auto whose = shares_failures_ ? std::nullopt : std::optional(thread);
   for (const std::uint64_t number : failures_.recover(failure.cause, whose, position())) {
-    enter_lane(lane);
+    enter_thread(thread);
     open_->code.put_enum(Opcode::kRecover);
     open_->code.put_uint(number);
     appended();
@@ -224,7 +224,7 @@ void Stream::note_fallible() {
 
 Stream::Place Stream::here() const {
   const Lock lock(*this);
-  return {lane_of_thread(), position()};
+  return {current_thread(), position()};
 }
 
 bool Stream::is_unsettled() const {
@@ -244,7 +244,7 @@ std::vector<Error> Stream::take_untold_failures() {
   const Lock lock(*this);
   std::vector<Error> errors;
   while (const std::optional<Failure> kept = failures_.take_kept(std::nullopt))
-    errors.push_back(claim(*kept, lane_));
+    errors.push_back(claim(*kept, thread_));
   while (const std::optional<Failure> failure = failures_.find_incident(std::nullopt)) {
     failures_.recover(failure->cause, std::nullopt, position());
     errors.push_back(failure->error);
@@ -451,11 +451,11 @@ std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::
 }
 
 void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
-                      bool whole_or_nothing) {
+                      bool all_or_nothing) {
   prefer_huge_pages(into.data(), into.size());
   Waiter waiter(*this);
   Reply& reply = waiter.reply();
-  reply.keeps_overwritten = whole_or_nothing;
+  reply.keeps_overwritten = all_or_nothing;
   std::size_t done = 0;
   const auto go_on = [&] {
     for (bool is_asked = done > 0 && done == into.size(); !is_asked;) {
@@ -488,7 +488,7 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
     take_back();
     throw;
   } catch (...) {
-    if (whole_or_nothing && !take_back()) go_on();
+    if (all_or_nothing && !take_back()) go_on();
     throw;
   }
 }
@@ -509,7 +509,7 @@ void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<
                             std::function<void(std::exception_ptr)> done) {
   const Lock lock = lock_with_credit();
   send_reads(id, offset_bytes, into,
-             std::make_shared<Reply>(Reply{.lane = lane_, .done = std::move(done)}));
+             std::make_shared<Reply>(Reply{.thread = thread_, .done = std::move(done)}));
   ++round_trips_;
 }
 
@@ -518,7 +518,7 @@ std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, s
   const Lock lock = lock_with_credit();
   send_reads(id, offset_bytes, into,
              std::make_shared<Reply>(
-                 Reply{.lane = lane_, .unattended = true, .memory = std::move(owner)}));
+                 Reply{.thread = thread_, .unattended = true, .memory = std::move(owner)}));
   return last_read_ahead_ = last_sealed_;
 }
 
@@ -530,10 +530,10 @@ bool Stream::can_skip_read() const {
 std::uint64_t Stream::synchronize_ahead() {
   const Lock lock(*this);
   if (ended_) throw Error(*ended_);
-  enter_lane(lane_of_thread());
+  enter_thread(current_thread());
   if (covering_wait_ == 0) {
     send_wait(Batch::Wait::kSynchronize,
-              std::make_shared<Reply>(Reply{.lane = lane_, .unattended = true}));
+              std::make_shared<Reply>(Reply{.thread = thread_, .unattended = true}));
   }
   return covering_wait_;
 }
@@ -544,10 +544,10 @@ std::uint64_t Stream::covering_wait() const {
 }
 
 void Stream::throw_unclaimed(std::uint64_t batch) {
-  const std::uint64_t lane = lane_of_thread();
-  std::optional<Failure> failure = failures_.take_kept(lane);
-  if (!failure) failure = failures_.find_incident(lane, batch);
-  if (failure) throw claim(*failure, lane);
+  const std::uint64_t thread = current_thread();
+  std::optional<Failure> failure = failures_.take_kept(thread);
+  if (!failure) failure = failures_.find_incident(thread, batch);
+  if (failure) throw claim(*failure, thread);
 }
 
 bool Stream::has_answered(std::uint64_t batch) {
@@ -579,7 +579,7 @@ void Stream::synchronize() {
   waiter.send(Batch::Wait::kSynchronize);
   waiter.finish(lock);
   if (const auto others = shares_failures_ ? failures_.find_incident(std::nullopt) : std::nullopt)
-    throw claim(*others, lane_of_thread());
+    throw claim(*others, current_thread());
 }
 
 // Of all the waits, this one asks least of the devices.
@@ -598,7 +598,7 @@ void Stream::confirm_allocation(DeviceId device) {
 void Stream::commit() {
   const Lock lock(*this);
   if (ended_ || !holds_incidents_ || !std::exchange(is_reducing_, false)) return;
-  enter_lane(lane_of_thread());
+  enter_thread(current_thread());
   open_->code.put_enum(Opcode::kCommit);
   note_fallible();
   appended();
@@ -638,7 +638,7 @@ void Stream::reset_peak_memory(DeviceId device) {
 void Stream::start(std::string_view request, const Report* report) {
   const Lock lock(*this);
   if (ended_) return;
-  enter_lane(lane_of_thread());
+  enter_thread(current_thread());
   open_->code.put_enum(Opcode::kStart);
   open_->code.put_uint(report != nullptr ? report->number : 0);
   open_->code.put_bytes(request);
@@ -759,7 +759,7 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
         throw Error(ErrorKind::kProtocol, "the server sent the wrong number of bytes");
       }
       if (reply->abandoned) {
-        if (receipt.failure) failures_.keep(reply->lane, *receipt.failure);
+        if (receipt.failure) failures_.keep(reply->thread, *receipt.failure);
       } else {
         if (!reply->failure) reply->failure = std::move(receipt.failure);
         if (!reply->failure && reply->keeps_overwritten)
@@ -771,7 +771,7 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
         const std::optional<Error> failure = claim_failure(*reply);
         std::exchange(reply->done, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
       } else if (reply->missing_receipts == 0 && reply->unattended && reply->failure) {
-        failures_.keep(reply->lane, *reply->failure);
+        failures_.keep(reply->thread, *reply->failure);
       }
     }
     batch = std::move(unacknowledged_.front());

@@ -52,10 +52,10 @@ struct Reply {
   std::vector<std::pair<char*, std::string>> overwritten;  // The bytes that reads have replaced.
   std::optional<Failure> failure;
   std::vector<Result> results;
-  std::uint64_t lane = 0;
+  std::uint64_t thread = 0;
   // In place of a waiting caller. It is called once, under the stream's lock.
   std::function<void(std::exception_ptr)> done;
-  // Or nobody hears of it, and its failure goes to the lane's next wait.
+  // Or nobody hears of it, and its failure goes to the thread's next wait.
   bool unattended = false;
   std::shared_ptr<void> memory;  // That it reads into.
 };
@@ -96,7 +96,7 @@ struct Receipt {
 // How a request to a group has ended.
 struct Outcome {
   std::optional<Error> failure;
-  // What the call has learned of a result whose size its caller didn't know.
+  // What the call has discovered of a result whose size its caller didn't know.
   DType dtype = DType::kBool;
   Shape shape;
   Shape counts;
@@ -134,10 +134,10 @@ class Stream {
   void revive(StorageId id);
   double upload_bytes_per_second() const;
 
-  // Waits. If it is interrupted, nothing more is written to `into`. With `whole_or_nothing` the old
+  // Waits. If it is interrupted, nothing more is written to `into`. With `all_or_nothing` the old
   // bytes are then put back, or near the end or on a fast link the download is completed.
   void download(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
-                bool whole_or_nothing = false);
+                bool all_or_nothing = false);
   // The same without waiting. `done` gets the failure or null, and must not call the stream.
   void download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                       std::function<void(std::exception_ptr)> done);
@@ -146,7 +146,7 @@ class Stream {
   // Waits only until it is known whether the instructions so far have failed, which may be long
   // before the devices have finished them, and throws if this thread's have.
   void confirm();
-  // The failures that no caller has been told of, in any lane. It doesn't wait.
+  // The failures that no caller has been told of, in any thread. It doesn't wait.
   std::vector<Error> take_untold_failures();
   // From now on a wait gives up after a few seconds without the server, whatever the session's
   // limit is.
@@ -159,7 +159,7 @@ class Stream {
 
   // For an UndoLog.
   struct Place {
-    std::uint64_t lane;      // The calling thread's.
+    std::uint64_t thread;    // The calling thread's.
     std::uint64_t position;  // That of the last byte of code so far.
   };
   Place here() const;
@@ -259,15 +259,15 @@ class Stream {
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
-  void enter_lane(std::uint64_t lane);
-  std::uint64_t lane_of_thread() const;
+  void enter_thread(std::uint64_t thread);
+  std::uint64_t current_thread() const;
   std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
   void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
   void send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                   const std::shared_ptr<Reply>& reply);
   void throw_unclaimed(std::uint64_t batch);
   std::optional<Error> claim_failure(Reply& reply);
-  Error claim(const Failure& failure, std::uint64_t lane);
+  Error claim(const Failure& failure, std::uint64_t thread);
   std::uint64_t position() const { return sealed_position_ + open_->code.size(); }
   void note_fallible();
   void fail_later_downloads(const Error& why);
@@ -294,7 +294,7 @@ class Stream {
   std::uint64_t last_trim_ = 0;  // A position.
   std::atomic<std::uint64_t> last_fallible_ = 0;
   bool is_reducing_ = false;  // A request has been started since the last commit.
-  std::uint64_t lane_ = 0;
+  std::uint64_t thread_ = 0;
 
   std::unique_ptr<Batch> open_ = std::make_unique<Batch>();
   std::deque<std::unique_ptr<Batch>> unacknowledged_;

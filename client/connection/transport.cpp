@@ -115,7 +115,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   stream_.set_silent_for(silence_ = 0ms);
   calls_->add(rpc_->closed().then([this] {
     connected_ = false;
-    troubled_.ring();
+    troubled_.raise();
   }));
   send_batches();
 }
@@ -257,7 +257,7 @@ void Transport::count_silence() {
     return report_recovery();
   }
   stream_.set_silent_for(silence_ += kSilenceStep);
-  if (silence_ >= kSuspectTime) troubled_.ring();
+  if (silence_ >= kSuspectTime) troubled_.raise();
   const bool too_long = (options_.silence_limit && silence_ >= *options_.silence_limit) ||
                         (stream_.is_impatient() && silence_ >= kSuspectTime);
   if (too_long || silence_ >= kReportTime) report_trouble();

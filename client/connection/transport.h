@@ -63,7 +63,7 @@ class Transport {
   std::uint64_t heard_bytes_ = 0;
   std::chrono::milliseconds silence_{};
   bool trouble_reported_ = false;
-  net::Bell troubled_;
+  net::AsyncSignal troubled_;
   bool ticking_ = false;
   kj::ForkedPromise<void> ended_ = nullptr;
   kj::Own<net::Tasks> tasks_ = kj::heap<net::Tasks>();

@@ -15,8 +15,8 @@ void UndoLog::remember(Undo undo, std::uint64_t held_bytes) {
   constexpr std::uint64_t kEntryBytes = 256;
   if (!is_needed()) return;
   const std::scoped_lock lock(mutex_);
-  const auto [lane, position] = stream_.here();
-  by_lane_[lane].push_back({position, held_bytes + kEntryBytes, std::move(undo)});
+  const auto [thread, position] = stream_.here();
+  by_thread_[thread].push_back({position, held_bytes + kEntryBytes, std::move(undo)});
   size_bytes_ += held_bytes + kEntryBytes;
   seen_verdicts_ = 0;  // The receipt that settles it may have come just now.
 }
@@ -30,9 +30,9 @@ void UndoLog::apply_verdicts() {
   {
     const std::scoped_lock lock(mutex_);
     const Verdicts verdicts = stream_.take_verdicts();
-    for (auto& [lane, entries] : by_lane_) {
+    for (auto& [thread, entries] : by_thread_) {
       for (const Skipped& skipped : verdicts.recovered) {
-        if (skipped.lane != lane) continue;
+        if (skipped.thread != thread) continue;
         const auto first = std::ranges::lower_bound(entries, skipped.first, {}, &Entry::position);
         const auto end = std::ranges::upper_bound(entries, skipped.last, {}, &Entry::position);
         for (Entry& entry : std::ranges::subrange(first, end))
@@ -41,12 +41,12 @@ void UndoLog::apply_verdicts() {
       }
       std::uint64_t safe = verdicts.settled;
       for (const Skipped& skipped : verdicts.open) {
-        if (skipped.lane == lane) safe = std::min(safe, skipped.first - 1);
+        if (skipped.thread == thread) safe = std::min(safe, skipped.first - 1);
       }
       for (; !entries.empty() && entries.front().position <= safe; entries.pop_front())
         dropped.push_back(std::move(entries.front()));
     }
-    std::erase_if(by_lane_, [](const auto& lane) { return lane.second.empty(); });
+    std::erase_if(by_thread_, [](const auto& thread) { return thread.second.empty(); });
     for (const Entry& entry : dropped) size_bytes_ -= entry.size_bytes;
     for (const auto& [entry, position] : due) size_bytes_ -= entry.size_bytes;
   }

@@ -52,7 +52,7 @@ class UndoLog {
 
   Stream& stream_;
   std::mutex mutex_;
-  std::map<std::uint64_t, std::deque<Entry>> by_lane_;
+  std::map<std::uint64_t, std::deque<Entry>> by_thread_;
   std::atomic<std::uint64_t> size_bytes_ = 0;
   std::atomic<std::uint64_t> seen_verdicts_ = 0;
 };

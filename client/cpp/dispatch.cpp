@@ -12,7 +12,7 @@ class Survey {
   Survey(std::string_view op, std::span<const Input> inputs, const Device* device)
       : op_(op), placed_(device != nullptr) {
     if (placed_) {
-      device_ = &Inside::state(*device);
+      device_ = &Internals::state(*device);
       context_ = &device->context();
     }
     for (const Input& input : inputs) {
@@ -83,9 +83,9 @@ struct Encoder {
       writer.real(0);
       call.operands.emplace_back(*real);
     } else {
-      writer.whole(0);
+      writer.int_scalar(0);
       call.operands.emplace_back(
-          std::visit([](auto whole) { return std::int64_t(whole); }, number.value));
+          std::visit([](auto integral) { return std::int64_t(integral); }, number.value));
     }
   }
 

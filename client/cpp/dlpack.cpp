@@ -96,8 +96,8 @@ Tensor from_dlpack(DLManagedTensorVersioned* managed, const Device& device) {
 
   const Layout layout(dtype, shape, strides);
   std::unique_ptr<Buffer> buffer =
-      Inside::state(device)->backend->borrow(start, layout.extent_bytes(), owner);
-  const DevicePointer home = Inside::state(buffer ? device : Device::host());
+      Internals::state(device)->backend->borrow(start, layout.extent_bytes(), owner);
+  const DevicePointer home = Internals::state(buffer ? device : Device::host());
   if (!buffer) buffer = home->backend->borrow(start, layout.extent_bytes(), owner);
   Tensor tensor = adopt(home, std::move(buffer), layout, device.context());
   if (!reversed.empty()) {

@@ -10,13 +10,13 @@ using namespace detail;
 
 namespace {
 
-constexpr std::int64_t kMostShownWhole = 1000;
+constexpr std::int64_t kMostShownInFull = 1000;
 constexpr std::int64_t kEdge = 3;
 
 class Printer {
  public:
   explicit Printer(const Tensor& tensor)
-      : shape_(tensor.shape()), abridged_(tensor.numel() > kMostShownWhole) {
+      : shape_(tensor.shape()), abridged_(tensor.numel() > kMostShownInFull) {
     Tensor shown = tensor.is_quantized() ? dequantize(tensor.detach()) : tensor.detach();
     for (std::int64_t axis = 0; axis < shown.rank(); ++axis) {
       if (skips(axis))

@@ -71,7 +71,7 @@ struct TensorState {
   std::shared_ptr<const Recipe> recipe;  // If a backward pass should recompute it.
 };
 
-struct Inside {
+struct Internals {
   static const TensorState* find(const Tensor& tensor) { return tensor.state_.get(); }
   static const std::shared_ptr<const TensorState>& share(const Tensor& tensor) {
     return tensor.state_;
@@ -96,7 +96,7 @@ struct Inside {
 };
 
 inline const TensorState& state_of(const Tensor& tensor) {
-  const TensorState* const state = Inside::find(tensor);
+  const TensorState* const state = Internals::find(tensor);
   if (state == nullptr)
     throw Error(ErrorKind::kValue, "a tensor is undefined; assign one to it first");
   return *state;

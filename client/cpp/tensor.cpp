@@ -18,7 +18,7 @@ Storage::~Storage() { device->memory_bytes -= size_bytes; }
 
 Tensor detail::adopt(const DevicePointer& device, std::unique_ptr<Buffer> buffer,
                      const Layout& layout, const autodiff::Context& context) {
-  return Inside::make(
+  return Internals::make(
       {.storage = std::make_shared<Storage>(device, std::move(buffer), layout.extent_bytes()),
        .dtype = layout.dtype(),
        .shape = layout.sizes(),
@@ -30,7 +30,7 @@ Tensor detail::allocate(const Device& device, DType dtype, const Shape& shape) {
   check_limits();
   const Layout layout = contiguous_layout(dtype, shape);
   ops::require_dtype(layout, kCoreDTypes, "a tensor");
-  const DevicePointer& state = Inside::state(device);
+  const DevicePointer& state = Internals::state(device);
   const std::uint64_t size_bytes = layout.extent_bytes();
   return adopt(state, size_bytes > 0 ? state->backend->allocate(state->id, size_bytes) : nullptr,
                layout, device.context());
@@ -44,7 +44,7 @@ std::string detail::describe(const Tensor& tensor) {
 
 Value::Value(Number number) {
   constexpr std::array kDTypeByKind = {DType::kBool, DType::kI64, DType::kI64, DType::kF32};
-  tensor_ = Inside::make({.dtype = kDTypeByKind[number.value.index()], .number = number});
+  tensor_ = Internals::make({.dtype = kDTypeByKind[number.value.index()], .number = number});
 }
 
 const Shape& Tensor::shape() const { return state_of(*this).shape; }
@@ -52,7 +52,9 @@ const Shape& Tensor::strides() const { return state_of(*this).strides; }
 std::int64_t Tensor::size(std::int64_t axis) const { return shape()[axis_of("size", *this, axis)]; }
 std::int64_t Tensor::numel() const { return count_elements(shape()); }
 DType Tensor::dtype() const { return state_of(*this).dtype; }
-Device Tensor::device() const { return Inside::make(state_of(*this).storage->device, context()); }
+Device Tensor::device() const {
+  return Internals::make(state_of(*this).storage->device, context());
+}
 bool Tensor::is_contiguous() const { return teletensor::is_contiguous(shape(), strides()); }
 bool Tensor::is_quantized() const { return state_of(*this).codes != nullptr; }
 
@@ -96,7 +98,7 @@ Tensor Tensor::clone() const {
 }
 
 void Tensor::copy_from(const Value& source) const {
-  Tensor from = Inside::tensor(source);
+  Tensor from = Internals::tensor(source);
   require(!is_recorded(*this) && !is_recorded(from), "copy_from",
           "autodiff can't follow a change in place of ", Described{*this},
           "; make it under autodiff::NoGrad, or use slice_assign or x = x + y");

@@ -105,7 +105,7 @@ Tensor between_sessions(const Tensor& tensor, const Device& device) {
   Tensor target = allocate(device, tensor.dtype(), tensor.shape());
   if (const Region from = region_of(source); from.size_bytes > 0) {
     client::transfer(connection_of(*state_of(source).storage->device), place_of(from),
-                     connection_of(*Inside::state(device)), place_of(region_of(target)),
+                     connection_of(*Internals::state(device)), place_of(region_of(target)),
                      from.size_bytes);
   }
   return target;
@@ -119,7 +119,7 @@ Tensor moved(const Tensor& tensor, const Device& device) {
     return with_parts(tensor, moved(parts.packed, device), moved(parts.scales, device));
   }
   const DeviceState& from = *state.storage->device;
-  const DeviceState& to = *Inside::state(device);
+  const DeviceState& to = *Internals::state(device);
   if (share_backend(from, to)) return run("cast", {tensor, tensor.dtype()}, {.device = &device});
   return are_remote(from, to) ? between_sessions(tensor, device) : through_host(tensor, device);
 }
@@ -203,7 +203,7 @@ void Tensor::read_bytes_later(std::span<std::byte> into,
 Tensor Tensor::to_device(const Device& device) const {
   const Device home = this->device();
   if (device == home) return *this;
-  check_move(*this, *Inside::state(home), *Inside::state(device));
+  check_move(*this, *Internals::state(home), *Internals::state(device));
   return record(
       "to_device", Cost::kCostly, ops::kNothing, {*this},
       [target = device.with_autodiff(context())](const Tensors& in) {

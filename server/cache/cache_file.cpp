@@ -96,7 +96,7 @@ CacheFile::CacheFile(Descriptor file, std::uint64_t capacity_bytes) : file_(std:
   for (std::uint64_t slot = 0; slot < table.size(); ++slot) {
     const Entry& entry = table[slot];
     if (entry.size_bytes > 0 && start_of(slot) + entry.size_bytes <= length) {
-      learn(slot, entry);
+      add_to_index(slot, entry);
       taken.push_back({slot, entry});
     } else {
       victims_.push_back({slot, entry});
@@ -116,7 +116,7 @@ bool CacheFile::write_entry(std::uint64_t slot, const Entry& entry) const {
   return write_at(file_.get(), &entry, sizeof entry, kTableStart + (slot * sizeof entry));
 }
 
-void CacheFile::learn(std::uint64_t slot, const Entry& entry) {
+void CacheFile::add_to_index(std::uint64_t slot, const Entry& entry) {
   slots_[entry.name.digest] = {slot, entry.size_bytes};
   const std::scoped_lock lock(index_mutex_);
   untold_.append(reinterpret_cast<const char*>(&entry.name), sizeof entry.name);
@@ -178,7 +178,7 @@ CacheFile::Stored CacheFile::store(std::string_view chunk) {
     Entry entry;
     if (!read_entry(slot, entry)) return Stored::kFailed;
     if (entry.size_bytes > 0 && entry != before) {
-      if (!slots_.contains(entry.name.digest)) learn(slot, entry);
+      if (!slots_.contains(entry.name.digest)) add_to_index(slot, entry);
       if (entry.name == added.name) return Stored::kKnown;
       continue;
     }
@@ -187,7 +187,7 @@ CacheFile::Stored CacheFile::store(std::string_view chunk) {
         !write_entry(slot, added))
       return Stored::kFailed;
     if (entry.size_bytes > 0) slots_.erase(entry.name.digest);
-    learn(slot, added);
+    add_to_index(slot, added);
     victims_.pop_front();
     return Stored::kNew;
   }

@@ -68,7 +68,7 @@ class CacheFile {
 
   bool read_entry(std::uint64_t slot, Entry& entry) const;
   bool write_entry(std::uint64_t slot, const Entry& entry) const;
-  void learn(std::uint64_t slot, const Entry& entry);
+  void add_to_index(std::uint64_t slot, const Entry& entry);
   std::optional<std::uint64_t> slot_with(const net::ChunkDigest& digest, std::size_t size_bytes);
   bool disk_has_room() const;
 

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kWholeFile = CacheFile::kMaxSlots * CacheFile::kSlotBytes;
+constexpr std::uint64_t kLargestFileBytes = CacheFile::kMaxSlots * CacheFile::kSlotBytes;
 
 std::uint64_t capacity_of(const User& user, const Records& records) {
   return limits_in_force(user.name, user.limits, records.defaults).cache_bytes.value_or(0);
@@ -27,7 +27,7 @@ bool find_files(const fs::path& folder, std::set<fs::path>& seen, std::vector<fs
   for (fs::directory_iterator entry(folder, failure), end; entry != end; entry.increment(failure))
     children.insert(entry->path());
   if (failure) skip(concat("can't list '", printable(folder.native()), "': ", failure.message()));
-  bool is_whole = !failure;
+  bool is_complete = !failure;
   for (const fs::path& child : children) {
     const std::string name = lowercase(child.filename().native());
     // Hugging Face's cache notes there the files that a model lacks, and macOS starts its own with
@@ -38,12 +38,12 @@ bool find_files(const fs::path& folder, std::set<fs::path>& seen, std::vector<fs
     const fs::path target = fs::canonical(child, failure);
     if (!failure && !seen.insert(target).second) continue;
     if (is_folder) {
-      is_whole &= find_files(child, seen, files);
+      is_complete &= find_files(child, seen, files);
     } else {
       files.push_back(child);
     }
   }
-  return is_whole;
+  return is_complete;
 }
 
 // No later file would fit either.
@@ -87,19 +87,19 @@ bool add_to_cache(const StateFolder& state, const std::string& user,
     throw Error(ErrorKind::kValue, "the cache of ", user,
                 " is off; turn it on with `teletensor invite ", user, " --cache SIZE`");
   CacheFile cache(CacheFile::open(state.cache_path(user)), capacity_bytes);
-  bool is_whole = true;
+  bool is_complete = true;
   for (const fs::path& path : paths) {
     std::vector<fs::path> files;
     if (std::error_code failure; fs::is_directory(path, failure)) {
       std::set<fs::path> seen = {fs::canonical(path, failure)};
-      is_whole &= find_files(path, seen, files);
+      is_complete &= find_files(path, seen, files);
     } else {
       files.push_back(path);
     }
     if (files.empty()) {
       skip(concat("there is no .safetensors file in '", printable(path.native()),
                   "'; other formats can't be added"));
-      is_whole = false;
+      is_complete = false;
     }
     for (const fs::path& file : files) {
       try {
@@ -108,11 +108,11 @@ bool add_to_cache(const StateFolder& state, const std::string& user,
         throw;
       } catch (const Error& error) {
         skip(error.what());
-        is_whole = false;
+        is_complete = false;
       }
     }
   }
-  return is_whole;
+  return is_complete;
 }
 
 void list_caches(const StateFolder& state) {
@@ -121,7 +121,8 @@ void list_caches(const StateFolder& state) {
   fmt::print(kRow, "USER", "CHUNKS", "SIZE", "LIMIT");
   for (const User& user : records.users) {
     const fs::path path = state.cache_path(user.name);
-    const CacheFile cache(fs::exists(path) ? CacheFile::open(path) : Descriptor(), kWholeFile);
+    const CacheFile cache(fs::exists(path) ? CacheFile::open(path) : Descriptor(),
+                          kLargestFileBytes);
     fmt::print(kRow, user.name, cache.chunks(), format_bytes(cache.size_bytes()),
                format_bytes(capacity_of(user, records)));
   }
@@ -131,7 +132,7 @@ void clear_caches(const StateFolder& state, const std::optional<std::string>& us
   const Records records = state.read();
   for (const User& each : user ? std::vector{records.user_named(*user)} : records.users) {
     const fs::path path = state.cache_path(each.name);
-    if (fs::exists(path)) CacheFile(CacheFile::open(path), kWholeFile).clear();
+    if (fs::exists(path)) CacheFile(CacheFile::open(path), kLargestFileBytes).clear();
     fs::remove_all(state.kernels_path(each.name));
   }
 }

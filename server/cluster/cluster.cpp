@@ -14,8 +14,8 @@ using namespace std::chrono_literals;
 constexpr auto kTickInterval = 100ms;
 constexpr auto kHandshakeTime = 10s;
 constexpr std::size_t kMaxGroups = 256;
-constexpr std::size_t kMaxStrangers = 64;
-constexpr std::uint64_t kMaxStrangerBytes = std::uint64_t{64} << 10;
+constexpr std::size_t kMaxPending = 64;
+constexpr std::uint64_t kMaxPendingBytes = std::uint64_t{64} << 10;
 
 // Runs the action, or else ends its request with what it has thrown.
 template <class Action>
@@ -32,7 +32,7 @@ bool attempt(const Done& done, const Action& action) {
 }  // namespace
 
 // Everything that belongs to the cluster's thread.
-class Cluster::Groups final : public Switchboard {
+class Cluster::Groups final : public PeerNetwork {
  public:
   Groups(const net::PrivateKey& key, Dial dial)
       : tls_(key), pin_(key.pin()), dial_(std::move(dial)) {}
@@ -57,13 +57,13 @@ class Cluster::Groups final : public Switchboard {
   }
 
   void accept(Descriptor socket, std::string already_read) {
-    if (!socket || strangers_ == kMaxStrangers) return;
-    ++strangers_;
+    if (!socket || pending_ == kMaxPending) return;
+    ++pending_;
     tasks_.add(loop_
                    .within(kHandshakeTime, kj::evalNow([&] {
                              return admit(std::move(socket), std::move(already_read));
                            }))
-                   .attach(kj::defer([this] { --strangers_; })));
+                   .attach(kj::defer([this] { --pending_; })));
   }
 
   Mesh& at(const std::string& key) {
@@ -105,7 +105,7 @@ class Cluster::Groups final : public Switchboard {
     auto own = kj::heap<Visit>();
     Visit& visit = *own;
     visit.stream = kj::heap<net::TlsStream>(kj::heap<net::Socket>(loop_, std::move(socket)), tls_);
-    visit.stream->limit_input(kMaxStrangerBytes);
+    visit.stream->limit_input(kMaxPendingBytes);
     visit.stream->request_peer_key();
     return visit.stream->accept(std::move(already_read))
         .then([&visit] { return visit.stream->read(visit.key.data(), visit.key.size()); })
@@ -142,7 +142,7 @@ class Cluster::Groups final : public Switchboard {
   Dial dial_;
   std::map<std::uint64_t, kj::Own<kj::PromiseFulfiller<Dialled>>> dials_;
   std::uint64_t last_dial_ = 0;
-  std::size_t strangers_ = 0;
+  std::size_t pending_ = 0;
   std::map<std::string, std::unique_ptr<Mesh>> by_key_;
   bool ticking_ = false;
   net::Tasks tasks_;

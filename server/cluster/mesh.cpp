@@ -19,9 +19,9 @@ constexpr auto kSpinTime = 2ms;
 
 }  // namespace
 
-Mesh::Mesh(Switchboard& switchboard, collective::Roster roster, const std::string& own_pin,
+Mesh::Mesh(PeerNetwork& network, collective::Roster roster, const std::string& own_pin,
            Backend& backend)
-    : switchboard_(switchboard), roster_(std::move(roster)), link_of_(roster_.size()) {
+    : network_(network), roster_(std::move(roster)), link_of_(roster_.size()) {
   std::map<Rank, Backend*> own;
   std::map<std::string_view, PeerLink*> by_pin;
   for (Rank rank = 0; rank < roster_.size(); ++rank) {
@@ -33,23 +33,23 @@ Mesh::Mesh(Switchboard& switchboard, collective::Roster roster, const std::strin
     PeerLink*& link = by_pin[entry.pin];
     if (link == nullptr) {
       links_.push_back(
-          std::make_unique<PeerLink>(switchboard, static_cast<Listener&>(*this), roster_, entry));
+          std::make_unique<PeerLink>(network, static_cast<Listener&>(*this), roster_, entry));
       link = links_.back().get();
     }
     link_of_[rank] = link;
   }
-  members_ = std::make_unique<collective::LocalMembers>(roster_, own, static_cast<Link*>(this));
+  members_ = std::make_unique<collective::LocalMembers>(roster_, own, static_cast<Fabric*>(this));
 }
 
 void Mesh::join(Rank rank, Done joined, Done broken) {
-  if (!members_->all().contains(rank) || seats_.contains(rank))
+  if (!members_->all().contains(rank) || callbacks_.contains(rank))
     throw Error(ErrorKind::kValue, "rank ", rank, " of that group is not this session's to join");
-  seats_.emplace(rank, Seat{std::move(joined), std::move(broken)});
+  callbacks_.emplace(rank, JoinCallbacks{std::move(joined), std::move(broken)});
   settle_soon();
 }
 
 Member& Mesh::joined_member(Rank rank) {
-  if (!seats_.contains(rank))
+  if (!callbacks_.contains(rank))
     throw Error(ErrorKind::kValue, "this session has not joined that group as rank ", rank);
   settle_soon();
   return members_->all().at(rank);
@@ -84,7 +84,7 @@ void Mesh::on_frame(PeerLink& link, const Header& header, std::string_view paylo
   const auto member = members_->all().find(header.to);
   if (member == members_->all().end() || header.from >= roster_.size() ||
       link_of_[header.from] != &link || header.kind > Header::Kind::kJoined ||
-      header.lane > collective::LaneKind::kReceiving) {
+      header.queue > collective::QueueKind::kReceiving) {
     return on_loss(link, "broke the protocol: a frame is not from it, or not for this worker");
   }
   member->second.receive(header, payload);
@@ -132,7 +132,7 @@ void Mesh::poll_backend() {
   if (!polling_since_) polling_since_ = now;
   if (std::exchange(polling_, true)) return;
   auto pause = now - *polling_since_ < kSpinTime ? kj::evalLast([] { std::this_thread::yield(); })
-                                                 : switchboard_.loop().after(1ms);
+                                                 : network_.loop().after(1ms);
   tasks_.add(pause.then([this] {
     polling_ = false;
     on_change();
@@ -140,14 +140,14 @@ void Mesh::poll_backend() {
 }
 
 void Mesh::report() {
-  for (auto& [rank, seat] : seats_) {
+  for (auto& [rank, callbacks] : callbacks_) {
     const Member& member = members_->all().at(rank);
     const bool ended = member.failure() || member.has_left();
-    if (seat.joined && (std::ranges::all_of(links_, &PeerLink::is_up) || member.has_left() ||
-                        since_failure_ >= kLastWordsTime)) {
-      std::exchange(seat.joined, nullptr)({member.failure()});
+    if (callbacks.joined && (std::ranges::all_of(links_, &PeerLink::is_up) || member.has_left() ||
+                             since_failure_ >= kLastWordsTime)) {
+      std::exchange(callbacks.joined, nullptr)({member.failure()});
     }
-    if (seat.broken && ended) std::exchange(seat.broken, nullptr)({member.failure()});
+    if (callbacks.broken && ended) std::exchange(callbacks.broken, nullptr)({member.failure()});
   }
 }
 
@@ -159,7 +159,7 @@ void Mesh::tick(std::chrono::milliseconds elapsed) {
     member.tick(elapsed);
     failed |= member.failure().has_value();
     // One that has not joined by the time the group breaks may never do so.
-    left &= member.has_left() || (member.failure() && !seats_.contains(rank));
+    left &= member.has_left() || (member.failure() && !callbacks_.contains(rank));
   }
   if (failed) since_failure_ += elapsed;
   since_left_ = left ? since_left_ + elapsed : 0ms;

@@ -10,10 +10,10 @@ namespace teletensor::server {
 
 using Done = std::function<void(collective::Completion)>;
 
-class Mesh final : private collective::Link, private PeerLink::Listener {
+class Mesh final : private collective::Fabric, private PeerLink::Listener {
  public:
   // The entries with `own_pin` are this worker's.
-  Mesh(Switchboard& switchboard, collective::Roster roster, const std::string& own_pin,
+  Mesh(PeerNetwork& network, collective::Roster roster, const std::string& own_pin,
        Backend& backend);
   ~Mesh() noexcept override = default;
 
@@ -32,7 +32,7 @@ class Mesh final : private collective::Link, private PeerLink::Listener {
   bool is_in_use() const;
 
  private:
-  struct Seat {
+  struct JoinCallbacks {
     Done joined;
     Done broken;
   };
@@ -50,12 +50,12 @@ class Mesh final : private collective::Link, private PeerLink::Listener {
   void poll_backend();
   void report();
 
-  Switchboard& switchboard_;
+  PeerNetwork& network_;
   collective::Roster roster_;
   std::vector<PeerLink*> link_of_;  // By rank; null for this worker's own.
   std::vector<std::unique_ptr<PeerLink>> links_;
   std::unique_ptr<collective::LocalMembers> members_;
-  std::map<collective::Rank, Seat> seats_;  // Of the members that have joined.
+  std::map<collective::Rank, JoinCallbacks> callbacks_;  // Of the members that have joined.
   bool settling_ = false;
   bool polling_ = false;
   std::optional<std::chrono::steady_clock::time_point> polling_since_;

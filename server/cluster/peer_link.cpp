@@ -23,9 +23,9 @@ std::string in_seconds(std::chrono::milliseconds time) {
 
 }  // namespace
 
-PeerLink::PeerLink(Switchboard& switchboard, Listener& listener, const collective::Roster& roster,
+PeerLink::PeerLink(PeerNetwork& network, Listener& listener, const collective::Roster& roster,
                    const collective::Entry& peer)
-    : switchboard_(switchboard),
+    : network_(network),
       listener_(listener),
       roster_(roster),
       peer_(peer),
@@ -35,16 +35,16 @@ PeerLink::PeerLink(Switchboard& switchboard, Listener& listener, const collectiv
 
 // Tries until the other worker has heard of the group, or `tick` gives up.
 kj::Promise<void> PeerLink::dial(std::chrono::milliseconds pause) {
-  auto attempt = switchboard_.dial(peer_).then([this](Switchboard::Dialled answer) {
+  auto attempt = network_.dial(peer_).then([this](PeerNetwork::Dialled answer) {
     if (!answer.refusal.empty()) lose(answer.refusal);
     return answer.socket ? shake_hands(std::move(answer.socket)) : kj::Promise<bool>(false);
   });
-  return switchboard_.loop()
+  return network_.loop()
       .within(kAttemptTime, kj::mv(attempt))
       .catch_([](kj::Exception&&) { return false; })
       .then([this, pause](bool connected) -> kj::Promise<void> {
         if (connected || lost_) return kj::READY_NOW;
-        return switchboard_.loop().after(pause).then(
+        return network_.loop().after(pause).then(
             [this, pause] { return dial(std::min(2 * pause, kLongestPause)); });
       });
 }
@@ -57,7 +57,7 @@ kj::Promise<bool> PeerLink::shake_hands(Descriptor socket) {
   auto own = kj::heap<Attempt>();
   Attempt& attempt = *own;
   attempt.stream = kj::heap<net::TlsStream>(
-      kj::heap<net::Socket>(switchboard_.loop(), std::move(socket)), switchboard_.tls());
+      kj::heap<net::Socket>(network_.loop(), std::move(socket)), network_.tls());
   return attempt.stream->connect(peer_.server_name)
       .then([this, &attempt]() -> kj::Promise<void> {
         if (attempt.stream->peer_pin() != peer_.pin) {

@@ -4,15 +4,15 @@
 
 #include <functional>
 
-#include "shared/collective/link.h"
+#include "shared/collective/fabric.h"
 #include "shared/net/tls_stream.h"
 
 namespace teletensor::server {
 
 // What a worker needs to make links.
-class Switchboard {
+class PeerNetwork {
  public:
-  virtual ~Switchboard() = default;
+  virtual ~PeerNetwork() = default;
 
   virtual net::EventLoop& loop() = 0;
   // Presents this worker's key.
@@ -43,7 +43,7 @@ class PeerLink {
   };
 
   // Starts to dial. `peer` is any of the other worker's entries in the roster.
-  PeerLink(Switchboard& switchboard, Listener& listener, const collective::Roster& roster,
+  PeerLink(PeerNetwork& network, Listener& listener, const collective::Roster& roster,
            const collective::Entry& peer);
 
   const std::string& pin() const { return peer_.pin; }
@@ -84,7 +84,7 @@ class PeerLink {
   void flush(Connection& connection);
   void lose(std::string_view how);
 
-  Switchboard& switchboard_;
+  PeerNetwork& network_;
   Listener& listener_;
   const collective::Roster& roster_;
   const collective::Entry& peer_;

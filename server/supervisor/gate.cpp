@@ -16,37 +16,37 @@ using namespace std::chrono_literals;
 constexpr auto kHandshakeTime = 5s;
 constexpr auto kTicketTime = 130s;  // Long enough for a worker to start.
 // All the peers of a group may come to their rendezvous at the same moment.
-constexpr std::size_t kMaxStrangers = collective::kMaxPeers + 512;
+constexpr std::size_t kMaxPending = collective::kMaxPeers + 512;
 constexpr std::size_t kMaxVisitBytes = std::size_t{32} << 10;
 // Cap'n Proto holds what it sends to its limit as well, and the largest roster must fit.
 constexpr std::size_t kMaxMessageBytes = collective::kMaxPeers * 2048;
 
 }  // namespace
 
-struct Gate::Visit {
+struct Gate::PendingConnection {
   std::string peer;
   kj::Own<net::Socket> socket;
   std::string hello;
   bool asked = false;
   std::chrono::milliseconds stay{};  // How long it may remain, after the time for a handshake.
   kj::Canceler meeting;
-  net::Bell evicted;
+  net::AsyncSignal evicted;
   std::optional<net::RpcConnection> rpc;
 };
 
 class Gate::Server final : public wire::Gate::Server {
  public:
-  Server(Gate& gate, Visit& visit) : gate_(gate), visit_(visit) {}
+  Server(Gate& gate, PendingConnection& connection) : gate_(gate), connection_(connection) {}
 
  protected:
   kj::Promise<void> open(OpenContext context) override {
-    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     auto admission = context.getResults().initAdmission();
     const wire::VersionRange::Reader ours = wire::VERSIONS;
     const wire::VersionRange::Reader theirs = context.getParams().getVersions();
     admission.setVersions(ours);
     if (theirs.getOldest() > ours.getNewest() || theirs.getNewest() < ours.getOldest()) {
-      spdlog::warn("refused {}: it speaks protocol versions {} to {}", visit_.peer,
+      spdlog::warn("refused {}: it speaks protocol versions {} to {}", connection_.peer,
                    theirs.getOldest(), theirs.getNewest());
       admission.setNoCommonVersion();
       return kj::READY_NOW;
@@ -54,14 +54,14 @@ class Gate::Server final : public wire::Gate::Server {
     try {
       return admit(net::sha256(net::as_view(context.getParams().getToken())), admission);
     } catch (const Error& error) {
-      spdlog::error("refused {}: {}", visit_.peer, error.what());
+      spdlog::error("refused {}: {}", connection_.peer, error.what());
       admission.setUnavailable("it has a fault, which its log describes");
       return kj::READY_NOW;
     }
   }
 
   kj::Promise<void> meet(MeetContext context) override {
-    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     const auto request = context.getParams();
     auto answer = [context](const Rendezvous::Result& result) mutable {
       if (const auto* const roster = std::get_if<collective::Roster>(result.get())) {
@@ -75,7 +75,7 @@ class Gate::Server final : public wire::Gate::Server {
           request.getToken(), "the rendezvous does not accept the token in global_address");
       const std::chrono::milliseconds timeout = wire::read_timeout(request.getTimeoutMs());
       let_stay(timeout);
-      return visit_.meeting
+      return connection_.meeting
           .wrap(gate_.rendezvous_.meet(user, request.getGroup(), wire::read(request.getEntry()),
                                        wire::read(request.getConfig()), timeout))
           .then(kj::mv(answer));
@@ -85,15 +85,15 @@ class Gate::Server final : public wire::Gate::Server {
     }
   }
 
-  kj::Promise<void> fate(FateContext context) override {
-    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+  kj::Promise<void> endReason(EndReasonContext context) override {
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     context.getResults().setReason(
-        gate_.sessions_.fate(net::sha256(net::as_view(context.getParams().getSecret()))));
+        gate_.sessions_.end_reason(net::sha256(net::as_view(context.getParams().getSecret()))));
     return kj::READY_NOW;
   }
 
   kj::Promise<void> sessions(SessionsContext context) override {
-    if (std::exchange(visit_.asked, true)) return net::disconnected("one call per connection");
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     const auto request = context.getParams();
     try {
       const std::string user =
@@ -104,7 +104,7 @@ class Gate::Server final : public wire::Gate::Server {
                                     ? kj::READY_NOW
                                     : sessions.end(request.getEnd().cStr(), user,
                                                    "you ended it with `teletensor sessions`");
-      return visit_.meeting.wrap(kj::mv(ended)).then([context, user, &sessions]() mutable {
+      return connection_.meeting.wrap(kj::mv(ended)).then([context, user, &sessions]() mutable {
         list(sessions, user, context.getResults());
       });
     } catch (const Error& error) {
@@ -132,31 +132,31 @@ class Gate::Server final : public wire::Gate::Server {
     const Records records = gate_.state_.read();
     const User* const user = records.user_with(net::sha256(net::as_view(token)));
     if (user != nullptr && !has_passed(user->expires_at)) return user->name;
-    spdlog::warn("refused {}: unknown, revoked or expired token", visit_.peer);
+    spdlog::warn("refused {}: unknown, revoked or expired token", connection_.peer);
     throw Error(ErrorKind::kValue, refusal,
                 ": it is wrong or was revoked, or has expired; ask its operator for a new link");
   }
 
   void let_stay(std::chrono::milliseconds time) {
-    visit_.stay = time;
-    gate_.strangers_.remove(&visit_);
+    connection_.stay = time;
+    gate_.pending_.remove(&connection_);
   }
 
   kj::Promise<void> admit(const std::string& token_hash, wire::Admission::Builder admission) {
     const Records records = gate_.state_.read();
     const User* const user = records.user_with(token_hash);
     if (user == nullptr) {
-      spdlog::warn("refused {}: unknown or revoked token", visit_.peer);
+      spdlog::warn("refused {}: unknown or revoked token", connection_.peer);
       admission.setUnknownToken();
       return kj::READY_NOW;
     }
     if (has_passed(user->expires_at)) {
-      spdlog::warn("refused {}: the invitation of {} has expired", visit_.peer, user->name);
+      spdlog::warn("refused {}: the invitation of {} has expired", connection_.peer, user->name);
       admission.setExpired();
       return kj::READY_NOW;
     }
     let_stay(kTicketTime);
-    return gate_.sessions_.open(records, *user, token_hash, visit_.peer)
+    return gate_.sessions_.open(records, *user, token_hash, connection_.peer)
         .then(
             [admission, server_pin = gate_.key_.pin()](const Ticket& ticket) mutable {
               auto out = admission.initTicket();
@@ -171,7 +171,7 @@ class Gate::Server final : public wire::Gate::Server {
   }
 
   Gate& gate_;
-  Visit& visit_;
+  PendingConnection& connection_;
 };
 
 Gate::Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
@@ -182,46 +182,50 @@ Gate::Gate(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
 
 void Gate::accept(Descriptor socket, const net::Endpoint& peer) {
   // The oldest makes way, so that idle sockets can't keep a real client out.
-  if (strangers_.size() == kMaxStrangers) {
-    strangers_.front()->evicted.ring();
-    strangers_.pop_front();
+  if (pending_.size() == kMaxPending) {
+    pending_.front()->evicted.raise();
+    pending_.pop_front();
   }
   net::tune_tcp_socket(socket);
-  auto own = kj::heap<Visit>();
-  Visit& visit = *own;
-  visit.peer = concat(peer);
-  visit.socket = kj::heap<net::Socket>(loop_, std::move(socket));
-  strangers_.push_back(&visit);
-  auto deadline =
-      loop_.after(kHandshakeTime).then([this, &visit] { return loop_.after(visit.stay); });
-  tasks_.add(read_hello(visit)
-                 .exclusiveJoin(kj::mv(deadline))
-                 .exclusiveJoin(visit.evicted.next())
-                 .attach(kj::defer([this, &visit] { strangers_.remove(&visit); }), kj::mv(own)));
+  auto own = kj::heap<PendingConnection>();
+  PendingConnection& connection = *own;
+  connection.peer = concat(peer);
+  connection.socket = kj::heap<net::Socket>(loop_, std::move(socket));
+  pending_.push_back(&connection);
+  auto deadline = loop_.after(kHandshakeTime).then([this, &connection] {
+    return loop_.after(connection.stay);
+  });
+  tasks_.add(
+      read_hello(connection)
+          .exclusiveJoin(kj::mv(deadline))
+          .exclusiveJoin(connection.evicted.next())
+          .attach(kj::defer([this, &connection] { pending_.remove(&connection); }), kj::mv(own)));
 }
 
-kj::Promise<void> Gate::read_hello(Visit& visit) {
-  const std::size_t missing = net::missing_hello_bytes(visit.hello);
-  if (missing == 0) return route(visit);
-  return visit.socket->readable().then([this, &visit, missing]() -> kj::Promise<void> {
+kj::Promise<void> Gate::read_hello(PendingConnection& connection) {
+  const std::size_t missing = net::missing_hello_bytes(connection.hello);
+  if (missing == 0) return route(connection);
+  return connection.socket->readable().then([this, &connection, missing]() -> kj::Promise<void> {
     std::string more(missing, '\0');
-    const ssize_t count = ::recv(visit.socket->number(), more.data(), more.size(), 0);
+    const ssize_t count = ::recv(connection.socket->number(), more.data(), more.size(), 0);
     if (count == 0 || (count < 0 && !net::would_block(errno))) return kj::READY_NOW;
-    if (count > 0) visit.hello.append(more, 0, count);
-    return read_hello(visit);
+    if (count > 0) connection.hello.append(more, 0, count);
+    return read_hello(connection);
   });
 }
 
-kj::Promise<void> Gate::route(Visit& visit) {
-  const std::string name(net::server_name_in(visit.hello));
-  if (sessions_.hand_over(name, visit.socket->number(), visit.hello)) return kj::READY_NOW;
+kj::Promise<void> Gate::route(PendingConnection& connection) {
+  const std::string name(net::server_name_in(connection.hello));
+  if (sessions_.hand_over(name, connection.socket->number(), connection.hello))
+    return kj::READY_NOW;
   const bool certified = name == wire::CERTIFIED_NAME.get().cStr();
-  auto stream = kj::heap<net::TlsStream>(kj::mv(visit.socket),
+  auto stream = kj::heap<net::TlsStream>(kj::mv(connection.socket),
                                          certified && certificate_ ? certificate_->tls() : tls_);
   stream->limit_input(kMaxVisitBytes);
-  auto handshake = stream->accept(std::move(visit.hello));
-  return handshake.then([this, &visit, stream = kj::mv(stream)]() mutable {
-    return visit.rpc.emplace(kj::mv(stream), kMaxMessageBytes, kj::heap<Server>(*this, visit))
+  auto handshake = stream->accept(std::move(connection.hello));
+  return handshake.then([this, &connection, stream = kj::mv(stream)]() mutable {
+    return connection.rpc
+        .emplace(kj::mv(stream), kMaxMessageBytes, kj::heap<Server>(*this, connection))
         .closed();
   });
 }

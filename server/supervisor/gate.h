@@ -19,11 +19,11 @@ class Gate {
   void accept(Descriptor socket, const net::Endpoint& peer);
 
  private:
-  struct Visit;
+  struct PendingConnection;
   class Server;
 
-  kj::Promise<void> read_hello(Visit& visit);
-  kj::Promise<void> route(Visit& visit);
+  kj::Promise<void> read_hello(PendingConnection& connection);
+  kj::Promise<void> route(PendingConnection& connection);
 
   net::EventLoop& loop_;
   const StateFolder& state_;
@@ -33,7 +33,7 @@ class Gate {
   std::optional<Certificate> certificate_;
   Rendezvous rendezvous_{loop_};
   // The visits that have not shown a good token, oldest first.
-  std::list<Visit*> strangers_;
+  std::list<PendingConnection*> pending_;
   net::Tasks tasks_;
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t kMaxFates = 1024;
+constexpr std::size_t kMaxEndReasons = 1024;
 constexpr auto kCheckInterval = 250ms;
 // The ranks of one job connect within this time, and must agree on which device is which.
 constexpr auto kTogetherTime = 10s;
@@ -73,7 +73,7 @@ SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
                      kernels_.take_back(record->keeps_kernels() ? record->user : "", record->row,
                                         record->folder);
                    if (!record->id.empty()) {
-                     bury(*record, reason);
+                     record_end(*record, reason);
                    } else if (!closing_ && !record->worker->pin().empty()) {
                      spdlog::warn("lost the spare worker: {}", reason);
                    }
@@ -81,23 +81,23 @@ SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
                  })
                  .then([this, record] {
                    records_.erase(record);
-                   if (closing_ && records_.empty()) emptied_.ring();
+                   if (closing_ && records_.empty()) emptied_.raise();
                  }));
   return *record;
 }
 
-void Sessions::bury(const SessionRecord& record, const std::string& reason) {
+void Sessions::record_end(const SessionRecord& record, const std::string& reason) {
   spdlog::info("session {} of {} ended: {}", record.id, record.user, reason);
   record.ledger->close_row(record.row);
-  if (fates_.size() == kMaxFates) fates_.pop_front();
-  fates_.emplace_back(record.secret_hash, reason);
+  if (end_reasons_.size() == kMaxEndReasons) end_reasons_.pop_front();
+  end_reasons_.emplace_back(record.secret_hash, reason);
   Totals& totals = ended_by_user_[record.user];
   ++totals.sessions;
   totals.usage += record.worker->usage();
 }
 
-std::string Sessions::fate(std::string_view secret_hash) const {
-  for (const auto& [hash, reason] : fates_) {
+std::string Sessions::end_reason(std::string_view secret_hash) const {
+  for (const auto& [hash, reason] : end_reasons_) {
     if (net::secrets_equal(hash, secret_hash)) return reason;
   }
   return "session expired, or the server has restarted";

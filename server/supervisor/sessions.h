@@ -64,7 +64,7 @@ class Sessions {
   // Passes a connection to the worker that its TLS server name leads to, if there is one.
   bool hand_over(std::string_view server_name, int socket, std::string_view already_read);
   // Why the session whose secret has that hash has ended.
-  std::string fate(std::string_view secret_hash) const;
+  std::string end_reason(std::string_view secret_hash) const;
 
   // Ends those whose ids start with that text, or with "all" each, among the user's if one is
   // named. Throws unless an id matches just one. Resolves when they are gone.
@@ -88,7 +88,7 @@ class Sessions {
   SessionRecord& add_spare(std::unique_ptr<WorkerProcess> worker, std::filesystem::path folder);
   void wait_until_ready(WorkerProcess& worker);
   bool has_gpus() const { return !devices_.empty() && !devices_.front().starts_with("cpu"); }
-  void bury(const SessionRecord& record, const std::string& reason);
+  void record_end(const SessionRecord& record, const std::string& reason);
   std::optional<std::string> refusal(const SessionRecord& wanted) const;
   std::vector<std::uint32_t> devices_for(const User& user) const;
   void open_row(SessionRecord& record) const;
@@ -106,12 +106,13 @@ class Sessions {
   KernelCaches kernels_{state_};
   std::vector<std::string> devices_;
   std::list<SessionRecord> records_;
-  std::deque<std::pair<std::string, std::string>> fates_;  // The latest, by the secret's hash.
+  std::deque<std::pair<std::string, std::string>>
+      end_reasons_;  // The latest, by the secret's hash.
   std::map<std::string, Totals> ended_by_user_;
   bool draining_ = false;
   bool owner_only_ = false;
   bool closing_ = false;
-  net::Bell emptied_;
+  net::AsyncSignal emptied_;
   net::Tasks tasks_;
 };
 

@@ -30,9 +30,9 @@ class StopRequests {
     for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
       // Respects nohup.
       if (number == SIGHUP && std::signal(SIGHUP, SIG_IGN) == SIG_IGN) continue;
-      signals_.push_back(net::make_handle(uv_signal_init, loop.uv(), &bell_));
+      signals_.push_back(net::make_handle(uv_signal_init, loop.uv(), &requested_));
       const auto ring = [](uv_signal_t* signal, int) {
-        static_cast<net::Bell*>(signal->data)->ring();
+        static_cast<net::AsyncSignal*>(signal->data)->raise();
       };
       net::check_uv(uv_signal_start(signals_.back().get(), ring, number), "watch for signals");
     }
@@ -40,20 +40,20 @@ class StopRequests {
   }
 
   kj::Promise<void> next() {
-    return input_ ? bell_.next().exclusiveJoin(input_->readable()) : bell_.next();
+    return input_ ? requested_.next().exclusiveJoin(input_->readable()) : requested_.next();
   }
 
  private:
-  net::Bell bell_;
+  net::AsyncSignal requested_;
   std::vector<net::OwnHandle<uv_signal_t>> signals_;
   std::optional<net::Socket> input_;
 };
 
 // Answers the commands that an operator runs beside the server.
-class OperatorDesk {
+class OperatorService {
  public:
-  OperatorDesk(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
-               const GpuWatch& gpus, json constants)
+  OperatorService(net::EventLoop& loop, const StateFolder& state, Sessions& sessions,
+                  const GpuWatch& gpus, json constants)
       : loop_(loop),
         state_(state),
         sessions_(sessions),
@@ -91,7 +91,7 @@ class OperatorDesk {
     if (request.isFollowState()) sessions_.follow(state_.read());
     if (request.isDrain())
       tasks_.add(sessions_.drain(std::chrono::seconds(request.getDrain())).then([this] {
-        drained_.ring();
+        drained_.raise();
       }));
     return kj::READY_NOW;
   }
@@ -112,7 +112,7 @@ class OperatorDesk {
   Sessions& sessions_;
   const GpuWatch& gpus_;
   json constants_;
-  net::Bell drained_;
+  net::AsyncSignal drained_;
   net::Tasks tasks_;
 };
 
@@ -192,23 +192,23 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   if (spare.can_read_key())
     spdlog::warn(
         "so invited users are refused, until that is mended or you choose --isolation off");
-  OperatorDesk desk(loop, state, sessions, gpus,
-                    {{"version", TELETENSOR_VERSION},
-                     {"pid", getpid()},
-                     {"listen", concat(port.endpoint)},
-                     {"peer_address", concat(dialler.own_address())},
-                     {"metrics", metrics ? json(concat(metrics->endpoint)) : json()},
-                     {"isolation", spare.protections()},
-                     {"devices", devices}});
+  OperatorService service(loop, state, sessions, gpus,
+                          {{"version", TELETENSOR_VERSION},
+                           {"pid", getpid()},
+                           {"listen", concat(port.endpoint)},
+                           {"peer_address", concat(dialler.own_address())},
+                           {"metrics", metrics ? json(concat(metrics->endpoint)) : json()},
+                           {"isolation", spare.protections()},
+                           {"devices", devices}});
 
   net::Tasks tasks;
   tasks.add(
       accept_each(loop, std::move(port.socket), [&](Descriptor socket, const net::Address& peer) {
         gate.accept(std::move(socket), peer.endpoint());
       }));
-  tasks.add(
-      accept_each(loop, state.listen_for_operator(),
-                  [&](Descriptor socket, const net::Address&) { desk.accept(std::move(socket)); }));
+  tasks.add(accept_each(
+      loop, state.listen_for_operator(),
+      [&](Descriptor socket, const net::Address&) { service.accept(std::move(socket)); }));
   if (metrics) {
     spdlog::info("metrics are at http://{}/metrics, and a health check at /health",
                  concat(metrics->endpoint));
@@ -229,7 +229,7 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   }
   publish(state, address, options);
 
-  loop.run(stop.next().exclusiveJoin(desk.drained()));
+  loop.run(stop.next().exclusiveJoin(service.drained()));
   if (options.drain > 0s && !sessions.is_draining())
     loop.run(sessions.drain(options.drain).exclusiveJoin(stop.next()));
 

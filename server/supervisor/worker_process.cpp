@@ -77,7 +77,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
             self.running_ = false;
             self.exit_status_ = status;
             self.exit_signal_ = signal;
-            self.reaped_.ring();
+            self.reaped_.raise();
           },
       // Still this very build if the file has since been replaced.
       .file = "/proc/self/exe",
@@ -135,8 +135,8 @@ kj::Promise<void> WorkerProcess::listen() {
     } else if (message.isFailed()) {
       reason_ = message.getFailed();
     } else if (message.isEnding()) {
-      if (!doomed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
-      doom(kOwnExitTime);
+      if (!is_being_killed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
+      kill_after(kOwnExitTime);
     } else if (message.isFinding() && !dial_ && findings_.size() < kMaxFindings) {
       const auto found = message.getFinding();
       findings_.push_back({std::min(Finding(found.getGrade()), Finding::kFailed),
@@ -168,11 +168,11 @@ kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::self_test() {
 kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chrono::seconds limit) {
   return gone_.addBranch().exclusiveJoin(loop_.after(limit)).then([this, limit] {
     if (running_ || exit_signal_ != 0 || exit_status_ != 0) {
-      const std::string fate =
+      const std::string cause =
           running_ ? "they gave no answer within " + format_duration(limit) : describe_exit();
       findings_.push_back(
           {Finding::kFailed, "devices",
-           fate + "; see whether nvidia-smi works, and what the server's log says"});
+           cause + "; see whether nvidia-smi works, and what the server's log says"});
     }
     kill();
     return std::move(findings_);
@@ -204,8 +204,9 @@ void WorkerProcess::tell(const std::string& notice) {
       [&](wire::ToWorker::Builder message) { message.setNotice(notice); });
 }
 
-void WorkerProcess::doom(std::chrono::seconds after) {
-  if (!std::exchange(doomed_, true)) tasks_.add(loop_.after(after).then([this] { kill(); }));
+void WorkerProcess::kill_after(std::chrono::seconds after) {
+  if (!std::exchange(is_being_killed_, true))
+    tasks_.add(loop_.after(after).then([this] { kill(); }));
 }
 
 void WorkerProcess::hand_over(int socket, std::string_view already_read, bool from_peer) {
@@ -238,7 +239,7 @@ void WorkerProcess::dial(std::uint64_t number, const std::string& address,
 }
 
 void WorkerProcess::end(const std::string& reason) {
-  if (!std::exchange(doomed_, true)) reason_ = reason;
+  if (!std::exchange(is_being_killed_, true)) reason_ = reason;
   if (pin_.empty()) kill();  // Still loading, so it has no client and is not listening.
   channel_->send<wire::ToWorker>([&](wire::ToWorker::Builder message) { message.setEnd(reason); });
   tasks_.add(loop_.after(kExitTime).then([this] { kill(); }));

@@ -67,12 +67,12 @@ class WorkerProcess {
   std::uint64_t host_memory_bytes() const;
   bool is_running() const { return running_; }
   bool is_connected() const { return connected_; }
-  bool is_ending() const { return doomed_ || !running_; }
+  bool is_ending() const { return is_being_killed_ || !running_; }
 
  private:
   kj::Promise<void> listen();
   void dial(std::uint64_t number, const std::string& address, const std::string& server_name);
-  void doom(std::chrono::seconds after);
+  void kill_after(std::chrono::seconds after);
   std::string describe_exit() const;
 
   net::EventLoop& loop_;
@@ -81,7 +81,7 @@ class WorkerProcess {
   bool running_ = true;
   std::int64_t exit_status_ = 0;
   int exit_signal_ = 0;
-  net::Bell reaped_;
+  net::AsyncSignal reaped_;
 
   std::string pin_;
   std::vector<std::string> devices_;
@@ -94,7 +94,7 @@ class WorkerProcess {
   Usage usage_;
   bool connected_ = true;
   std::string reason_;
-  bool doomed_ = false;
+  bool is_being_killed_ = false;
   Dial dial_;
   std::size_t dials_ = 0;
 

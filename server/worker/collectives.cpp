@@ -60,7 +60,7 @@ void Collectives::start(std::uint64_t report, std::string_view message) {
 GroupCall& Collectives::new_call() {
   auto own = std::make_unique<GroupCall>();
   GroupCall& call = *own;
-  call.lane = failures_.lane();
+  call.thread = failures_.thread();
   calls_.emplace(&call, std::move(own));
   return call;
 }
@@ -142,10 +142,11 @@ std::vector<Collectives::Use> Collectives::find_uses(const collective::Declarati
   };
   add(asked.getInputs(), call.inputs, false);
   add(asked.getOutputs(), call.outputs, true);
-  if (call.learns) {
-    Storage& storage = storages_.at(StorageId(asked.getLearned()));
-    if (asked.getLearned() == 0 || storage.size_bytes > 0 || !storage.loans.empty())
-      throw Error(ErrorKind::kValue, "the storage for what it learns is not a new one");
+  if (call.discovers_outputs) {
+    Storage& storage = storages_.at(StorageId(asked.getDiscovered()));
+    if (asked.getDiscovered() == 0 || storage.size_bytes > 0 || !storage.loans.empty())
+      throw Error(ErrorKind::kValue,
+                  "the storage for the outputs that it discovers is not a new one");
     uses.push_back({&storage, {nullptr, 0, kEverything, true}});
   }
   return uses;
@@ -169,11 +170,11 @@ void Collectives::lend(const std::vector<Use>& uses, GroupCall& call,
   for (const Use& use : uses) storages_.provide_memory(*use.storage);  // If it is being cured.
   for (auto [storage, loan] : uses) {
     if (loan.end_bytes == kEverything) {
-      call.learned = storage;
+      call.discovered = storage;
       request.allocate = [this, &call, device = storage->device](std::uint64_t size_bytes) {
-        call.learned_memory = storages_.new_memory(device, size_bytes);
-        call.learned_bytes = size_bytes;
-        return Region{call.learned_memory.get(), 0, size_bytes};
+        call.discovered_memory = storages_.new_memory(device, size_bytes);
+        call.discovered_bytes = size_bytes;
+        return Region{call.discovered_memory.get(), 0, size_bytes};
       };
     } else {
       (loan.writes ? request.operands.outputs : request.operands.inputs)
@@ -201,11 +202,12 @@ void Collectives::wait_for(Storage& storage, std::uint64_t offset_bytes, std::ui
   });
 }
 
-void Collectives::wait_for_lane(bool only_reductions) {
+void Collectives::wait_for_thread(bool only_reductions) {
   wait_until([&] {
     return std::ranges::none_of(calls_, [&](const auto& entry) {
       const GroupCall& call = *entry.first;
-      return call.in_stream && call.lane == failures_.lane() && (call.reduces || !only_reductions);
+      return call.in_stream && call.thread == failures_.thread() &&
+             (call.reduces || !only_reductions);
     });
   });
 }
@@ -226,7 +228,7 @@ void Collectives::free(Storage& storage) {
   for (const Loan& loan : orphan->loans) {
     GroupCall& call = *loan.borrower;
     std::ranges::replace(call.storages, &storage, orphan.get());
-    if (call.learned == &storage) call.learned = orphan.get();
+    if (call.discovered == &storage) call.discovered = orphan.get();
     call.orphans.push_back(orphan);
   }
 }
@@ -238,20 +240,20 @@ void Collectives::retire_ended() {
     const std::scoped_lock lock(mutex_);
     ended.swap(ended_);
   }
-  const std::uint64_t lane = failures_.lane();
+  const std::uint64_t thread = failures_.thread();
   for (GroupCall* const call : ended) {
-    if (call->lane != failures_.lane()) failures_.enter_lane(call->lane);
+    if (call->thread != failures_.thread()) failures_.enter_thread(call->thread);
     retire(*call);
     calls_.erase(call);
   }
-  if (lane != failures_.lane()) failures_.enter_lane(lane);
+  if (thread != failures_.thread()) failures_.enter_thread(thread);
 }
 
 void Collectives::retire(GroupCall& call) {
   if (call.completion.failure) checks_.settle_all();  // One of those may be the first failure.
-  if (call.learned != nullptr) {
-    call.learned->buffer = std::move(call.learned_memory);
-    call.learned->size_bytes = call.learned_bytes;
+  if (call.discovered != nullptr) {
+    call.discovered->buffer = std::move(call.discovered_memory);
+    call.discovered->size_bytes = call.discovered_bytes;
   }
   const std::optional<Error>& failure = call.completion.failure;
   const Cause cause = !failure         ? nullptr

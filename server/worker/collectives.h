@@ -13,7 +13,7 @@ namespace teletensor::server {
 
 // A request that the cluster has, or whose result is not applied yet.
 struct GroupCall {
-  std::uint64_t lane = 0;
+  std::uint64_t thread = 0;
   bool in_stream = false;
   bool reduces = false;
   // Whether it may need a call that is later in this stream, so that waiting for it could not end.
@@ -21,11 +21,11 @@ struct GroupCall {
   // Each once. One that the client has freed is in `orphans` too.
   std::vector<Storage*> storages;
   std::vector<std::shared_ptr<Storage>> orphans;
-  Storage* learned = nullptr;
+  Storage* discovered = nullptr;
 
   // The cluster's thread sets these.
-  std::unique_ptr<Buffer> learned_memory;
-  std::uint64_t learned_bytes = 0;
+  std::unique_ptr<Buffer> discovered_memory;
+  std::uint64_t discovered_bytes = 0;
   collective::Completion completion;
 };
 
@@ -43,9 +43,9 @@ class Collectives {
   // Returns once no call stands in the way of that use of those bytes.
   void wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
                 bool writes);
-  // For the current lane's calls that are part of the stream, or only for the reductions among
+  // For the current thread's calls that are part of the stream, or only for the reductions among
   // them.
-  void wait_for_lane(bool only_reductions = false);
+  void wait_for_thread(bool only_reductions = false);
   // Frees the storage's id now, and its memory when no call is using it.
   void free(Storage& storage);
 

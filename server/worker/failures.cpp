@@ -20,11 +20,11 @@ Error describe(const Incident& incident) {
 
 }  // namespace
 
-void Failures::enter_lane(std::uint64_t lane) {
-  lane_ = lane;
+void Failures::enter_thread(std::uint64_t thread) {
+  thread_ = thread;
   current_ = 0;
   for (const auto& [number, incident] : open_) {
-    if (incident.lane == lane) current_ = number;
+    if (incident.thread == thread) current_ = number;
   }
 }
 
@@ -42,10 +42,10 @@ Incident& Failures::begin(const Cause& cause) {
   if (current_ != 0) return open_.at(current_);
   if (open_.size() == kMaxIncidents) open_.erase(open_.begin());
   current_ = ++last_number_;
-  return open_[current_] = {current_, lane_, position_, cause};
+  return open_[current_] = {current_, thread_, position_, cause};
 }
 
-// The lane that the storage was held for may never wait again, so the hold passes to this one.
+// The thread that the storage was held for may never wait again, so the hold passes to this one.
 Cause Failures::take_on_incident(Storage& storage) {
   if (storage.poison) {
     const auto has_poisoned = [&](const auto& open) { return open.second.cause == storage.poison; };
@@ -72,7 +72,7 @@ void Failures::skip_update(Storage& storage, const Cause& cause) {
 }
 
 void Failures::report() {
-  if (const auto untold = untold_.extract(lane_)) throw Error(untold.mapped());
+  if (const auto untold = untold_.extract(thread_)) throw Error(untold.mapped());
   if (current_ == 0) return;
   const Incident incident = open_.at(current_);
   if (!holds_) recover(current_);
@@ -84,9 +84,9 @@ void Failures::recover(std::uint64_t number) {
   if (!ended) return;
   if (current_ == number) current_ = 0;
   const Incident& incident = ended.mapped();
-  if (incident.lane == lane_ || incident.skipped_updates == 0) return;
+  if (incident.thread == thread_ || incident.skipped_updates == 0) return;
   if (untold_.size() == kMaxIncidents) untold_.erase(untold_.begin());
-  untold_.try_emplace(incident.lane, describe(incident));
+  untold_.try_emplace(incident.thread, describe(incident));
 }
 
 std::vector<Incident> Failures::take_new_incidents() {

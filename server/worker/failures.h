@@ -12,7 +12,7 @@ namespace teletensor::server {
 
 struct Incident {
   std::uint64_t number = 0;
-  std::uint64_t lane = 0;
+  std::uint64_t thread = 0;
   std::uint64_t position = 0;
   Cause cause;
   std::uint64_t skipped_updates = 0;
@@ -29,9 +29,9 @@ struct EarlierFailure : Error {
 
 class Failures {
  public:
-  // The calls that follow are on behalf of that lane, and of the instruction at that position.
-  void enter_lane(std::uint64_t lane);
-  std::uint64_t lane() const { return lane_; }
+  // The calls that follow are on behalf of that thread, and of the instruction at that position.
+  void enter_thread(std::uint64_t thread);
+  std::uint64_t thread() const { return thread_; }
   void move_to(std::uint64_t position) { position_ = position; }
   std::uint64_t position() const { return position_; }
 
@@ -60,7 +60,7 @@ class Failures {
     storage.held_in_incident = 0;
   }
 
-  // For a wait. Throws what its lane has to be told, if there is anything.
+  // For a wait. Throws what its thread has to be told, if there is anything.
   void report();
 
   // The instructions of these names.
@@ -75,14 +75,14 @@ class Failures {
   Cause take_on_incident(Storage& storage);
 
   std::map<std::uint64_t, Incident> open_;  // By number, from 1.
-  // By lane: incidents that another lane has ended, and that this one has yet to hear of.
+  // By thread: incidents that another thread has ended, and that this one has yet to hear of.
   std::map<std::uint64_t, Error> untold_;
   std::uint64_t last_number_ = 0;
   std::uint64_t last_taken_ = 0;
   std::uint64_t last_cause_ = 0;
   std::uint64_t position_ = 1;
-  std::uint64_t lane_ = 0;
-  std::uint64_t current_ = 0;  // That lane's incident, or 0.
+  std::uint64_t thread_ = 0;
+  std::uint64_t current_ = 0;  // That thread's incident, or 0.
   bool holds_ = false;
 };
 

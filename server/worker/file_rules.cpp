@@ -88,11 +88,11 @@ class Rules {
       return;
     }
     if (!fs::is_directory(path, missing)) access &= kUse & ~LANDLOCK_ACCESS_FS_READ_DIR;
-    allow_whole(path, access);
+    allow_tree(path, access);
   }
 
   // Returns the descriptor that it has named the path by.
-  Descriptor allow_whole(const fs::path& path, std::uint64_t access) const {
+  Descriptor allow_tree(const fs::path& path, std::uint64_t access) const {
     Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
     const landlock_path_beneath_attr rule{access & handled_, opened.get()};
     syscall(SYS_landlock_add_rule, set_.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
@@ -145,13 +145,13 @@ void restrict_files(bool gpus, const SandboxPaths& paths) {
     // The driver names its threads there, and fails if it can't. A rule belongs to an inode, and
     // procfs makes a new one whenever the old one has left the kernel's cache. An open descriptor
     // keeps it there.
-    static const Descriptor kThreads = rules.allow_whole("/proc/self/task", kUse);
+    static const Descriptor kThreads = rules.allow_tree("/proc/self/task", kUse);
     rules.allow("/etc/nccl.conf", kRead);
     rules.allow("/dev/shm", kOwn);  // For NCCL.
   }
   if (!paths.own_folder.empty()) {
-    rules.allow_whole(paths.own_folder,
-                      kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_REMOVE_DIR);
+    rules.allow_tree(paths.own_folder,
+                     kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_REMOVE_DIR);
   }
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   if (const char* const reports = std::getenv("TELETENSOR_SANITIZER_REPORTS"))

@@ -116,8 +116,8 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       definitions_.clear();
       definition_bytes_ = 0;
       return;
-    case Opcode::kLane:
-      failures_.enter_lane(code.get_uint());
+    case Opcode::kThread:
+      failures_.enter_thread(code.get_uint());
       return;
     case Opcode::kStart: {
       const std::uint64_t report = code.get_uint();
@@ -142,7 +142,7 @@ void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data)
       failures_.recover(code.get_uint());
       return;
     case Opcode::kCommit:
-      collectives_.wait_for_lane(/*only_reductions=*/true);
+      collectives_.wait_for_thread(/*only_reductions=*/true);
       return;
     default:
       throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
@@ -242,9 +242,9 @@ void Interpreter::decode_operands(Definition& definition, ByteReader& code, bool
       tensors_.push_back({id, &argument, &view});
     } else if (argument.kind == ArgumentKind::kHostTensor) {
       operand = code.get_raw(argument.layout().extent_bytes());
-    } else if (argument.kind == ArgumentKind::kTruth) {
+    } else if (argument.kind == ArgumentKind::kBoolScalar) {
       operand = code.get_below(2, "boolean") != 0;
-    } else if (argument.kind == ArgumentKind::kWhole) {
+    } else if (argument.kind == ArgumentKind::kIntScalar) {
       operand = code.get_int();
     } else if (const auto real = code.get_fixed<double>(); argument.kind == ArgumentKind::kReal) {
       operand = real;
@@ -396,7 +396,7 @@ void Interpreter::throw_pending_failure() {
 }
 
 void Interpreter::synchronize() {
-  collectives_.wait_for_lane();
+  collectives_.wait_for_thread();
   throw_pending_failure();
   backend_.synchronize();
 }

@@ -42,8 +42,11 @@ void PendingChecks::make_room() {
 }
 
 PendingChecks::Set PendingChecks::add(Check check, const Signature& signature, Set inputs) {
-  pending_.push_back(
-      {std::move(check), &signature, failures_.lane(), failures_.position(), {latest_++, inputs}});
+  pending_.push_back({std::move(check),
+                      &signature,
+                      failures_.thread(),
+                      failures_.position(),
+                      {latest_++, inputs}});
   return inputs << 1;
 }
 
@@ -60,9 +63,9 @@ void PendingChecks::settle_oldest() {
 }
 
 void PendingChecks::fail(std::uint64_t number, const Pending& failed, const Error& error) {
-  const std::uint64_t lane = failures_.lane();
+  const std::uint64_t thread = failures_.thread();
   const std::uint64_t position = failures_.position();
-  failures_.enter_lane(failed.lane);
+  failures_.enter_thread(failed.thread);
   failures_.move_to(failed.position);
   const Cause cause = failures_.fail(in_op(error, *failed.signature));
   for (Storage& storage : storages_.all()) {
@@ -74,7 +77,7 @@ void PendingChecks::fail(std::uint64_t number, const Pending& failed, const Erro
   for (Pending& later : pending_) {
     if (includes(later.inputs.poisoning, later.inputs.as_of, number)) later.check = nullptr;
   }
-  failures_.enter_lane(lane);
+  failures_.enter_thread(thread);
   failures_.move_to(position);
 }
 

@@ -53,7 +53,7 @@ class PendingChecks {
   struct Pending {
     Check check;
     const Signature* signature;
-    std::uint64_t lane;
+    std::uint64_t thread;
     std::uint64_t position;
     Dependencies inputs;
   };

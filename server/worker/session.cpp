@@ -24,7 +24,7 @@ void write_status(wire::Receipt::Builder out, const Interpreter::Status& status)
   for (unsigned i = 0; i < incidents.size(); ++i) {
     const Incident& incident = status.incidents[i];
     incidents[i].setNumber(incident.number);
-    incidents[i].setLane(incident.lane);
+    incidents[i].setThread(incident.thread);
     incidents[i].setPosition(incident.position);
     incidents[i].setCause(incident.cause->number);
     wire::write(incidents[i].initFailure(), *incident.cause);
@@ -44,10 +44,10 @@ void write_result(wire::Result::Builder out, const Result& result) {
     tensor.setDtype(wire::DType(layout->dtype()));
     tensor.setSizes(kj::arrayPtr(layout->sizes().data(), layout->sizes().size()));
     tensor.setStrides(kj::arrayPtr(layout->strides().data(), layout->strides().size()));
-  } else if (const auto* const truth = std::get_if<bool>(&result)) {
-    out.setTruth(*truth);
-  } else if (const auto* const whole = std::get_if<std::int64_t>(&result)) {
-    out.setWhole(*whole);
+  } else if (const auto* const flag = std::get_if<bool>(&result)) {
+    out.setBoolean(*flag);
+  } else if (const auto* const integral = std::get_if<std::int64_t>(&result)) {
+    out.setInteger(*integral);
   } else if (const auto* const real = std::get_if<double>(&result)) {
     out.setReal(*real);
   } else if (const auto* const list = std::get_if<ListOf>(&result)) {

@@ -8,7 +8,7 @@
 #include "server/worker/executor.h"
 #include "server/worker/interpreter.h"
 #include "server/worker/outbox.h"
-#include "server/worker/read_room.h"
+#include "server/worker/read_buffers.h"
 #include "shared/net/compression.h"
 #include "shared/net/rpc_connection.h"
 
@@ -77,7 +77,7 @@ class Session {
   bool watching_devices_ = false;
   std::uint64_t queued_bytes_ = 0;
   std::uint64_t reading_bytes_ = 0;  // What the running jobs will reply with.
-  ReadRoom reads_;
+  ReadBuffers reads_;
   std::string chunk_;  // The executor's, for a batch's cached data.
   std::atomic<bool> stopped_ = false;
   net::Tasks tasks_;

@@ -7,12 +7,12 @@
 #include <cstdlib>
 
 #include "server/ipc/channel.h"
-#include "server/worker/allotment.h"
 #include "server/worker/backends.h"
-#include "server/worker/door.h"
+#include "server/worker/client_listener.h"
 #include "server/worker/host_memory.h"
 #include "server/worker/self_test.h"
 #include "server/worker/session.h"
+#include "server/worker/session_config.h"
 #include "shared/backends/nvidia_driver.h"
 #include "shared/collective/wire.h"
 #include "shared/net/mailbox.h"
@@ -82,8 +82,8 @@ class Worker {
       } else if (message.isStart()) {
         start(message.getStart(), Ledger(std::move(attached)));
       } else if (message.isConnection()) {
-        if (attached && allotment_)
-          door_.accept(std::move(attached), std::string(net::as_view(message.getConnection())));
+        if (attached && config_)
+          listener_.accept(std::move(attached), std::string(net::as_view(message.getConnection())));
       } else if (message.isPeerConnection()) {
         cluster_.accept(std::move(attached),
                         std::string(net::as_view(message.getPeerConnection())));
@@ -107,38 +107,40 @@ class Worker {
  private:
   class Entrance final : public wire::Entrance::Server {
    public:
-    Entrance(Worker& worker, std::weak_ptr<Door::Visitor> visitor)
-        : worker_(worker), visitor_(std::move(visitor)) {}
+    Entrance(Worker& worker, std::weak_ptr<ClientListener::Connection> connection)
+        : worker_(worker), connection_(std::move(connection)) {}
 
    protected:
     kj::Promise<void> attach(AttachContext context) override {
       const auto request = context.getParams();
-      const std::shared_ptr<Door::Visitor> visitor = visitor_with(request.getSecret());
-      if (!visitor || worker_.session_) return invalid();
+      const std::shared_ptr<ClientListener::Connection> connection =
+          connection_with(request.getSecret());
+      if (!connection || worker_.session_) return invalid();
       try {
         worker_.open_session(request.getBackend() != wire::Entrance::Backend::LIBTORCH);
       } catch (const Error& error) {
         context.getResults().setRefusal(error.what());
         return kj::READY_NOW;
       }
-      context.getResults().setSession(worker_.connect(*visitor, request.getListener(), 0));
+      context.getResults().setSession(worker_.connect(*connection, request.getListener(), 0));
       worker_.describe_session(context.getResults());
       return kj::READY_NOW;
     }
 
     kj::Promise<void> resume(ResumeContext context) override {
       const auto request = context.getParams();
-      const std::shared_ptr<Door::Visitor> visitor = visitor_with(request.getSecret());
-      if (!visitor || !worker_.session_) return invalid();
+      const std::shared_ptr<ClientListener::Connection> connection =
+          connection_with(request.getSecret());
+      if (!connection || !worker_.session_) return invalid();
       worker_.client_knows_ = true;
       context.getResults().setSession(
-          worker_.connect(*visitor, request.getListener(), request.getAcknowledged()));
+          worker_.connect(*connection, request.getListener(), request.getAcknowledged()));
       context.getResults().setReceived(worker_.session_->received());
       return kj::READY_NOW;
     }
 
     kj::Promise<void> close(CloseContext context) override {
-      if (!visitor_with(context.getParams().getSecret())) return invalid();
+      if (!connection_with(context.getParams().getSecret())) return invalid();
       worker_.close();
       return kj::READY_NOW;
     }
@@ -146,21 +148,21 @@ class Worker {
    private:
     static kj::Exception invalid() { return net::disconnected("the ticket is not valid"); }
 
-    std::shared_ptr<Door::Visitor> visitor_with(capnp::Data::Reader secret) const {
+    std::shared_ptr<ClientListener::Connection> connection_with(capnp::Data::Reader secret) const {
       const bool valid =
-          !worker_.ending_ && net::secrets_equal(net::as_view(secret), worker_.allotment_->secret);
-      return valid ? visitor_.lock() : nullptr;
+          !worker_.ending_ && net::secrets_equal(net::as_view(secret), worker_.config_->secret);
+      return valid ? connection_.lock() : nullptr;
     }
 
     Worker& worker_;
-    std::weak_ptr<Door::Visitor> visitor_;
+    std::weak_ptr<ClientListener::Connection> connection_;
   };
 
   void start(wire::SessionStart::Reader start, Ledger ledger) {
-    allotment_ = std::make_unique<Allotment>(start, backends_.devices(), std::move(ledger));
+    config_ = std::make_unique<SessionConfig>(start, backends_.devices(), std::move(ledger));
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
-      auto order = message.initOrder(allotment_->devices.size());
-      for (unsigned i = 0; i < order.size(); ++i) order.set(i, allotment_->devices[i].position);
+      auto order = message.initOrder(config_->devices.size());
+      for (unsigned i = 0; i < order.size(); ++i) order.set(i, config_->devices[i].position);
     });
     tasks_.add(loop_.after(kAttachTime).then([this] {
       if (!session_) end("the client did not attach in time");
@@ -168,15 +170,15 @@ class Worker {
   }
 
   void open_session(bool native) {
-    const BackendOptions options{allotment_->device_names(),
-                                 allotment_->threads != 0 ? allotment_->threads : threads_};
+    const BackendOptions options{config_->device_names(),
+                                 config_->threads != 0 ? config_->threads : threads_};
     backend_ = backends_.make(native, options);
-    interpreter_ = std::make_unique<Interpreter>(*backend_, allotment_->quota, cache_.get(),
-                                                 cluster_, std::bind_front(&Worker::settle, this));
-    tasks_.add(executor_.run([this] { allotment_->keep_to_cores(); }));
+    interpreter_ = std::make_unique<Interpreter>(*backend_, config_->quota, cache_.get(), cluster_,
+                                                 std::bind_front(&Worker::settle, this));
+    tasks_.add(executor_.run([this] { config_->keep_to_cores(); }));
     // A GPU's context opens while the client is still starting. It takes memory, so it is left for
     // the first op where this may be a rank of a job, which will use another GPU.
-    if (allotment_->devices.size() == 1 || allotment_->quota.is_users_only_session())
+    if (config_->devices.size() == 1 || config_->quota.is_users_only_session())
       run_between_batches([this] { backend_->warm_up({}); });
     session_ = std::make_unique<Session>(
         loop_, *interpreter_, executor_, outbox_, cache_.get(),
@@ -201,27 +203,26 @@ class Worker {
   }
 
   void describe_session(wire::Entrance::AttachResults::Builder out) {
-    write_devices(out.initDevices(allotment_->devices.size()), allotment_->device_names());
-    out.setPeerAddress(allotment_->peer_address);
-    out.setPeerName(allotment_->peer_name);
-    out.setLingerSeconds(allotment_->linger.count());
+    write_devices(out.initDevices(config_->devices.size()), config_->device_names());
+    out.setPeerAddress(config_->peer_address);
+    out.setPeerName(config_->peer_name);
+    out.setLingerSeconds(config_->linger.count());
     out.setHost(net::host_name());
     out.setClientPort(client_->stream().peer_port());
-    write_ceilings(out.initCeilings(allotment_->devices.size()));
+    write_ceilings(out.initCeilings(config_->devices.size()));
     if (cache_) out.setCacheIndex(net::as_data(cache_->take_index()));
   }
 
   void write_ceilings(capnp::List<std::uint64_t>::Builder out) const {
-    for (unsigned i = 0; i < out.size(); ++i)
-      out.set(i, allotment_->quota.ceiling_bytes(DeviceId(i)));
+    for (unsigned i = 0; i < out.size(); ++i) out.set(i, config_->quota.ceiling_bytes(DeviceId(i)));
   }
 
-  wire::Session::Client connect(Door::Visitor& visitor, wire::Listener::Client listener,
-                                std::uint64_t acknowledged) {
-    client_ = &visitor.rpc.value();  // NOLINT(*-optional-access): a call has come on it
+  wire::Session::Client connect(ClientListener::Connection& connection,
+                                wire::Listener::Client listener, std::uint64_t acknowledged) {
+    client_ = &connection.rpc.value();  // NOLINT(*-optional-access): a call has come on it
     heard_bytes_ = 0;
     silence_ = 0s;
-    door_.admit(visitor);
+    listener_.admit(connection);
     outbox_.connect(kj::mv(listener));
     return session_->connect(*client_, acknowledged);
   }
@@ -242,15 +243,15 @@ class Worker {
                           session_->is_busy();
       idleness_ = active ? 0s : idleness_ + kHeartbeatInterval;
       client_knows_ |= batches_ > 0;
-      if (chores_ == 0 && (idleness_ == kTrimTime || allotment_->quota.owes_trim()))
+      if (chores_ == 0 && (idleness_ == kTrimTime || config_->quota.owes_trim()))
         run_between_batches([this] { interpreter_->trim_memory(); });
-      if (silence_ >= allotment_->linger) {
-        end(concat("session expired, after ", format_duration(allotment_->linger),
+      if (silence_ >= config_->linger) {
+        end(concat("session expired, after ", format_duration(config_->linger),
                    " with no word from its client"));
       } else if (!client_knows_ && silence_ >= 2 * kAttachTime) {
         end("the client did not finish attaching");
-      } else if (allotment_->idle != 0s && idleness_ >= allotment_->idle) {
-        end(concat("it was idle for ", format_duration(allotment_->idle), ", which is your limit"));
+      } else if (config_->idle != 0s && idleness_ >= config_->idle) {
+        end(concat("it was idle for ", format_duration(config_->idle), ", which is your limit"));
       }
       report_usage();
       if (client_ != nullptr && silence_ < kHeartbeatsTime) send_heartbeat();
@@ -260,7 +261,7 @@ class Worker {
 
   void send_heartbeat() {
     auto request = outbox_.listener().heartbeatRequest();
-    write_ceilings(request.initCeilings(allotment_->devices.size()));
+    write_ceilings(request.initCeilings(config_->devices.size()));
     if (cache_) request.setCacheIndex(net::as_data(cache_->take_index()));
     tasks_.add(loop_.within(
         kAnswerTime,
@@ -275,8 +276,8 @@ class Worker {
       auto usage = message.initUsage();
       usage.setOps(interpreter_->ops());
       usage.setConnected(client_ != nullptr && silence_ < kAbsentTime);
-      usage.setSentBytes(door_.traffic().sent_bytes);
-      usage.setReceivedBytes(door_.traffic().received_bytes);
+      usage.setSentBytes(listener_.traffic().sent_bytes);
+      usage.setReceivedBytes(listener_.traffic().received_bytes);
     });
   }
 
@@ -344,16 +345,16 @@ class Worker {
   net::PrivateKey key_ = net::PrivateKey::generate();
   net::Mailbox mailbox_{loop_};
   Cluster cluster_{key_, std::bind_front(&Worker::dial, this)};
-  Door door_{loop_, key_,
-             [this](const std::weak_ptr<Door::Visitor>& visitor) -> capnp::Capability::Client {
-               return kj::heap<Entrance>(*this, visitor);
-             },
-             std::bind_front(&Worker::lose_client, this)};
+  ClientListener listener_{
+      loop_, key_,
+      [this](const std::weak_ptr<ClientListener::Connection>& connection)
+          -> capnp::Capability::Client { return kj::heap<Entrance>(*this, connection); },
+      std::bind_front(&Worker::lose_client, this)};
   Executor executor_;
   Outbox outbox_;
 
   std::unique_ptr<CacheFile> cache_;
-  std::unique_ptr<Allotment> allotment_;
+  std::unique_ptr<SessionConfig> config_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Interpreter> interpreter_;
   std::unique_ptr<Session> session_;

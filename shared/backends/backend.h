@@ -190,10 +190,10 @@ class Backend {
   // The same for all of the devices.
   virtual std::unique_ptr<Fence> fence_all() { return nullptr; }
   // For bytes that no unfinished work uses. They wait for the copy, and for nothing before it.
-  virtual void write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
+  virtual void write_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
     write(buffer, offset_bytes, from);
   }
-  virtual void read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
+  virtual void read_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
     read(buffer, offset_bytes, into);
   }
 

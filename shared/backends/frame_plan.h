@@ -34,7 +34,7 @@ class FramePlan {
         slot.is_real = true;
         slot.real = *real;
       } else {
-        slot.whole = std::get<std::int64_t>(call.operands[i]);
+        slot.integral = std::get<std::int64_t>(call.operands[i]);
       }
     }
     for (std::size_t i = 0; i < call_.outputs.size(); ++i) {

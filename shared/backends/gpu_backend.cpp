@@ -64,14 +64,15 @@ void GpuBackend::read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char
   gpu->read(data + offset_bytes, into);
 }
 
-void GpuBackend::write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
+void GpuBackend::write_unordered(Buffer& buffer, std::uint64_t offset_bytes,
+                                 std::string_view from) {
   const auto [gpu, data] = locate_(buffer);
-  gpu->write_aside(data + offset_bytes, from);
+  gpu->write_unordered(data + offset_bytes, from);
 }
 
-void GpuBackend::read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
+void GpuBackend::read_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) {
   const auto [gpu, data] = locate_(buffer);
-  gpu->read_aside(data + offset_bytes, into);
+  gpu->read_unordered(data + offset_bytes, into);
 }
 
 void GpuBackend::synchronize() {

@@ -36,8 +36,8 @@ class Gpu {
 
   virtual void write(char* to, std::string_view from) = 0;
   virtual void read(const char* from, std::span<char> into) = 0;
-  virtual void write_aside(char* to, std::string_view from) = 0;
-  virtual void read_aside(const char* from, std::span<char> into) = 0;
+  virtual void write_unordered(char* to, std::string_view from) = 0;
+  virtual void read_unordered(const char* from, std::span<char> into) = 0;
   // Zeroes the bytes, in the order of the ops. CUDA does not promise to clear what it allocates, so
   // new memory may hold what another user's program left there.
   virtual void clear(char* data, std::size_t size_bytes) = 0;
@@ -71,8 +71,8 @@ class GpuBackend : public Backend {
   std::vector<DeviceName> devices() const override { return names_; }
   void write(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override;
   void read(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override;
-  void write_aside(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override;
-  void read_aside(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override;
+  void write_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) override;
+  void read_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::span<char> into) override;
   void synchronize() override;
   void warm_up(DeviceId device) override { use(device); }
   std::optional<MemoryUse> memory_use(DeviceId device) override;

@@ -14,8 +14,8 @@ namespace teletensor {
 namespace {
 
 std::optional<std::string> as_text(const toml::node& node) {
-  if (const auto* const whole = node.as_integer()) return concat(whole->get());
-  if (const auto* const truth = node.as_boolean()) return truth->get() ? "on" : "off";
+  if (const auto* const integral = node.as_integer()) return concat(integral->get());
+  if (const auto* const flag = node.as_boolean()) return flag->get() ? "on" : "off";
   if (const auto* const text = node.as_string()) return std::string(strip_pasted(text->get()));
   return std::nullopt;
 }

@@ -16,7 +16,7 @@ struct Plain {
   static T store(T value) { return value; }
 };
 
-struct Truth {
+struct Boolean {
   using Stored = std::uint8_t;
   static int load(Stored value) { return value != 0 ? 1 : 0; }
   static Stored store(int value) { return value != 0 ? 1 : 0; }
@@ -33,7 +33,7 @@ template <class Visit>
 void with_format(DType dtype, const Visit& visit) {
   switch (dtype) {
     case DType::kBool:
-      return visit(Truth());
+      return visit(Boolean());
     case DType::kU8:
       return visit(Plain<std::uint8_t>());
     case DType::kU16:

@@ -105,20 +105,20 @@ class Comparison {
   Shape flow_into(const Declared& to, Rank root) const {
     const Declaration& taker = *to.declaration;
     const bool reduced = taker.reduces();
-    const bool whole = reduced && taker.operation != kReduceScatter;
+    const bool entire = reduced && taker.operation != kReduceScatter;
     // All pass on each other's sums, so each must have as much as the first.
-    const Shape& expected = whole ? taker.inputs : taker.outputs;
+    const Shape& expected = entire ? taker.inputs : taker.outputs;
     const bool from_root = taker.operation == kBroadcast || taker.operation == kScatter;
     Shape arriving;
-    if (expected.empty() && !taker.learns) return arriving;
-    for (const auto& [rank, giver] : whole       ? all_.first(1)
+    if (expected.empty() && !taker.discovers_outputs) return arriving;
+    for (const auto& [rank, giver] : entire      ? all_.first(1)
                                      : from_root ? all_.subspan(root, 1)
                                                  : all_) {
       if (giver->inputs.empty()) continue;
       const std::int64_t count = giver->inputs[giver->inputs.size() == 1 ? 0 : to.rank];
       const std::size_t place = reduced ? 0 : arriving.size();
       arriving.push_back(count);
-      if (taker.learns || count == expected[place]) continue;
+      if (taker.discovers_outputs || count == expected[place]) continue;
       throw Error(ErrorKind::kValue, "the peers disagree on a length: ", roster_.name(rank),
                   " sends ", count, taker.shape.empty() ? " elements" : " rows", ", but ",
                   roster_.name(to.rank), " expects ", expected[place]);
@@ -152,7 +152,7 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
       return d.root == kNoRank ? "none" : std::to_string(std::uint32_t(roster.entries[d.root].id));
     });
   }
-  const auto typed = [](const Declaration& d) { return !d.learns || !d.inputs.empty(); };
+  const auto typed = [](const Declaration& d) { return !d.discovers_outputs || !d.inputs.empty(); };
   const auto dtype = [](const Declaration& d) { return d.dtype; };
   const auto shape = [](const Declaration& d) { return Sized{d.shape}; };
   agreed.dtype = compare.require_same(ErrorKind::kType, "dtype", dtype, typed).dtype;
@@ -166,7 +166,7 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
   std::set<std::string_view> node_devices;
   for (const Declared& peer : all) {
     Shape arriving = compare.flow_into(peer, source);
-    if (peer.rank == own.rank && agreed.learns) agreed.outputs = std::move(arriving);
+    if (peer.rank == own.rank && agreed.discovers_outputs) agreed.outputs = std::move(arriving);
     agreed.parts_adjoin &= peer.declaration->parts_adjoin;
     if (!agreed.has_node_collective() || roster.entries[peer.rank].node != own_node) continue;
     const std::string& device = peer.declaration->node_device;
@@ -200,7 +200,7 @@ std::string Declaration::encode() const {
   out.put_uint(tag);
   out.put_enum(dtype);
   for (const Shape* const counts : {&shape, &inputs, &outputs}) put_counts(out, *counts);
-  out.put_uint((learns ? 1 : 0) + (has_node_collective() ? 2 : 0) + (failure ? 4 : 0) +
+  out.put_uint((discovers_outputs ? 1 : 0) + (has_node_collective() ? 2 : 0) + (failure ? 4 : 0) +
                (parts_adjoin ? 8 : 0));
   if (has_node_collective()) out.put_bytes(node_device);
   if (failure) {
@@ -226,7 +226,7 @@ Declaration Declaration::decode(std::string_view bytes) {
   d.inputs = get_counts(in, kMaxPeers);
   d.outputs = get_counts(in, kMaxPeers);
   const std::uint64_t flags = in.get_below(16, "a declaration's flags");
-  d.learns = (flags & 1) != 0;
+  d.discovers_outputs = (flags & 1) != 0;
   d.parts_adjoin = (flags & 8) != 0;
   if ((flags & 2) != 0) d.node_device = in.get_bytes().substr(0, kMaxIdentityBytes);
   if ((flags & 4) != 0) {
@@ -247,15 +247,15 @@ void check_form(const Declaration& d, Rank rank, Rank peers) {
   require(!d.is_pairwise() || d.root != rank,
           "a peer can't send to itself, or receive from itself");
   const auto [inputs, outputs] = arity(d, rank, peers);
-  require(d.inputs.size() == inputs && d.outputs.size() == (d.learns ? 0 : outputs), "it takes ",
-          inputs, " inputs and ", outputs, " outputs here, not ", d.inputs.size(), " and ",
-          d.outputs.size());
+  require(d.inputs.size() == inputs && d.outputs.size() == (d.discovers_outputs ? 0 : outputs),
+          "it takes ", inputs, " inputs and ", outputs, " outputs here, not ", d.inputs.size(),
+          " and ", d.outputs.size());
   if (!d.inputs.empty() && !d.outputs.empty()) {
     const auto own = [rank](const Shape& counts) { return counts[counts.size() == 1 ? 0 : rank]; };
     require(own(d.inputs) == own(d.outputs), "its own part has a length of ", own(d.inputs),
             " in the input, but ", own(d.outputs), " in the output");
   }
-  require(!d.learns || (outputs > 0 && !d.reduces()), "it has no sizes to learn");
+  require(!d.discovers_outputs || (outputs > 0 && !d.reduces()), "it has no sizes to discover");
   for (const Shape* const counts : {&d.inputs, &d.outputs}) {
     for (const std::int64_t count : *counts) checked_multiply(count, std::int64_t(d.item_bytes()));
   }

@@ -56,7 +56,7 @@ struct Declaration {
   Shape inputs;
   Shape outputs;
   // The outputs are whatever the others send. With no input, so are the dtype and shape.
-  bool learns = false;
+  bool discovers_outputs = false;
   // The identity of its device, if the backend's own collective can do this call within the node.
   std::string node_device;
   // Whether its many parts lie one after the other in memory, as that collective's all-gather and

@@ -2,33 +2,36 @@
 
 namespace teletensor::collective {
 
-Exchange::Exchange(Seat& seat, Declaration call, const Operands& operands, const Header& header)
-    : seat_(seat), call_(std::move(call)), header_(header), plan_{.between = operands} {
-  std::vector<Region> fresh = call_.learns ? operands.outputs : std::vector<Region>();
+Exchange::Exchange(RankContext& context, Declaration call, const Operands& operands,
+                   const Header& header)
+    : context_(context), call_(std::move(call)), header_(header), plan_{.between = operands} {
+  std::vector<Region> fresh = call_.discovers_outputs ? operands.outputs : std::vector<Region>();
   if (call_.has_node_collective()) {
-    plan_ = plan_node(call_, seat_.nodes, seat_.rank, operands, [&](std::uint64_t size_bytes) {
-      scratch_.push_back(
-          seat_.backend.allocate(seat_.roster.entries[seat_.rank].device, size_bytes));
-      return fresh.emplace_back(Region{scratch_.back().get(), 0, size_bytes});
-    });
+    plan_ =
+        plan_node(call_, context_.nodes, context_.rank, operands, [&](std::uint64_t size_bytes) {
+          scratch_.push_back(
+              context_.backend.allocate(context_.roster.entries[context_.rank].device, size_bytes));
+          return fresh.emplace_back(Region{scratch_.back().get(), 0, size_bytes});
+        });
   }
-  new_memory_ = seat_.backend.fence(fresh);
+  new_memory_ = context_.backend.fence(fresh);
   if (!new_memory_ && !call_.has_node_collective()) start_schedule();
 }
 
 void Exchange::start_schedule() {
   stage_ = Stage::kSchedule;
-  runner_.emplace(make_schedule(call_, seat_.nodes, seat_.rank), call_, seat_.roster.size(),
-                  std::move(plan_.between), seat_.backend, seat_.link, header_);
+  runner_.emplace(make_schedule(call_, context_.nodes, context_.rank), call_,
+                  context_.roster.size(), std::move(plan_.between), context_.backend,
+                  context_.fabric, header_);
 }
 
 void Exchange::start_round(Stage stage, const NodeRound& round) {
   stage_ = stage;
-  if (call_.has_node_collective()) seat_.node_collective->start(round);
+  if (call_.has_node_collective()) context_.node_collective->start(round);
 }
 
 bool Exchange::round_has_finished() const {
-  return !call_.has_node_collective() || seat_.node_collective->finished();
+  return !call_.has_node_collective() || context_.node_collective->finished();
 }
 
 void Exchange::begin() {

@@ -7,19 +7,19 @@
 namespace teletensor::collective {
 
 // What a peer's calls all have in common.
-struct Seat {
+struct RankContext {
   const Roster& roster;
   const Nodes& nodes;
   Rank rank;
   Backend& backend;
-  Link& link;
+  Fabric& fabric;
   std::unique_ptr<NodeCollective> node_collective;
 };
 
 class Exchange {
  public:
   // The call has its root and outputs. Until `begin` it only sends what it has.
-  Exchange(Seat& seat, Declaration call, const Operands& operands, const Header& header);
+  Exchange(RankContext& context, Declaration call, const Operands& operands, const Header& header);
 
   void begin();
   // Moves on from each stage that is complete, and says whether all are.
@@ -37,7 +37,7 @@ class Exchange {
   void start_round(Stage stage, const NodeRound& round);
   bool round_has_finished() const;
 
-  Seat& seat_;
+  RankContext& context_;
   Declaration call_;
   Header header_;
   Stage stage_ = Stage::kNewMemory;

@@ -11,14 +11,14 @@ constexpr int kMessagesAtOnce = 64;
 
 }  // namespace
 
-LocalMembers::LocalMembers(Roster roster, const std::map<Rank, Backend*>& backends, Link* remote)
+LocalMembers::LocalMembers(Roster roster, const std::map<Rank, Backend*>& backends, Fabric* remote)
     : roster_(std::move(roster)),
       nodes_(nodes_of(roster_)),
       remote_(remote),
       is_here_(roster_.size()) {
   for (const auto& [rank, backend] : backends) is_here_[rank] = true;
   for (const auto& [rank, backend] : backends)
-    members_.try_emplace(rank, roster_, nodes_, rank, *backend, static_cast<Link&>(*this));
+    members_.try_emplace(rank, roster_, nodes_, rank, *backend, static_cast<Fabric&>(*this));
 }
 
 void LocalMembers::send(const Header& header, std::string_view payload) {

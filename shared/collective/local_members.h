@@ -6,10 +6,10 @@
 
 namespace teletensor::collective {
 
-class LocalMembers final : private Link {
+class LocalMembers final : private Fabric {
  public:
   // `remote` may be null if every peer is here.
-  LocalMembers(Roster roster, const std::map<Rank, Backend*>& backends, Link* remote);
+  LocalMembers(Roster roster, const std::map<Rank, Backend*>& backends, Fabric* remote);
 
   const Roster& roster() const { return roster_; }
   std::map<Rank, Member>& all() { return members_; }
@@ -24,7 +24,7 @@ class LocalMembers final : private Link {
 
   Roster roster_;
   Nodes nodes_;
-  Link* remote_;
+  Fabric* remote_;
   std::vector<bool> is_here_;
   std::deque<std::pair<Header, std::string>> queue_;
   std::size_t queued_bytes_ = 0;

@@ -1,5 +1,5 @@
 // One peer's side of a group. It matches its calls with the other peers' and runs them, one at a
-// time in each lane. A call that the peers disagree on fails alone. A lost or late peer breaks the
+// time in each queue. A call that the peers disagree on fails alone. A lost or late peer breaks the
 // group, which fails every call from then on. It does no I/O, reads no clock and never throws. For
 // one thread at a time, and the callbacks must not call back into it.
 #pragma once
@@ -11,14 +11,14 @@
 
 namespace teletensor::collective {
 
-// A peer may have this many lanes with unfinished calls.
-inline constexpr std::size_t kMaxLanes = 1024;
+// A peer may have this many queues with unfinished calls.
+inline constexpr std::size_t kMaxQueues = 1024;
 
 struct Completion {
   std::optional<Error> failure;
   // Whether the outputs may have been partly written.
   bool spoiled = false;
-  // With what it has learned.
+  // With what it has discovered of its outputs.
   Declaration call;
   // For the user to read, or empty.
   std::string notice;
@@ -28,14 +28,14 @@ struct Request {
   Declaration call;
   // They have the declared sizes, and stay valid until `done`.
   Operands operands;
-  // For a call that learns: memory for all of its outputs, one after the other.
+  // For a call that discovers its outputs: memory for all of its outputs, one after the other.
   std::function<Region(std::uint64_t size_bytes)> allocate;
   std::function<void(Completion)> done;
 };
 
 class Member {
  public:
-  Member(const Roster& roster, const Nodes& nodes, Rank rank, Backend& backend, Link& link);
+  Member(const Roster& roster, const Nodes& nodes, Rank rank, Backend& backend, Fabric& fabric);
   ~Member();
 
   void start(Request request);
@@ -53,17 +53,17 @@ class Member {
   void tick(std::chrono::milliseconds elapsed);
 
   const std::optional<Error>& failure() const { return failure_; }
-  bool has_left() const { return presence_[seat_.rank] == Presence::kGone; }
+  bool has_left() const { return presence_[context_.rank] == Presence::kGone; }
   bool needs_polling() const;
 
  private:
   enum class Presence : std::uint8_t { kHere, kLeaving, kGone };
 
-  struct LaneKey {
-    LaneKind kind;
+  struct QueueKey {
+    QueueKind kind;
     Rank other;
     std::uint32_t tag;
-    auto operator<=>(const LaneKey&) const = default;
+    auto operator<=>(const QueueKey&) const = default;
   };
 
   // Another peer's call, with what it has sent for it that could not be used yet.
@@ -81,7 +81,7 @@ class Member {
     std::string notice;
   };
 
-  struct Lane {
+  struct CallQueue {
     std::deque<Queued> requests;
     // A peer can be one call ahead of this one, but no further.
     std::map<Rank, std::vector<Arrival>> arrivals;
@@ -97,37 +97,37 @@ class Member {
   template <class Action>
   void guarded(Rank culprit, const Action& action);
   void take(const Header& header, std::string_view payload);
-  void take_declaration(const LaneKey& key, Rank from, std::string_view payload);
-  void take_data(const LaneKey& key, const Header& header, std::string_view payload);
+  void take_declaration(const QueueKey& key, Rank from, std::string_view payload);
+  void take_data(const QueueKey& key, const Header& header, std::string_view payload);
   void take_farewell(Rank from);
 
-  void pump(LaneKey key);
+  void pump(QueueKey key);
   void pump_all();
-  bool step(const LaneKey& key, Lane& lane);
-  void declare(const LaneKey& key, Lane& lane);
-  std::optional<Error> decide(Lane& lane);
+  bool step(const QueueKey& key, CallQueue& queue);
+  void declare(const QueueKey& key, CallQueue& queue);
+  std::optional<Error> decide(CallQueue& queue);
   void offer_node_collective(Queued& request, const std::vector<Region>& regions);
   static void withdraw_offer(Queued& request);
-  bool awaits_turn(Lane& lane) const;
-  bool begin_exchange(const LaneKey& key, Lane& lane);
-  bool run(Lane& lane);
-  void finish(Lane& lane, std::optional<Error> failure);
+  bool awaits_turn(CallQueue& queue) const;
+  bool begin_exchange(const QueueKey& key, CallQueue& queue);
+  bool run(CallQueue& queue);
+  void finish(CallQueue& queue, std::optional<Error> failure);
 
-  std::vector<Rank> others_in(const LaneKey& key) const;
-  Rank departed_from(const LaneKey& key, const Lane& lane) const;
-  Error timed_out(const LaneKey& key, Lane& lane) const;
-  Header header_for(const LaneKey& key) const;
+  std::vector<Rank> others_in(const QueueKey& key) const;
+  Rank departed_from(const QueueKey& key, const CallQueue& queue) const;
+  Error timed_out(const QueueKey& key, CallQueue& queue) const;
+  Header header_for(const QueueKey& key) const;
   void tell_all(Header::Kind kind, std::string_view payload);
   void break_off(const Error& why);
   void go_on_leaving();
 
-  Seat seat_;
-  std::map<LaneKey, Lane> lanes_;
-  std::size_t busy_lanes_ = 0;
+  RankContext context_;
+  std::map<QueueKey, CallQueue> queues_;
+  std::size_t busy_queues_ = 0;
   std::vector<std::size_t> arrivals_from_;
   std::vector<Presence> presence_;
   std::size_t departures_ = 0;
-  NodeJoin node_join_{seat_};
+  NodeJoin node_join_{context_};
   std::optional<Error> failure_;
   std::vector<std::function<void()>> leavers_;
   std::set<Rank> unheard_;  // Those that have not yet answered this peer's farewell.

@@ -9,7 +9,7 @@ namespace teletensor::collective {
 
 class NodeJoin {
  public:
-  explicit NodeJoin(Seat& seat) : seat_(seat) {}
+  explicit NodeJoin(RankContext& context) : context_(context) {}
 
   // For a call that the node's peers have agreed to make with that collective, which has waited
   // that long. Returns whether the verdict is in.
@@ -17,14 +17,14 @@ class NodeJoin {
   // For an invitation, or another peer's word on its joining.
   void receive(const Header& header, std::string_view payload);
 
-  // Why the node does without. The seat then has no such collective any more.
+  // Why the node does without. The context then has no such collective any more.
   const std::optional<std::string>& failure() const { return failure_; }
 
  private:
   void tell_node(Header::Kind kind, std::string_view payload);
   void give_up(std::string why);
 
-  Seat& seat_;
+  RankContext& context_;
   bool invited_ = false;
   std::set<Rank> joined_;
   std::optional<std::string> failure_;

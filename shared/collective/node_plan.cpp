@@ -26,7 +26,7 @@ class NodePlanner {
 
   NodePlan plan() {
     if (call_.operation <= Operation::kBroadcast) {
-      plan_whole_tensor();
+      plan_uncut_tensor();
     } else if (call_.operation == Operation::kAllGather && are_one_block(outputs_)) {
       add(plan_.before, kAllGather, inputs_[0], block_of(outputs_), self_);
     } else if (call_.operation == Operation::kReduceScatter && are_one_block(inputs_)) {
@@ -76,7 +76,7 @@ class NodePlanner {
     add(plan_.after, kBroadcast, root == self_ ? from : Region(), to, root);
   }
 
-  void plan_whole_tensor() {
+  void plan_uncut_tensor() {
     if (alone_ && call_.operation == Operation::kAllReduce)
       return add(plan_.before, kAllReduce, inputs_[0], outputs_[0], node_.front());
     const Rank leader = leader_of(node_, call_.root);

@@ -26,14 +26,14 @@ bool receives(const Step& step) { return step.kind != kSend && step.kind != kDiv
 }  // namespace
 
 Runner::Runner(Schedule schedule, const Declaration& call, Rank peers, Operands operands,
-               Backend& backend, Link& link, const Header& header)
+               Backend& backend, Fabric& fabric, const Header& header)
     : schedule_(std::move(schedule)),
       dtype_(call.dtype),
       reduction_(call.reduction),
       peers_(peers),
       operands_(std::move(operands)),
       backend_(backend),
-      link_(link),
+      fabric_(fabric),
       header_(header),
       chunk_bytes_(std::clamp(std::bit_floor(kWindowBytes / 2 / schedule_.width),
                               kSmallestChunkBytes, kMaxPayloadBytes)),
@@ -81,7 +81,7 @@ void Runner::slide_window() {
   grant.wave = opened_;
   for (const auto& [sender, waves] : waves_from_) {
     grant.to = sender;
-    if (waves > announced_) link_.send(grant, {});
+    if (waves > announced_) fabric_.send(grant, {});
   }
   announced_ = opened_;
 }
@@ -89,7 +89,7 @@ void Runner::slide_window() {
 bool Runner::may_send(Rank to, std::uint32_t wave) const {
   const auto granted = granted_by_.find(to);
   return (wave < window_ || (granted != granted_by_.end() && wave < granted->second)) &&
-         link_.has_room(to);
+         fabric_.has_room(to);
 }
 
 void Runner::advance(Key key) {
@@ -108,7 +108,7 @@ void Runner::advance(Key key) {
       chunk.to = step.peer;
       chunk.piece = strand.piece.id;
       chunk.wave = key.first;
-      link_.send(chunk, {value_of(strand), strand.size_bytes});
+      fabric_.send(chunk, {value_of(strand), strand.size_bytes});
       ++strand.next_step;
     } else if (!agreed_) {
       return;
@@ -193,8 +193,8 @@ const char* Runner::value_of(Strand& strand) {
   strand.value = address_in(input, strand);
   if (strand.value != nullptr) return strand.value;
   strand.scratch = std::make_unique_for_overwrite<char[]>(strand.size_bytes);
-  backend_.read_aside(*input.buffer, input.offset_bytes + strand.offset_bytes,
-                      {strand.scratch.get(), strand.size_bytes});
+  backend_.read_unordered(*input.buffer, input.offset_bytes + strand.offset_bytes,
+                          {strand.scratch.get(), strand.size_bytes});
   return strand.value = strand.scratch.get();
 }
 
@@ -212,8 +212,8 @@ void Runner::store(Strand& strand) {
   const Region& output = operands_.outputs[*strand.piece.output];
   const char* const value = value_of(strand);
   if (char* const address = address_in(output, strand); address == nullptr) {
-    backend_.write_aside(*output.buffer, output.offset_bytes + strand.offset_bytes,
-                         {value, strand.size_bytes});
+    backend_.write_unordered(*output.buffer, output.offset_bytes + strand.offset_bytes,
+                             {value, strand.size_bytes});
   } else if (address != value) {
     std::memmove(address, value, strand.size_bytes);
   }

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "shared/backends/backend.h"
-#include "shared/collective/link.h"
+#include "shared/collective/fabric.h"
 #include "shared/collective/schedule.h"
 
 namespace teletensor::collective {
@@ -23,9 +23,9 @@ struct Operands {
 
 class Runner {
  public:
-  // `header` has the sender, the lane and the tag. It only sends until `begin`.
+  // `header` has the sender, the queue and the tag. It only sends until `begin`.
   Runner(Schedule schedule, const Declaration& call, Rank peers, Operands operands,
-         Backend& backend, Link& link, const Header& header);
+         Backend& backend, Fabric& fabric, const Header& header);
 
   // The peers have agreed, so the outputs may be written.
   void begin();
@@ -70,7 +70,7 @@ class Runner {
   Rank peers_;
   Operands operands_;
   Backend& backend_;
-  Link& link_;
+  Fabric& fabric_;
   Header header_;
   std::size_t chunk_bytes_;
   std::uint32_t window_;

@@ -22,7 +22,7 @@ class Planner {
       case Operation::kAllReduce:
       case Operation::kReduce:
       case Operation::kBroadcast:
-        plan_whole_tensor();
+        plan_uncut_tensor();
         break;
       case Operation::kAllGather:
       case Operation::kReduceScatter:
@@ -70,7 +70,7 @@ class Planner {
 
   // Up within each node, up and down among the nodes' leaders, then down within each node. In a
   // group of one node, all of its peers are at the top.
-  void plan_whole_tensor() {
+  void plan_uncut_tensor() {
     const bool up = call_.operation != Operation::kBroadcast;
     const bool down = call_.operation != Operation::kReduce;
     const bool flat = nodes_.size() == 1 && !call_.has_node_collective();

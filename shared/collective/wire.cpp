@@ -124,7 +124,7 @@ void write(Outcome::Builder out, const collective::Completion& completion) {
   const collective::Declaration& call = completion.call;
   if (completion.failure) {
     write(out.initFailure(), *completion.failure);
-  } else if (call.learns) {
+  } else if (call.discovers_outputs) {
     out.setDtype(wire::DType(call.dtype));
     out.setShape(kj::arrayPtr(call.shape.data(), call.shape.size()));
     out.setOutputs(kj::arrayPtr(call.outputs.data(), call.outputs.size()));

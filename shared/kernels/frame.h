@@ -134,7 +134,7 @@ class Frame : public ops::Arguments {
   struct Slot {
     Array array;
     bool is_real = false;
-    std::int64_t whole = 0;
+    std::int64_t integral = 0;
     double real = 0;
   };
 
@@ -145,7 +145,7 @@ class Frame : public ops::Arguments {
 
   template <class W>
   W number(std::size_t i) const {
-    return slots[i].is_real ? ops::convert<W>(slots[i].real) : W(slots[i].whole);
+    return slots[i].is_real ? ops::convert<W>(slots[i].real) : W(slots[i].integral);
   }
 
   template <class W>

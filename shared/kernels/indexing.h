@@ -69,7 +69,7 @@ void compute(ops::Gather /*op*/, const Frame& frame, Launch& launch) {
   gather(frame, launch);
 }
 
-// One body takes a whole lane of indices, so repeated ones need no atomics and the last one wins.
+// One body takes a whole fiber of indices, so repeated ones need no atomics and the last one wins.
 template <class W, class Launch>
 void compute(ops::Scatter /*op*/, const Frame& frame, Launch& launch) {
   const Array& result = frame.outputs[0];

@@ -30,19 +30,19 @@ void compute(ops::Matmul /*op*/, const Frame& frame, Launch& launch) {
 
 template <class W, class Launch>
 void softmax(const Frame& frame, bool logarithm, Launch& launch) {
-  const Lanes lanes(frame, frame.integer(1));
+  const Fibers fibers(frame, frame.integer(1));
   const Elements<W> x(frame.array(0));
   const Elements<W> y(frame.outputs[0]);
-  launch(Lanes::starts(frame, frame.integer(1)), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
-    const auto input = [&](Index i) { return x[at[1] + (i * lanes.stride)]; };
+  launch(Fibers::starts(frame, frame.integer(1)), fibers.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
+    const auto input = [&](Index i) { return x[at[1] + (i * fibers.stride)]; };
     W top = input(0);
-    for (Index i = 1; i < lanes.length; ++i) top = ops::larger(top, input(i));
+    for (Index i = 1; i < fibers.length; ++i) top = ops::larger(top, input(i));
     double total = 0;
-    for (Index i = 0; i < lanes.length; ++i) total += std::exp(input(i) - top);
+    for (Index i = 0; i < fibers.length; ++i) total += std::exp(input(i) - top);
     const W divisor = W(logarithm ? std::log(total) : total);
-    for (Index i = 0; i < lanes.length; ++i) {
+    for (Index i = 0; i < fibers.length; ++i) {
       const W shifted = input(i) - top;
-      y.set(at[0] + (i * lanes.result_stride),
+      y.set(at[0] + (i * fibers.result_stride),
             logarithm ? shifted - divisor : std::exp(shifted) / divisor);
     }
   });
@@ -61,7 +61,7 @@ void compute(ops::LogSoftmax /*op*/, const Frame& frame, Launch& launch) {
 template <class W, class Launch>
 void normalize(const Frame& frame, bool centre, Launch& launch) {
   const std::size_t axis = frame.array(0).rank() - 1;
-  const Lanes lanes(frame, axis);
+  const Fibers fibers(frame, axis);
   const auto epsilon = frame.number<double>(1);
   const Array shift = centre ? frame.array(3) : Array();
   const Source<W> weight{Elements<W>(frame.array(2)), 1};
@@ -70,15 +70,15 @@ void normalize(const Frame& frame, bool centre, Launch& launch) {
   const Index bias_step = bias.tensor ? shift.strides[0] : 0;
   const Elements<W> x(frame.array(0));
   const Elements<W> y(frame.outputs[0]);
-  launch(Lanes::starts(frame, axis), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
-    const auto input = [&](Index i) { return double(x[at[1] + (i * lanes.stride)]); };
+  launch(Fibers::starts(frame, axis), fibers.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
+    const auto input = [&](Index i) { return double(x[at[1] + (i * fibers.stride)]); };
     double mean = 0;
-    for (Index i = 0; centre && i < lanes.length; ++i) mean += input(i);
-    mean /= double(lanes.length);
+    for (Index i = 0; centre && i < fibers.length; ++i) mean += input(i);
+    mean /= double(fibers.length);
     double squares = 0;
-    for (Index i = 0; i < lanes.length; ++i) squares += (input(i) - mean) * (input(i) - mean);
-    const double scale = 1 / std::sqrt((squares / double(lanes.length)) + epsilon);
-    for (Index i = 0; i < lanes.length; ++i) {
+    for (Index i = 0; i < fibers.length; ++i) squares += (input(i) - mean) * (input(i) - mean);
+    const double scale = 1 / std::sqrt((squares / double(fibers.length)) + epsilon);
+    for (Index i = 0; i < fibers.length; ++i) {
       y.set(at[0] + i,
             (W((input(i) - mean) * scale) * weight[i * weight_step]) + bias[i * bias_step]);
     }

@@ -1,4 +1,5 @@
-// Folds, scans, searches and sorts. One body takes a whole lane: the elements that make one result.
+// Folds, scans, searches and sorts. One body takes a whole fiber: the elements that make one
+// result.
 #pragma once
 
 #include "shared/kernels/frame.h"
@@ -6,14 +7,14 @@
 
 namespace teletensor::kernels {
 
-// The lanes along one axis of an op's first input and its result.
-struct Lanes {
-  Lanes(const Frame& frame, std::size_t axis)
+// The fibers along one axis of an op's first input and its result.
+struct Fibers {
+  Fibers(const Frame& frame, std::size_t axis)
       : length(frame.array(0).sizes[axis]),
         stride(frame.array(0).strides[axis]),
         result_stride(frame.outputs[0].rank() > axis ? frame.outputs[0].strides[axis] : 0) {}
 
-  // Gives each lane's start in the result, then in the input.
+  // Gives each fiber's start in the result, then in the input.
   static Walk<2> starts(const Frame& frame, std::size_t axis) {
     const Array& x = frame.array(0);
     const Array& y = frame.outputs[0];
@@ -55,49 +56,49 @@ void fold(const Frame& frame, Launch& launch) {
   using Wide = Accumulator<W>;
   const Array& result = frame.outputs[0];
   const Split split(frame);
-  const Walk<1> lane = walk(split.folded_sizes, split.folded_strides);
+  const Walk<1> fiber = walk(split.folded_sizes, split.folded_strides);
   const Elements<W> x(frame.array(0));
   const Elements<W> y(result);
   constexpr int kOfNone = identity_of<Op>();
-  launch(walk(result.sizes, result.strides, split.kept_strides), lane.count,
+  launch(walk(result.sizes, result.strides, split.kept_strides), fiber.count,
          [=] TT_HOST_DEVICE(Offsets<2> at) {
-           Wide total = lane.count == 0 ? Wide(kOfNone) : Wide(x[at[1]]);
-           lane.points(1, lane.count,
-                       [&](Offsets<1> i) { total = Op::combine(total, Wide(x[at[1] + i[0]])); });
-           y.set(at[0], W(std::is_same_v<Op, ops::Mean> ? total / Wide(lane.count) : total));
+           Wide total = fiber.count == 0 ? Wide(kOfNone) : Wide(x[at[1]]);
+           fiber.points(1, fiber.count,
+                        [&](Offsets<1> i) { total = Op::combine(total, Wide(x[at[1] + i[0]])); });
+           y.set(at[0], W(std::is_same_v<Op, ops::Mean> ? total / Wide(fiber.count) : total));
          });
 }
 
 template <class W, class Op, class Launch>
 void scan(const Frame& frame, Launch& launch) {
   using Wide = Accumulator<W>;
-  const Lanes lanes(frame, frame.integer(1));
+  const Fibers fibers(frame, frame.integer(1));
   const Elements<W> x(frame.array(0));
   const Elements<W> y(frame.outputs[0]);
-  launch(Lanes::starts(frame, frame.integer(1)), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
+  launch(Fibers::starts(frame, frame.integer(1)), fibers.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
     Wide total = Op::kIdentity;
-    for (Index i = 0; i < lanes.length; ++i) {
-      total = Op::combine(total, Wide(x[at[1] + (i * lanes.stride)]));
-      y.set(at[0] + (i * lanes.result_stride), W(total));
+    for (Index i = 0; i < fibers.length; ++i) {
+      total = Op::combine(total, Wide(x[at[1] + (i * fibers.stride)]));
+      y.set(at[0] + (i * fibers.result_stride), W(total));
     }
   });
 }
 
 template <class W, class Op, class Launch>
 void search(const Frame& frame, Launch& launch) {
-  const Lanes lanes(frame, frame.integer(1));
+  const Fibers fibers(frame, frame.integer(1));
   const bool running = frame.outputs[0].rank() == frame.array(0).rank();
   const Elements<W> x(frame.array(0));
   auto* const found = static_cast<Index*>(frame.outputs[0].data);
-  launch(Lanes::starts(frame, frame.integer(1)), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
+  launch(Fibers::starts(frame, frame.integer(1)), fibers.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
     Index place = 0;
     W best = x[at[1]];
-    for (Index i = 0; i < lanes.length; ++i) {
-      if (const W next = x[at[1] + (i * lanes.stride)]; Op::replaces(next, best)) {
+    for (Index i = 0; i < fibers.length; ++i) {
+      if (const W next = x[at[1] + (i * fibers.stride)]; Op::replaces(next, best)) {
         best = next;
         place = i;
       }
-      if (running) found[at[0] + (i * lanes.result_stride)] = place;
+      if (running) found[at[0] + (i * fibers.result_stride)] = place;
     }
     if (!running) found[at[0]] = place;
   });
@@ -123,7 +124,7 @@ void compute(Op /*op*/, const Frame& frame, Launch& launch) {
   search<W, Op>(frame, launch);
 }
 
-// A heap of one lane's indices, in the result's own memory, with the one that sorts last on top.
+// A heap of one fiber's indices, in the result's own memory, with the one that sorts last on top.
 template <class W>
 struct IndexHeap {
   TT_HOST_DEVICE Index& slot(Index i) const { return slots[i * slot_stride]; }
@@ -156,15 +157,16 @@ struct IndexHeap {
 // A heap sort that keeps only the first `count`: O(length * log count), with no other memory.
 template <class W, class Launch>
 void compute(ops::Argsort /*op*/, const Frame& frame, Launch& launch) {
-  const Lanes lanes(frame, frame.integer(1));
+  const Fibers fibers(frame, frame.integer(1));
   const Index count = frame.integer(2);
   const bool descending = frame.flag(3);
   const Elements<W> x(frame.array(0));
   auto* const order = static_cast<Index*>(frame.outputs[0].data);
-  launch(Lanes::starts(frame, frame.integer(1)), lanes.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
-    const IndexHeap<W> heap{x, at[1], lanes.stride, order + at[0], lanes.result_stride, descending};
+  launch(Fibers::starts(frame, frame.integer(1)), fibers.length, [=] TT_HOST_DEVICE(Offsets<2> at) {
+    const IndexHeap<W> heap{x,         at[1], fibers.stride, order + at[0], fibers.result_stride,
+                            descending};
     for (Index i = count - 1; i >= 0; --i) heap.sink(i, i, count);
-    for (Index i = count; i < lanes.length; ++i) {
+    for (Index i = count; i < fibers.length; ++i) {
       if (heap.before(i, heap.slot(0))) heap.sink(i, 0, count);
     }
     for (Index size = count - 1; size > 0; --size) {

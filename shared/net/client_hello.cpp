@@ -41,9 +41,9 @@ class Fields {
 std::size_t missing_hello_bytes(std::string_view received) {
   if (!received.empty() && received.front() != kHandshakeRecord) return 0;
   if (received.size() < kHeaderBytes) return kHeaderBytes - received.size();
-  const std::size_t whole =
+  const std::size_t entire =
       kHeaderBytes + std::min(Fields(received.substr(3)).number(2), kMaxRecordBytes);
-  return whole - std::min(whole, received.size());
+  return entire - std::min(entire, received.size());
 }
 
 std::string server_name_in(std::string_view record) {

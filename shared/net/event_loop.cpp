@@ -73,24 +73,25 @@ bool EventLoop::poll() {
   return false;
 }
 
-void Bell::ring() {
+void AsyncSignal::raise() {
   if (waiter_.get() != nullptr && waiter_->isWaiting()) {
     waiter_->fulfill();
   } else {
-    rung_ = true;
+    raised_ = true;
   }
 }
 
-kj::Promise<void> Bell::next() {
-  if (std::exchange(rung_, false)) return kj::READY_NOW;
+kj::Promise<void> AsyncSignal::next() {
+  if (std::exchange(raised_, false)) return kj::READY_NOW;
   auto pair = kj::newPromiseAndFulfiller<void>();
   waiter_ = kj::mv(pair.fulfiller);
   return kj::mv(pair.promise);
 }
 
 Notifier::Notifier(EventLoop& loop)
-    : handle_(make_handle(uv_async_init, loop.uv(), &bell_,
-                          [](uv_async_t* handle) { static_cast<Bell*>(handle->data)->ring(); })) {}
+    : handle_(make_handle(uv_async_init, loop.uv(), &signal_, [](uv_async_t* handle) {
+        static_cast<AsyncSignal*>(handle->data)->raise();
+      })) {}
 
 kj::Exception disconnected(const std::string& description) {
   return {kj::Exception::Type::DISCONNECTED, "", 0, kj::str(description.c_str())};

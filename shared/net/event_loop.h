@@ -77,14 +77,15 @@ class EventLoop final : private kj::EventPort {
   int short_waits_ = 0;
 };
 
-// Turns callbacks into promises. Rings that come while nobody waits are kept, as one.
-class Bell {
+// Turns callbacks into promises. A signal that is raised while nobody waits is kept for the next
+// waiter, however often it was raised.
+class AsyncSignal {
  public:
-  void ring();
+  void raise();
   kj::Promise<void> next();
 
  private:
-  bool rung_ = false;
+  bool raised_ = false;
   kj::Own<kj::PromiseFulfiller<void>> waiter_;
 };
 
@@ -94,10 +95,10 @@ class Notifier {
   explicit Notifier(EventLoop& loop);
 
   void notify() { uv_async_send(handle_.get()); }
-  kj::Promise<void> next() { return bell_.next(); }
+  kj::Promise<void> next() { return signal_.next(); }
 
  private:
-  Bell bell_;
+  AsyncSignal signal_;
   OwnHandle<uv_async_t> handle_;
 };
 

@@ -239,7 +239,7 @@ kj::Promise<void> TlsStream::write(const void* buffer, size_t size) {
 }
 
 kj::Promise<void> TlsStream::write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> pieces) {
-  write_started_.ring();
+  write_started_.raise();
   later_pieces_ = pieces;
   piece_ = {};
   return kj::evalNow([this] { return write_rest(); });

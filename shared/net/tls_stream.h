@@ -107,7 +107,7 @@ class TlsStream final : public kj::AsyncIoStream {
   bool input_ended_ = false;
   int input_errno_ = 0;
 
-  Bell write_started_;
+  AsyncSignal write_started_;
   kj::ArrayPtr<const kj::byte> only_piece_;
   kj::ArrayPtr<const kj::ArrayPtr<const kj::byte>> later_pieces_;
   std::string_view piece_;  // What is left of the piece being written.

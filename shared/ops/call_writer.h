@@ -100,12 +100,12 @@ class CallWriter {
   }
 
   // Numbers, which may differ between calls of one signature.
-  void truth(bool value) {
-    begin(ArgumentKind::kTruth);
+  void bool_scalar(bool value) {
+    begin(ArgumentKind::kBoolScalar);
     operands_.bytes.put_uint(value ? 1 : 0);
   }
-  void whole(std::int64_t value) {
-    begin(ArgumentKind::kWhole);
+  void int_scalar(std::int64_t value) {
+    begin(ArgumentKind::kIntScalar);
     operands_.bytes.put_int(value);
   }
   void real(double value) {
@@ -127,10 +127,10 @@ class CallWriter {
   void set_schema_digest(std::uint64_t digest) { schema_digest_ = digest; }
 
   // The whole signature of a call whose results will be asked for.
-  std::string signature() const { return whole(nullptr); }
+  std::string signature() const { return with_outputs(nullptr); }
 
   // The whole signature of a call with known outputs.
-  std::string signature(const Outputs& outputs) const { return whole(&outputs); }
+  std::string signature(const Outputs& outputs) const { return with_outputs(&outputs); }
 
  private:
   ByteWriter& begin(ArgumentKind kind) {
@@ -138,7 +138,7 @@ class CallWriter {
     return head_;
   }
 
-  std::string whole(const Outputs* outputs) const {
+  std::string with_outputs(const Outputs* outputs) const {
     ByteWriter out;
     out.put_raw(head());
     put_tail(out, outputs, schema_digest_);

@@ -20,7 +20,7 @@ enum class Opcode : std::uint8_t {
   kAbandon,
   kDefine,
   kForget,
-  kLane,
+  kThread,
   kStart,
   kRelative,
   kTrim,

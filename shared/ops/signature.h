@@ -28,8 +28,8 @@ enum class ArgumentKind : std::uint8_t {
   kTensor,
   kHostTensor,
   kFresh,
-  kTruth,
-  kWhole,
+  kBoolScalar,
+  kIntScalar,
   kReal,
   kComplex,
 };

@@ -52,13 +52,13 @@ class CudaOps : public ::testing::Test {
   Device host = Device::host();
 };
 
-// Lanes for single threads, warps and blocks, whole and in parts, along and across memory.
-constexpr std::array<std::array<std::int64_t, 2>, 5> kLanes = {
+// Fibers for single threads, warps and blocks, whole and in parts, along and across memory.
+constexpr std::array<std::array<std::int64_t, 2>, 5> kFibers = {
     {{1, 40000}, {3, 5000}, {70, 100}, {40, 1100}, {9000, 17}}};
 
-TEST_F(CudaOps, FoldsScansAndSortsAgreeForEveryKindOfLane) {
+TEST_F(CudaOps, FoldsScansAndSortsAgreeForEveryKindOfFiber) {
   for (const DType dtype : {kF32, kF64, kBF16, kI8, kI64, kU64}) {
-    for (const auto [rows, columns] : kLanes) {
+    for (const auto [rows, columns] : kFibers) {
       Tensor x = small({rows, columns}, dtype);
       if (dtype == kF32) x = where(rand(x.shape(), host) < 1e-4, NAN, x * -1);  // With -0.
       for (const std::int64_t axis : {0, 1}) {
@@ -75,8 +75,8 @@ TEST_F(CudaOps, FoldsScansAndSortsAgreeForEveryKindOfLane) {
   }
 }
 
-TEST_F(CudaOps, SoftmaxAndNormsAgreeForEveryKindOfLane) {
-  for (const auto [rows, columns] : kLanes) {
+TEST_F(CudaOps, SoftmaxAndNormsAgreeForEveryKindOfFiber) {
+  for (const auto [rows, columns] : kFibers) {
     const Tensor x = randn({rows, columns}, host) + 100;
     expect_same({x}, [](const Tensors& in) { return softmax(in[0], 0); }, 1e-5);
     expect_same({x}, [](const Tensors& in) { return log_softmax(in[0], 1); }, 1e-5);
@@ -109,8 +109,8 @@ TEST_F(CudaOps, PacksHandleEveryOffsetRemainderAndBroadcast) {
     const Tensor x = small({4, 48}, dtype);
     for (const std::int64_t first : {0, 1, 4, 8}) {
       for (const std::int64_t length : {16, 21}) {
-        const auto part = [=](const Tensor& whole) {
-          return whole[{Slice(), Slice(first, first + length)}];
+        const auto part = [=](const Tensor& entire) {
+          return entire[{Slice(), Slice(first, first + length)}];
         };
         expect_same({x}, [=](const Tensors& in) { return part(in[0]) * part(in[0])[1]; });
         expect_same({x},
@@ -306,12 +306,12 @@ TEST_F(CudaFaults, FreedMemoryIsWaitedForWhenTheGpuIsFull) {
 }
 
 TEST_F(CudaFaults, AStickyErrorEndsItsSessionAndNoOther) {
-  const Device doomed = Device::remote(gpu_server().link(), {.own_session = true});
+  const Device victim = Device::remote(gpu_server().link(), {.own_session = true});
   const Tensor others = ones({3}, device_named("RemoteCuda"));
   const std::vector<std::uint8_t> bytes(simulator::kRuinousBytes.begin(),
                                         simulator::kRuinousBytes.end());
   const std::string message = expect_error(ErrorKind::kSessionEnded, "an illegal memory access",
-                                           [&] { values_of(Tensor::from(bytes, doomed)); });
+                                           [&] { values_of(Tensor::from(bytes, victim)); });
   EXPECT_TRUE(message.ends_with("connect again")) << message;
   EXPECT_EQ(sum(others).item<float>(), 3);
 }

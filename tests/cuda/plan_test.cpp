@@ -62,18 +62,18 @@ TEST(Walk, FindsPointsAndOffsetsPast32Bits) {
   EXPECT_EQ(kernels::counting(kPast32Bits).at(kPast32Bits - 1)[0], kPast32Bits - 1);
 }
 
-TEST(LaneParts, CoverALaneWithNoneEmpty) {
-  for (const Index lanes : {Index{1}, Index{31}, Index{1000}, kPast32Bits}) {
+TEST(FiberParts, CoverAFiberWithNoneEmpty) {
+  for (const Index fibers : {Index{1}, Index{31}, Index{1000}, kPast32Bits}) {
     for (const Index length : {Index{1}, Index{17}, Index{4097}, Index{999983}, kPast32Bits}) {
       for (const bool adjacent : {false, true}) {
-        const LaneParts parts(lanes, length, adjacent);
+        const FiberParts parts(fibers, length, adjacent);
         EXPECT_LT((parts.count - 1) * parts.span, length);
         EXPECT_GE(parts.count * parts.span, length);
-        EXPECT_LE(parts.count, LaneParts::kMaxParts);
+        EXPECT_LE(parts.count, FiberParts::kMaxParts);
       }
     }
   }
-  const LaneParts one_long_sum(1, kPast32Bits, true);
+  const FiberParts one_long_sum(1, kPast32Bits, true);
   EXPECT_EQ(one_long_sum.count * one_long_sum.team, kManyThreads);
 }
 

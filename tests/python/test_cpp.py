@@ -96,15 +96,15 @@ def test_the_trained_classifier_works_in_pytorch(shared_server, tmp_path):
     assert torch.equal(model(points).argmax(1), arms)
 
 
-@pytest.mark.parametrize("fate", [None, signal.SIGKILL])
-def test_a_program_exits_cleanly_with_remote_tensors_alive(server, fate):
+@pytest.mark.parametrize("ending", [None, signal.SIGKILL])
+def test_a_program_exits_cleanly_with_remote_tensors_alive(server, ending):
     environment = {**os.environ, "TELETENSOR_SERVER": server.link}
     with subprocess.Popen(
         [PROBE, "linger"], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as program:
         assert program.stdout.readline() == b"2\n"
-        if fate:
-            os.kill(server.pid, fate)
+        if ending:
+            os.kill(server.pid, ending)
         program.stdin.close()
         assert program.wait(20) == 0
 

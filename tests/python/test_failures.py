@@ -137,8 +137,8 @@ def test_long_work_is_not_silence_and_other_threads_run_meanwhile(server):
         pending[0, 0].item()
 
 
-@pytest.mark.parametrize("fate", ["up", "dead", "frozen"])
-def test_exit_with_live_tensors_is_clean(server, fate):
+@pytest.mark.parametrize("ending", ["up", "dead", "frozen"])
+def test_exit_with_live_tensors_is_clean(server, ending):
     script = start_script(
         """
         import torch, teletensor
@@ -151,13 +151,13 @@ def test_exit_with_live_tensors_is_clean(server, fate):
     )
     assert script.stdout.readline() == "6.0\n"
     worker = worker_of(server)
-    if fate == "dead":
+    if ending == "dead":
         psutil.Process(server.pid).kill()
-    elif fate == "frozen":
+    elif ending == "frozen":
         worker.suspend()
     print(file=script.stdin, flush=True)
     assert finish(script) == ""
-    if fate != "frozen":
+    if ending != "frozen":
         eventually(lambda: gone(worker))
 
 

@@ -54,7 +54,7 @@ Tensors differentiate(Node& node, Tensor gradient, bool keep_graph) {
   }
   Saved saved{
       .grad = std::move(gradient), .output = rule->output.recall(node.op), .shapes = &rule->shapes};
-  for (const Memo& input : rule->inputs) saved.inputs.push_back(input.recall(node.op));
+  for (const SavedTensor& input : rule->inputs) saved.inputs.push_back(input.recall(node.op));
   Tensors gradients = rule->backward(saved);
   gradients.resize(node.sources.size());
   for (std::size_t i = 0; i < gradients.size(); ++i) {
@@ -121,7 +121,7 @@ class Pass {
     if (failure_) std::rethrow_exception(failure_);
   }
 
-  Inside::ByLeaf& gradients() {
+  Internals::ByLeaf& gradients() {
     check();
     if (!is_over()) {
       throw Error(ErrorKind::kValue,
@@ -173,8 +173,8 @@ class Pass {
       due_.emplace(node->sequence, node);
       return;
     }
-    const Tensor whole = std::exchange(partial.gradient, {});
-    if (!distributed_.submit(node, whole)) found_[node] = unshared(whole, owners_);
+    const Tensor entire = std::exchange(partial.gradient, {});
+    if (!distributed_.submit(node, entire)) found_[node] = unshared(entire, owners_);
   }
 
   void run(const std::shared_ptr<Node>& node) {
@@ -190,7 +190,7 @@ class Pass {
   std::map<std::uint64_t, std::shared_ptr<Node>, std::greater<>> due_;
   std::unordered_map<const Storage*, int> owners_;
   MarkedLeaves distributed_;
-  Inside::ByLeaf found_;
+  Internals::ByLeaf found_;
   std::exception_ptr failure_;
 };
 
@@ -223,8 +223,8 @@ Gradients backward(const Tensor& result, const BackwardOptions& options) {
   drive(pass);
   pass->check();
   if (pass->is_over() && pass->is_local())
-    return Inside::make(std::move(pass->gradients()), nullptr);
-  return Inside::make({}, [pass]() -> const Inside::ByLeaf& { return pass->gradients(); });
+    return Internals::make(std::move(pass->gradients()), nullptr);
+  return Internals::make({}, [pass]() -> const Internals::ByLeaf& { return pass->gradients(); });
 }
 
 Gradients::ByLeaf& Gradients::own_by_leaf() {
@@ -268,19 +268,21 @@ Tensor Tensor::require_grad() const {
   TensorState leaf =
       untracked(context().is_enabled() ? *this : with_context(autodiff::Context::enabled()));
   leaf.node = std::make_shared<Node>();
-  return Inside::make(std::move(leaf));
+  return Internals::make(std::move(leaf));
 }
 
 bool Tensor::requires_grad() const { return state_of(*this).node != nullptr; }
 
-Tensor Tensor::detach() const { return requires_grad() ? Inside::make(untracked(*this)) : *this; }
+Tensor Tensor::detach() const {
+  return requires_grad() ? Internals::make(untracked(*this)) : *this;
+}
 
 const autodiff::Context& Tensor::context() const { return state_of(*this).context; }
 
 Tensor Tensor::with_context(const autodiff::Context& context) const {
   TensorState state = context.is_enabled() ? state_of(*this) : untracked(*this);
   state.context = device().with_autodiff(context).context();
-  return Inside::make(std::move(state));
+  return Internals::make(std::move(state));
 }
 
 autodiff::Gradients Tensor::backward() const { return autodiff::backward(*this); }

@@ -71,11 +71,11 @@ Tensor record(std::string_view op, Cost cost, unsigned uses, const Tensors& inpu
     rule.shapes.push_back(source ? std::optional(input.shape()) : std::nullopt);
   }
   for (std::size_t i = 0; i < inputs.size(); ++i)
-    rule.inputs.push_back(is_used(uses, i, *node) ? Memo(inputs[i]) : Memo());
-  if ((uses & ops::kOutput) != 0) rule.output = Memo(Inside::make(result));
+    rule.inputs.push_back(is_used(uses, i, *node) ? SavedTensor(inputs[i]) : SavedTensor());
+  if ((uses & ops::kOutput) != 0) rule.output = SavedTensor(Internals::make(result));
   node->rule = std::make_shared<Node::Rule>(std::move(rule));
   result.node = std::move(node);
-  return Inside::make(std::move(result));
+  return Internals::make(std::move(result));
 }
 
 Tensor follow(std::string_view op, const Tensor& input, const Tensor& output,
@@ -84,7 +84,7 @@ Tensor follow(std::string_view op, const Tensor& input, const Tensor& output,
       op, Cost::kCostly, ops::kNothing, {input}, [&](const Tensors&) { return output; },
       [backward = std::move(backward)](const Saved& s) { return Tensors{backward(s.grad)}; }));
   state.recipe = nullptr;
-  return Inside::make(std::move(state));
+  return Internals::make(std::move(state));
 }
 
 std::shared_ptr<Source::Fetch> Source::next_fetch() {
@@ -97,7 +97,7 @@ std::shared_ptr<Source::Fetch> Source::next_fetch() {
   return fetch;
 }
 
-Memo::Memo(const Tensor& tensor) {
+SavedTensor::SavedTensor(const Tensor& tensor) {
   if (!tensor.defined()) return;
   const TensorState& state = state_of(tensor);
   version_ = version_of(state);
@@ -105,7 +105,7 @@ Memo::Memo(const Tensor& tensor) {
     fetch_ = state.storage->source->next_fetch();
     TensorState view = untracked(tensor);
     view.storage = nullptr;
-    kept_ = Inside::make(std::move(view));
+    kept_ = Internals::make(std::move(view));
   } else if (state.recipe && state.recipe->version == version_) {
     recipe_ = state.recipe;
   } else {
@@ -113,19 +113,19 @@ Memo::Memo(const Tensor& tensor) {
   }
 }
 
-int Memo::cost() const { return recipe_ ? recipe_->cost : 0; }
+int SavedTensor::cost() const { return recipe_ ? recipe_->cost : 0; }
 
-Tensor Memo::recall(std::string_view op) const {
+Tensor SavedTensor::recall(std::string_view op) const {
   if (fetch_) {
     const std::scoped_lock lock(fetch_->mutex);
     if (!fetch_->storage) fetch_->storage = state_of(fetch_->run()).storage;
     TensorState view = state_of(kept_);
     view.storage = fetch_->storage;
-    return Inside::make(std::move(view));
+    return Internals::make(std::move(view));
   }
   if (recipe_) {
     Tensors inputs;
-    for (const Memo& input : recipe_->inputs) inputs.push_back(input.recall(op));
+    for (const SavedTensor& input : recipe_->inputs) inputs.push_back(input.recall(op));
     return recipe_->forward(inputs);
   }
   if (kept_.defined() && version_of(state_of(kept_)) != version_) {
@@ -141,17 +141,17 @@ Node::Node() : sequence(next_sequence++) {}
 // Each node owns its sources, so destroying a long chain the usual way would recurse down all of
 // it.
 Node::~Node() {
-  thread_local std::vector<std::shared_ptr<Node>>* doomed = nullptr;
-  if (doomed != nullptr) {
-    std::ranges::move(sources, std::back_inserter(*doomed));
+  thread_local std::vector<std::shared_ptr<Node>>* to_destroy = nullptr;
+  if (to_destroy != nullptr) {
+    std::ranges::move(sources, std::back_inserter(*to_destroy));
     return;
   }
-  doomed = &sources;
+  to_destroy = &sources;
   while (!sources.empty()) {
     const std::shared_ptr<Node> last = std::move(sources.back());
     sources.pop_back();
   }
-  doomed = nullptr;
+  to_destroy = nullptr;
 }
 
 }  // namespace detail

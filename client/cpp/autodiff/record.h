@@ -73,10 +73,10 @@ struct Source {
 };
 
 // A value that a backward pass will need: the tensor itself, or how to make it again.
-class Memo {
+class SavedTensor {
  public:
-  Memo() = default;
-  explicit Memo(const Tensor& tensor);
+  SavedTensor() = default;
+  explicit SavedTensor(const Tensor& tensor);
 
   Tensor recall(std::string_view op) const;
   // How many ops that would run.
@@ -91,7 +91,7 @@ class Memo {
 
 struct Recipe {
   Forward forward;
-  std::vector<Memo> inputs;
+  std::vector<SavedTensor> inputs;
   int cost;
   std::uint64_t version;  // Of the result's storage. A change in place outdates the recipe.
 };
@@ -118,8 +118,8 @@ struct Mark {
 struct Node {
   struct Rule {
     Backward backward;
-    std::vector<Memo> inputs;
-    Memo output;
+    std::vector<SavedTensor> inputs;
+    SavedTensor output;
     std::vector<std::optional<Shape>> shapes;
   };
 

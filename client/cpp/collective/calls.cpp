@@ -16,7 +16,7 @@ struct detail::PendingState {
     client::Outcome outcome = call->wait();
     if (outcome.failure) throw Error(*outcome.failure);
     if (is_widened) std::call_once(adopted, [&] { result = result.astype(DType::kF16); });
-    if (!learns) return outcome;
+    if (!discovers_outputs) return outcome;
     std::call_once(adopted, [&] {
       Shape shape = outcome.shape;
       if (has_rows) {
@@ -24,7 +24,7 @@ struct detail::PendingState {
         shape.insert(shape.begin(),
                      std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add));
       }
-      result = adopt(Inside::state(peer->device), std::move(call->learned),
+      result = adopt(Internals::state(peer->device), std::move(call->discovered),
                      contiguous_layout(outcome.dtype, shape), peer->device.context());
     });
     return outcome;
@@ -33,7 +33,7 @@ struct detail::PendingState {
   std::shared_ptr<PeerState> peer;
   std::shared_ptr<OngoingCall> call;
   Tensor result;
-  bool learns = false;
+  bool discovers_outputs = false;
   bool has_rows = false;
   bool is_widened = false;
   std::once_flag adopted;
@@ -119,9 +119,9 @@ class Builder {
 
   // A peer whose own arguments are wrong still makes the call, so that it fails for all.
   template <class Fill>
-  Pending start(const Fill& fill, Manner manner = {}) {
+  Pending start(const Fill& fill, CallOptions call_options = {}) {
     check_limits();
-    if (!declaration().is_pairwise()) declaration().tag = manner.subject;
+    if (!declaration().is_pairwise()) declaration().tag = call_options.subject;
     try {
       fill();
     } catch (const Error& error) {
@@ -130,14 +130,14 @@ class Builder {
       call_ = {
           {.operation = asked.operation, .root = asked.root, .tag = asked.tag, .failure = error}};
     }
-    call_.in_stream = manner.in_stream && !declaration().failure;
+    call_.in_stream = call_options.in_stream && !declaration().failure;
     auto pending = std::make_shared<PendingState>();
     pending->peer = peer_.state();
     pending->result = result;
     pending->is_widened = is_widened_ && result.defined();
-    pending->learns = declaration().learns;
+    pending->discovers_outputs = declaration().discovers_outputs;
     pending->has_rows = declaration().operation == Operation::kAllToAll;
-    ongoing = pending->call = membership_->seat->start(std::move(call_));
+    ongoing = pending->call = membership_->communicator->start(std::move(call_));
     return Pending(std::move(pending));
   }
 
@@ -171,7 +171,7 @@ class Builder {
 
   const Peer& peer_;
   std::shared_ptr<const Membership> membership_;
-  SeatCall call_;
+  CallRequest call_;
   bool is_widened_ = false;
 };
 
@@ -194,7 +194,7 @@ std::shared_ptr<OngoingCall> detail::all_reduce_into(const Peer& peer, const Ten
   return call.ongoing;
 }
 
-Pending detail::all_gather(const Peer& peer, const Tensor& tensor, Manner manner) {
+Pending detail::all_gather(const Peer& peer, const Tensor& tensor, CallOptions call_options) {
   Builder call(peer, Operation::kAllGather);
   const auto fill = [&] {
     const Tensor sent = call.give(tensor);
@@ -202,10 +202,10 @@ Pending detail::all_gather(const Peer& peer, const Tensor& tensor, Manner manner
     shape[0] = checked_multiply(shape[0], call.peers());
     call.take(sent, shape, Shape(call.peers(), 1));
   };
-  return call.start(fill, manner);
+  return call.start(fill, call_options);
 }
 
-Pending detail::reduce_scatter(const Peer& peer, const Tensor& tensor, Manner manner,
+Pending detail::reduce_scatter(const Peer& peer, const Tensor& tensor, CallOptions call_options,
                                Reduction reduction) {
   Builder call(peer, Operation::kReduceScatter);
   const auto fill = [&] {
@@ -214,18 +214,18 @@ Pending detail::reduce_scatter(const Peer& peer, const Tensor& tensor, Manner ma
     const std::int64_t rows = sent.size(0) / call.peers();
     call.take(sent, with_axis(sent.shape(), 0, rows), {rows});
   };
-  return call.start(fill, manner);
+  return call.start(fill, call_options);
 }
 
 Pending detail::all_to_all(const Peer& peer, const Tensor& tensor, const Shape& leaving,
-                           const Shape& arriving, Manner manner) {
+                           const Shape& arriving, CallOptions call_options) {
   Builder call(peer, Operation::kAllToAll);
   const auto fill = [&] {
     const Tensor sent = call.give_rows(tensor, leaving);
     call.take(sent, with_axis(sent.shape(), 0, std::reduce(arriving.begin(), arriving.end())),
               arriving);
   };
-  return call.start(fill, manner);
+  return call.start(fill, call_options);
 }
 
 Pending detail::fail_for_all(const Peer& peer, std::string_view why) {
@@ -274,7 +274,7 @@ Pending broadcast(const Peer& peer, const Device& device) {
   Builder call(peer, Operation::kBroadcast);
   return call.start([&] {
     call.require_own(device);
-    call.declaration().learns = true;
+    call.declaration().discovers_outputs = true;
   });
 }
 
@@ -290,7 +290,7 @@ Pending all_to_all(const Peer& peer, const Tensor& tensor, const Shape& rows) {
   Builder call(peer, Operation::kAllToAll);
   return call.start([&] {
     call.give_rows(tensor, rows);
-    call.declaration().learns = true;
+    call.declaration().discovers_outputs = true;
   });
 }
 
@@ -308,7 +308,7 @@ Pending recv(const Peer& peer, PeerId from, std::uint32_t tag) {
   return call.start([&] {
     call.declaration().root = call.rank_of(from);
     call.declaration().tag = tag;
-    call.declaration().learns = true;
+    call.declaration().discovers_outputs = true;
   });
 }
 

@@ -18,7 +18,7 @@ namespace {
 bool is_remote(const Device& device) { return device.kind() == DeviceKind::kRemote; }
 
 Entry entry_of(const PeerState& peer) {
-  const DeviceState& device = *Inside::state(peer.device);
+  const DeviceState& device = *Internals::state(peer.device);
   if (!is_remote(peer.device))
     return {.id = peer.id,
             .backend = device.name.substr(0, device.name.find(':')),
@@ -68,7 +68,7 @@ class Registry {
     const std::scoped_lock lock(mutex_);
     tidy(peers);
     const auto found = by_name_.find(late.options.name);
-    if (late.is_seated() || found == by_name_.end()) return;
+    if (late.has_joined() || found == by_name_.end()) return;
     const Error why(
         ErrorKind::kPeer, "the group '", printable(late.options.name), "' did not form within ",
         std::chrono::duration<double>(late.options.timeout).count(),
@@ -105,7 +105,7 @@ class Registry {
       bool formed = false;
       const std::size_t gone = std::erase_if(peers, [&, &assembly = assembly](const auto& known) {
         const auto peer = known.second.lock();
-        formed |= peer && peer->is_seated();
+        formed |= peer && peer->has_joined();
         if (peer && !peer->failure()) return false;
         assembly.remove(known.first);
         return true;
@@ -120,11 +120,13 @@ class Registry {
     std::vector<DevicePointer> devices;
     devices.reserve(roster.size());
     for (const auto& [id, peer] : group.peers)
-      devices.push_back(Inside::state(peers.emplace_back(peer.lock())->device));
+      devices.push_back(Internals::state(peers.emplace_back(peer.lock())->device));
     const bool remote = is_remote(peers.front()->device);
-    const auto seats = remote ? std::vector<std::shared_ptr<Seat>>() : local_seats(devices, roster);
+    const auto communicators = remote ? std::vector<std::shared_ptr<Communicator>>()
+                                      : local_communicators(devices, roster);
     for (Rank rank = 0; rank < peers.size(); ++rank)
-      peers[rank]->seat(roster, remote ? remote_seat(devices[rank], roster, rank) : seats[rank]);
+      peers[rank]->join(
+          roster, remote ? remote_communicator(devices[rank], roster, rank) : communicators[rank]);
   }
 
   std::mutex mutex_;
@@ -155,15 +157,15 @@ void PeerState::go_to_rendezvous(const Entry& entry) {
       const Roster roster =
           client::meet(loop, options.name, entry, config, options.timeout, until_set(loop, ended_));
       const Rank rank = std::ranges::find(roster.entries, id, &Entry::id) - roster.entries.begin();
-      seat(roster, remote_seat(Inside::state(device), roster, rank));
+      join(roster, remote_communicator(Internals::state(device), roster, rank));
     } catch (const std::exception&) {
       end(current_error());
     }
   });
 }
 
-void PeerState::seat(const Roster& roster, std::shared_ptr<Seat> seat) {
-  Membership joined{std::move(seat)};
+void PeerState::join(const Roster& roster, std::shared_ptr<Communicator> communicator) {
+  Membership joined{std::move(communicator)};
   for (const Entry& entry : roster.entries) joined.ids.push_back(entry.id);
   const Entry& own = *std::ranges::find(roster.entries, id, &Entry::id);
   joined.shares_session = std::ranges::count(roster.entries, own.pin, &Entry::pin) > 1;
@@ -172,12 +174,12 @@ void PeerState::seat(const Roster& roster, std::shared_ptr<Seat> seat) {
   changed_.notify_all();
 }
 
-std::shared_ptr<Seat> PeerState::end(const Error& why) {
+std::shared_ptr<Communicator> PeerState::end(const Error& why) {
   const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = why;
   ended_ = true;
   changed_.notify_all();
-  return membership_ ? membership_->seat : nullptr;
+  return membership_ ? membership_->communicator : nullptr;
 }
 
 std::shared_ptr<const Membership> PeerState::membership() {
@@ -196,19 +198,19 @@ std::shared_ptr<const Membership> PeerState::membership() {
   if (failure_) throw Error(*failure_);
   std::shared_ptr<const Membership> joined = membership_;
   lock.unlock();
-  joined->seat->wait_until_joined();
+  joined->communicator->wait_until_joined();
   return joined;
 }
 
 std::optional<Error> PeerState::failure() {
   std::unique_lock lock(mutex_);
   if (failure_ || !membership_) return failure_;
-  const std::shared_ptr<Seat> own = membership_->seat;
+  const std::shared_ptr<Communicator> own = membership_->communicator;
   lock.unlock();
   return own->failure();
 }
 
-bool PeerState::is_seated() {
+bool PeerState::has_joined() {
   const std::scoped_lock lock(mutex_);
   return membership_ != nullptr;
 }
@@ -244,7 +246,7 @@ bool is_available(const Device& device) {
 std::vector<CollectiveConfig> configs_for(const std::vector<Device>& devices,
                                           const CollectiveConfig& base) {
   const auto node_of = [](const Device& device) {
-    return is_remote(device) ? connection_of(*Inside::state(device))->welcome().server_pin : "";
+    return is_remote(device) ? connection_of(*Internals::state(device))->welcome().server_pin : "";
   };
   std::map<std::string, std::uint32_t> devices_by_node;
   for (const Device& device : devices) {
@@ -259,10 +261,10 @@ std::vector<CollectiveConfig> configs_for(const std::vector<Device>& devices,
         configs.emplace_back(base.with_num_devices(devices_by_node[node_of(device)]));
     if (!is_remote(device)) continue;
     const auto address =
-        net::Endpoint::parse(connection_of(*Inside::state(device))->welcome().peer_address);
+        net::Endpoint::parse(connection_of(*Internals::state(device))->welcome().peer_address);
     config =
         config.with_num_nodes(devices_by_node.size())
-            .with_global_address(connection_of(*Inside::state(devices.front()))->link().reveal())
+            .with_global_address(connection_of(*Internals::state(devices.front()))->link().reveal())
             .with_node_address(address.host)
             .with_data_service_port(address.port);
   }
@@ -302,14 +304,16 @@ std::vector<Peer> register_peers(const std::vector<Device>& devices, const Colle
 
 void finish(const Peer& peer) {
   const Error finished(ErrorKind::kValue, "peer ", peer.id(), " has finished; register it again");
-  if (const std::shared_ptr<Seat> seat = peer.state()->end(finished)) seat->leave();
+  if (const std::shared_ptr<Communicator> communicator = peer.state()->end(finished))
+    communicator->leave();
 }
 
 void reset() {
   for (const auto& peer : Registry::all().take_everyone()) {
     const Error dropped(ErrorKind::kPeer, "peer ", peer->id,
                         " was dropped by reset; register it again");
-    if (const std::shared_ptr<Seat> seat = peer->end(dropped)) seat->abort("was dropped by reset");
+    if (const std::shared_ptr<Communicator> communicator = peer->end(dropped))
+      communicator->abort("was dropped by reset");
   }
 }
 

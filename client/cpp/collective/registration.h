@@ -4,14 +4,14 @@
 #include <condition_variable>
 #include <thread>
 
-#include "client/cpp/collective/seats.h"
+#include "client/cpp/collective/communicator.h"
 #include "teletensor/collective.h"
 
 namespace teletensor::detail {
 
 // A peer's part in a group that has formed.
 struct Membership {
-  std::shared_ptr<Seat> seat;
+  std::shared_ptr<Communicator> communicator;
   std::vector<collective::PeerId> ids;  // By rank.
   bool shares_session = false;          // With another peer of the group.
 };
@@ -30,13 +30,13 @@ class PeerState {
   std::shared_ptr<const Membership> membership();
   // Why the group is of no more use, if that is known.
   std::optional<Error> failure();
-  bool is_seated();
+  bool has_joined();
 
   // For the registry.
-  void seat(const collective::Roster& roster, std::shared_ptr<Seat> seat);
+  void join(const collective::Roster& roster, std::shared_ptr<Communicator> communicator);
   void go_to_rendezvous(const collective::Entry& entry);
-  // From now on `membership` throws this. Returns the seat that the peer had, if any.
-  std::shared_ptr<Seat> end(const Error& why);
+  // From now on `membership` throws this. Returns the communicator that the peer had, if any.
+  std::shared_ptr<Communicator> end(const Error& why);
 
   const collective::PeerId id;
   const Device device;
@@ -60,18 +60,20 @@ std::shared_ptr<OngoingCall> all_reduce_into(const collective::Peer& peer, const
                                              const Tensor& to, collective::Reduction reduction);
 
 // How the library makes a call of its own.
-struct Manner {
-  bool in_stream = false;     // As in SeatCall.
+struct CallOptions {
+  bool in_stream = false;     // As in CallRequest.
   std::uint32_t subject = 0;  // The peers must agree on it.
 };
 
-collective::Pending all_gather(const collective::Peer& peer, const Tensor& tensor, Manner manner);
+collective::Pending all_gather(const collective::Peer& peer, const Tensor& tensor,
+                               CallOptions call_options);
 collective::Pending reduce_scatter(const collective::Peer& peer, const Tensor& tensor,
-                                   Manner manner,
+                                   CallOptions call_options,
                                    collective::Reduction reduction = collective::Reduction::kSum);
 // For a peer that knows how many rows will come from each.
 collective::Pending all_to_all(const collective::Peer& peer, const Tensor& tensor,
-                               const Shape& leaving, const Shape& arriving, Manner manner);
+                               const Shape& leaving, const Shape& arriving,
+                               CallOptions call_options);
 // In place of the peer's next call, which then fails for all with that cause.
 collective::Pending fail_for_all(const collective::Peer& peer, std::string_view why);
 

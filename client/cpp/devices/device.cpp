@@ -25,7 +25,7 @@ Device local_device(DeviceKind kind, const std::string& name,
   auto found = registry.by_name.find(name);
   if (found == registry.by_name.end())
     found = registry.by_name.emplace(name, std::make_shared<DeviceState>(kind, name, make())).first;
-  return Inside::make(found->second);
+  return Internals::make(found->second);
 }
 
 }  // namespace
@@ -72,9 +72,9 @@ Device Device::plugin(std::string_view name, unsigned index) {
 
 Device Device::capture() {
   static std::atomic<std::uint64_t> count = 0;
-  return Inside::make(std::make_shared<DeviceState>(DeviceKind::kCapture,
-                                                    concat("capture:", count++),
-                                                    std::make_shared<capture::CaptureBackend>()));
+  return Internals::make(
+      std::make_shared<DeviceState>(DeviceKind::kCapture, concat("capture:", count++),
+                                    std::make_shared<capture::CaptureBackend>()));
 }
 
 DeviceKind Device::kind() const { return state_->kind; }

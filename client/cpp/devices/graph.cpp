@@ -15,7 +15,7 @@ namespace {
 capture::CaptureBackend& backend_of(std::string_view op, const Device& recorder) {
   require(recorder.kind() == DeviceKind::kCapture, op, "it needs a Capture device, not ", recorder,
           "; make one with Device::capture()");
-  return static_cast<capture::CaptureBackend&>(*Inside::state(recorder)->backend);
+  return static_cast<capture::CaptureBackend&>(*Internals::state(recorder)->backend);
 }
 
 // A program with its initial values on a device.
@@ -87,11 +87,11 @@ class Loaded {
 
   Tensor view(const Layout& layout, const capture::Place& place, const Tensors& slots) const {
     if (!place.slot) return allocate(device_, layout.dtype(), layout.sizes());
-    return Inside::make({.storage = state_of(slots[*place.slot]).storage,
-                         .dtype = layout.dtype(),
-                         .shape = layout.sizes(),
-                         .strides = layout.strides(),
-                         .offset = std::int64_t(place.offset)});
+    return Internals::make({.storage = state_of(slots[*place.slot]).storage,
+                            .dtype = layout.dtype(),
+                            .shape = layout.sizes(),
+                            .strides = layout.strides(),
+                            .offset = std::int64_t(place.offset)});
   }
 
   void run_step(const capture::Step& step, Tensors& slots) const {
@@ -120,7 +120,7 @@ class Loaded {
             return argument.dtype;
           case ArgumentKind::kList:
             return list;
-          case ArgumentKind::kWhole:
+          case ArgumentKind::kIntScalar:
             return Number(std::get<std::int64_t>(*operand++));
           case ArgumentKind::kReal:
             return Number(std::get<double>(*operand++));
@@ -147,8 +147,8 @@ class Loaded {
 Tensor Graph::input(const Shape& shape, const Device& recorder, DType dtype) {
   const Layout layout = naming("Graph::input", [&] { return contiguous_layout(dtype, shape); });
   ops::require_dtype(layout, kCoreDTypes, "Graph::input: a tensor");
-  return adopt(Inside::state(recorder), backend_of("Graph::input", recorder).declare_input(layout),
-               layout, {});
+  return adopt(Internals::state(recorder),
+               backend_of("Graph::input", recorder).declare_input(layout), layout, {});
 }
 
 Graph Graph::finish(const std::vector<Tensor>& outputs) {

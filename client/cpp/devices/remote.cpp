@@ -158,7 +158,7 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
           shared_from_this(), DeviceId(index));
       states_[index] = state;
     }
-    return Inside::make(state);
+    return Internals::make(state);
   }
 
   std::vector<DeviceName> devices() const override { return connection_.devices(); }

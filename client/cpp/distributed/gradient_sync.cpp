@@ -167,7 +167,7 @@ void GradientSync::send(Round& round, const BucketKey& key) {
   const Reduction asked = team_->config().gradients;
   const bool divides_later = asked == Reduction::kMean && !all_set(users);
 
-  std::vector<Joint::Part> parts;
+  std::vector<SharedAllReduce::Part> parts;
   for (std::size_t replica = 0; replica < replicas_; ++replica) {
     const Device& device = team_->devices()[replica];
     Tensors flat;
@@ -179,9 +179,9 @@ void GradientSync::send(Round& round, const BucketKey& key) {
                      allocate(device, dtype, shape), divides_later ? Reduction::kSum : asked});
     if (divides_later) parts.back().divisor = std::ranges::count(users, true);
   }
-  const std::shared_ptr<Joint> joint = team_->new_joint();
+  const std::shared_ptr<SharedAllReduce> all_reduce = team_->new_all_reduce();
   for (std::size_t replica = 0; replica < replicas_; ++replica)
-    team_->give(*joint, replica, parts[replica]);
+    team_->give(*all_reduce, replica, parts[replica]);
 
   std::int64_t offset = 0;
   for (const nn::ParameterId id : bucket.ids) {
@@ -190,7 +190,7 @@ void GradientSync::send(Round& round, const BucketKey& key) {
     for (std::size_t replica = 0; replica < replicas_; ++replica) {
       Awaited& result = users[replica] ? *gradient.results[replica] : round.unused[replica][id];
       result.replica = replica;
-      result.joint = joint;
+      result.all_reduce = all_reduce;
       result.value =
           parts[replica].to[Slice(offset, offset + model.numel())].reshape(model.shape());
     }

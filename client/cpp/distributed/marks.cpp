@@ -53,12 +53,12 @@ class Registry {
   std::size_t size_after_tidying_ = 0;
 };
 
-void give_to_marked(std::uint64_t parameter, const Tensor& gradient, Inside::ByLeaf& gradients) {
+void give_to_marked(std::uint64_t parameter, const Tensor& gradient, Internals::ByLeaf& gradients) {
   for (const auto& [known, shape] : Registry::all().find(parameter)) {
     const std::shared_ptr<Node> node = known.lock();
     const std::optional<Mark> mark = node ? mark_of(*node) : std::nullopt;
     if (!mark || mark->parameter != parameter ||
-        mark->device.lock() != Inside::state(gradient.device()))
+        mark->device.lock() != Internals::state(gradient.device()))
       continue;
     require(shape == gradient.shape(), "backward", "the replicas disagree on the parameter ",
             parameter, ": it is ", Listed{shape}, " on ", gradient.device(),
@@ -87,14 +87,14 @@ void MarkedLeaves::announce(const Device& result_device,
                             const std::vector<std::shared_ptr<Node>>& leaves) {
   std::map<DevicePointer, std::vector<std::pair<std::shared_ptr<Node>, std::uint64_t>>> by_device;
   // A replica that uses none still has its pass, or the others would wait for it.
-  if (server_on(result_device)) by_device.try_emplace(Inside::state(result_device));
+  if (server_on(result_device)) by_device.try_emplace(Internals::state(result_device));
   for (const std::shared_ptr<Node>& leaf : leaves) {
     const std::optional<Mark> mark = mark_of(*leaf);
     if (const DevicePointer device = mark ? mark->device.lock() : nullptr; mark && device)
       by_device[device].emplace_back(leaf, mark->parameter);
   }
   for (const auto& [state, marked] : by_device) {
-    const Replica replica = replica_on("backward", Inside::make(state));
+    const Replica replica = replica_on("backward", Internals::make(state));
     std::vector<nn::ParameterId> ids;
     for (const auto& [leaf, parameter] : marked) {
       ids.emplace_back(nn::ParameterId(parameter));
@@ -116,7 +116,7 @@ void MarkedLeaves::give_up() {
   for (const auto& [node, leaf] : by_leaf_) leaf.replica.sync->conclude(leaf.replica.index);
 }
 
-void MarkedLeaves::collect(Inside::ByLeaf& gradients) {
+void MarkedLeaves::collect(Internals::ByLeaf& gradients) {
   for (const auto& [node, leaf] : by_leaf_) {
     Team& team = *leaf.result->team;
     Team::Lock lock = team.lock_even_if_broken();

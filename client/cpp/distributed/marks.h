@@ -28,7 +28,7 @@ class MarkedLeaves {
   void give_up();
   // Waits for the other replicas, and moves the reduced gradients over. They include those of the
   // marked leaves that only the others have used, so that all copies of a parameter stay equal.
-  void collect(Inside::ByLeaf& gradients);
+  void collect(Internals::ByLeaf& gradients);
 
  private:
   struct Leaf {

@@ -47,32 +47,33 @@ void Team::close() {
   peers_.clear();
 }
 
-std::shared_ptr<Joint> Team::new_joint() const {
-  return std::make_shared<Joint>(Joint{std::vector<Joint::Part>(devices_.size())});
+std::shared_ptr<SharedAllReduce> Team::new_all_reduce() const {
+  return std::make_shared<SharedAllReduce>(
+      SharedAllReduce{std::vector<SharedAllReduce::Part>(devices_.size())});
 }
 
-std::shared_ptr<Joint> Team::next_joint(std::size_t replica) {
+std::shared_ptr<SharedAllReduce> Team::next_all_reduce(std::size_t replica) {
   require(called_[replica] < kMaxLead, "all_reduce", devices_[replica], " is ", kMaxLead,
           " calls ahead of another replica; make each call for all of them in turn");
-  if (called_[replica] == open_.size()) open_.push_back(new_joint());
-  std::shared_ptr<Joint> joint = open_[called_[replica]++];
+  if (called_[replica] == open_.size()) open_.push_back(new_all_reduce());
+  std::shared_ptr<SharedAllReduce> all_reduce = open_[called_[replica]++];
   if (std::ranges::min(called_) > 0) {
     open_.pop_front();
     for (std::size_t& count : called_) --count;
   }
-  return joint;
+  return all_reduce;
 }
 
-void Team::give(Joint& joint, std::size_t replica, Joint::Part part) {
+void Team::give(SharedAllReduce& all_reduce, std::size_t replica, SharedAllReduce::Part part) {
   part.giver = std::this_thread::get_id();
-  joint.parts[replica] = std::move(part);
-  if (++joint.given < devices_.size()) return;
+  all_reduce.parts[replica] = std::move(part);
+  if (++all_reduce.given < devices_.size()) return;
   try {
     for (const collective::Peer& peer : peers_) {
       if (const std::optional<Error> failure = peer.state()->failure()) throw Error(*failure);
     }
     for (std::size_t i = 0; i < peers_.size(); ++i) {
-      Joint::Part& own = joint.parts[i];
+      SharedAllReduce::Part& own = all_reduce.parts[i];
       const Tensor from =
           widened_for(own.divisor > 1 ? collective::Reduction::kMean : own.reduction,
                       std::exchange(own.from, {}));
@@ -85,20 +86,20 @@ void Team::give(Joint& joint, std::size_t replica, Joint::Part part) {
   } catch (const Error& error) {
     // Some may have started, and must not be left waiting for the rest.
     for (const collective::Peer& peer : peers_) {
-      if (const auto seat = peer.state()->end(error))
-        seat->abort(concat("gave up: ", error.what()));
+      if (const auto communicator = peer.state()->end(error))
+        communicator->abort(concat("gave up: ", error.what()));
     }
     fail(Error(ErrorKind::kPeer, error.what(), " (close_communication_server, and start again)"));
     throw;
   }
-  joint.started = true;
+  all_reduce.started = true;
   changed_.notify_all();
 }
 
-std::vector<bool> Team::missing_from(const Joint& joint) {
+std::vector<bool> Team::missing_from(const SharedAllReduce& all_reduce) {
   std::vector<bool> missing;
-  missing.reserve(joint.parts.size());
-  for (const Joint::Part& part : joint.parts) missing.push_back(!part.giver);
+  missing.reserve(all_reduce.parts.size());
+  for (const SharedAllReduce::Part& part : all_reduce.parts) missing.push_back(!part.giver);
   return missing;
 }
 
@@ -114,7 +115,7 @@ std::shared_ptr<Awaited> Team::new_result(std::size_t replica) {
 
 void Team::wait_for(Lock& lock, const Awaited& result) {
   const auto due = [&] {
-    return result.resolved || result.failure || (result.joint && result.joint->started);
+    return result.resolved || result.failure || (result.all_reduce && result.all_reduce->started);
   };
   for (std::chrono::milliseconds waited{};
        !changed_.wait_for(lock, client::kPollInterval, [&] { return due() || failure_; });) {
@@ -122,7 +123,8 @@ void Team::wait_for(Lock& lock, const Awaited& result) {
     waited += client::kPollInterval;
     if (waited < config_.timeout) continue;
     std::vector<std::string> names;
-    const std::vector<bool> late = result.joint ? missing_from(*result.joint) : result.late();
+    const std::vector<bool> late =
+        result.all_reduce ? missing_from(*result.all_reduce) : result.late();
     for (std::size_t i = 0; i < late.size(); ++i) {
       if (late[i]) names.push_back(devices_[i].name());
     }
@@ -139,7 +141,7 @@ void Team::wait_for(Lock& lock, const Awaited& result) {
 void Team::resolve(Lock& lock, Awaited& result) {
   wait_for(lock, result);
   if (!result.resolved && !result.failure) {
-    Joint::Part& own = result.joint->parts[result.replica];
+    SharedAllReduce::Part& own = result.all_reduce->parts[result.replica];
     result.failure = own.call->wait().failure;
     if (!result.failure && own.reduced.defined()) {
       own.to.copy_from((own.reduced / own.divisor).astype(own.to.dtype()));
@@ -147,7 +149,7 @@ void Team::resolve(Lock& lock, Awaited& result) {
     }
   }
   result.resolved = true;
-  result.joint = nullptr;
+  result.all_reduce = nullptr;
   result.late = nullptr;
   if (result.failure) throw Error(*result.failure);
 }

@@ -12,8 +12,8 @@ namespace teletensor::detail {
 
 class Team;
 
-// One all-reduce. Its team's lock guards it.
-struct Joint {
+// One all-reduce, which starts once each replica has given its part. Its team's lock guards it.
+struct SharedAllReduce {
   struct Part {
     Tensor from;
     Tensor to;
@@ -28,14 +28,14 @@ struct Joint {
   std::vector<Part> parts;  // By replica.
   std::size_t given = 0;
   bool started = false;
-  std::shared_ptr<Joint> reverse;  // For its gradient, while that is being gathered.
+  std::shared_ptr<SharedAllReduce> reverse;  // For its gradient, while that is being gathered.
 };
 
 // What is behind a CollectiveTensor. Its team's lock guards all but the team.
 struct Awaited {
   std::shared_ptr<Team> team;
   std::size_t replica = 0;
-  std::shared_ptr<Joint> joint;  // For a gradient, null until its bucket is full.
+  std::shared_ptr<SharedAllReduce> all_reduce;  // For a gradient, null until its bucket is full.
   // Which replicas it waits for until then.
   std::function<std::vector<bool>()> late;
   Tensor value;
@@ -59,12 +59,12 @@ class Team : public std::enable_shared_from_this<Team> {
   Lock lock_even_if_broken() { return Lock(mutex_); }
   bool is_broken() const { return failure_.has_value(); }
 
-  std::shared_ptr<Joint> new_joint() const;
-  // The joint of the replica's next call of the tensor-level all-reduce.
-  std::shared_ptr<Joint> next_joint(std::size_t replica);
+  std::shared_ptr<SharedAllReduce> new_all_reduce() const;
+  // The one that the replica's next call of the tensor-level all-reduce takes part in.
+  std::shared_ptr<SharedAllReduce> next_all_reduce(std::size_t replica);
   // The last part starts it.
-  void give(Joint& joint, std::size_t replica, Joint::Part part);
-  static std::vector<bool> missing_from(const Joint& joint);
+  void give(SharedAllReduce& all_reduce, std::size_t replica, SharedAllReduce::Part part);
+  static std::vector<bool> missing_from(const SharedAllReduce& all_reduce);
 
   // A result for the replica's next `sync`.
   std::shared_ptr<Awaited> new_result(std::size_t replica);
@@ -87,8 +87,8 @@ class Team : public std::enable_shared_from_this<Team> {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Error> failure_;
-  // The joints that some replicas have called for, from the oldest, and how many each has.
-  std::deque<std::shared_ptr<Joint>> open_;
+  // The all-reduces that some replicas have called for, from the oldest, and how many each has.
+  std::deque<std::shared_ptr<SharedAllReduce>> open_;
   std::vector<std::size_t> called_;
   std::vector<std::vector<std::weak_ptr<Awaited>>> unsynced_;
 };

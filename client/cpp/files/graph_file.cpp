@@ -19,7 +19,7 @@ constexpr std::size_t kDigestBytes = 32;
 void put(ByteWriter& out, const Layout& layout) {
   put_layout(out, {layout.dtype(), layout.sizes(), layout.strides()});
 }
-void put(ByteWriter& out, std::int64_t whole) { out.put_int(whole); }
+void put(ByteWriter& out, std::int64_t integral) { out.put_int(integral); }
 void put(ByteWriter& out, double real) { out.put_fixed(real); }
 
 void put(ByteWriter& out, const Place& place) {

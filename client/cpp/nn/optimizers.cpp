@@ -17,7 +17,7 @@ namespace {
 // overtaken.
 client::UndoLog* undo_log_of(const Tensor& value) {
   if (value.device().kind() != DeviceKind::kRemote) return nullptr;
-  client::UndoLog& log = connection_of(*Inside::state(value.device()))->undo_log();
+  client::UndoLog& log = connection_of(*Internals::state(value.device()))->undo_log();
   log.update();
   return &log;
 }
@@ -90,11 +90,11 @@ void Optimizer::step(const autodiff::Gradients& gradients) {
     const client::UndoLog* const log = undo_log_of(slot->parameter.value());
     if (log == nullptr) continue;
     if (log->is_full()) device.synchronize();
-    connection_of(*Inside::state(device))->stream().commit();
+    connection_of(*Internals::state(device))->stream().commit();
   }
   check_limits();
   // A deadline that passes from here on is thrown by the next call.
-  const client::Uninterrupted whole;
+  const client::Uninterrupted uninterrupted;
   for (std::size_t i = 0; i < due.size(); ++i) {
     Slot& slot = *due[i];
     const Tensor& value = slot.parameter.value();

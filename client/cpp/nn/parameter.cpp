@@ -36,10 +36,11 @@ Parameter::operator const Tensor&() const {
 void Parameter::set(const Tensor& value) const {
   require(id() != ParameterId(), "Parameter::set",
           "this parameter is absent; assign it a Parameter(value)");
-  const bool learns = state_->trainable && role() != Role::kPacked &&
-                      kFloats.contains(value.dtype()) && !value.is_quantized() &&
-                      value.device().kind() != DeviceKind::kCapture;
-  const Tensor old = std::exchange(state_->value, learns ? value.require_grad() : value.detach());
+  const bool needs_gradient = state_->trainable && role() != Role::kPacked &&
+                              kFloats.contains(value.dtype()) && !value.is_quantized() &&
+                              value.device().kind() != DeviceKind::kCapture;
+  const Tensor old =
+      std::exchange(state_->value, needs_gradient ? value.require_grad() : value.detach());
   if (can_be_marked(old)) {
     const auto marked = distributed::params(old);
     state_->mark = marked ? std::optional(marked->param_id) : std::nullopt;

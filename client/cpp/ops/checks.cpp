@@ -25,12 +25,12 @@ DType promote(std::string_view op, DType a, DType b) {
               "; convert one with astype");
 }
 
-template <class Whole>
-bool fits(Whole whole, DType dtype) {
+template <class Integral>
+bool fits(Integral integral, DType dtype) {
   const int value_bits = bits_in(dtype) - int(kSigned.contains(dtype));
   const std::uint64_t highest = UINT64_MAX >> (64 - value_bits);
   const std::int64_t lowest = kSigned.contains(dtype) ? -std::int64_t(highest) - 1 : 0;
-  return std::cmp_greater_equal(whole, lowest) && std::cmp_less_equal(whole, highest);
+  return std::cmp_greater_equal(integral, lowest) && std::cmp_less_equal(integral, highest);
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ Number fitted(std::string_view op, const Number& number, DType dtype) {
 Tensor converted(std::string_view op, const Tensor& value, DType dtype) {
   const std::optional<Number>& number = state_of(value).number;
   if (!number) return value.astype(dtype);
-  return Inside::make({.dtype = dtype, .number = fitted(op, *number, dtype)});
+  return Internals::make({.dtype = dtype, .number = fitted(op, *number, dtype)});
 }
 
 void require_floats(std::string_view op, const Tensor& x) {

@@ -22,11 +22,12 @@ std::int64_t count_steps(Number start, Number stop, Number step) {
   if (is_real(start) || is_real(stop) || is_real(step))
     return std::max<std::int64_t>(std::int64_t(steps), 0);
   // Doubles can't tell large integers apart.
-  const auto whole = [](const Number& number) {
+  const auto integral = [](const Number& number) {
     return std::visit([](auto value) { return __int128_t(value); }, number.value);
   };
-  const __int128_t reach = whole(stop) - whole(start) + whole(step) - (whole(step) > 0 ? 1 : -1);
-  return std::max<std::int64_t>(std::int64_t(reach / whole(step)), 0);
+  const __int128_t reach =
+      integral(stop) - integral(start) + integral(step) - (integral(step) > 0 ? 1 : -1);
+  return std::max<std::int64_t>(std::int64_t(reach / integral(step)), 0);
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ Tensor as_stored(const Tensor& value) {
   const auto exact = float(std::get<double>(number->value));
   const float stored = value.dtype() == DType::kF16 ? decode_f16(encode_f16(exact))
                                                     : decode_bf16(encode_bf16(exact));
-  return Inside::make({.dtype = value.dtype(), .number = stored});
+  return Internals::make({.dtype = value.dtype(), .number = stored});
 }
 
 Tensor apply(std::string_view op, Tensors inputs) {
@@ -68,7 +68,7 @@ Tensor apply(std::string_view op, Tensors inputs) {
 Tensor detail::unary(std::string_view op, const Tensor& x) { return apply(op, {x}); }
 
 Tensor detail::binary(std::string_view op, const Value& a, const Value& b) {
-  return apply(op, {Inside::tensor(a), Inside::tensor(b)});
+  return apply(op, {Internals::tensor(a), Internals::tensor(b)});
 }
 
 Tensor bitwise_not(const Tensor& x) {
@@ -76,9 +76,9 @@ Tensor bitwise_not(const Tensor& x) {
 }
 
 Tensor where(const Tensor& condition, const Value& a, const Value& b) {
-  const DType dtype = common_dtype("where", {Inside::tensor(a), Inside::tensor(b)});
-  Tensor first = converted("where", Inside::tensor(a), dtype);
-  const Tensor second = converted("where", Inside::tensor(b), dtype);
+  const DType dtype = common_dtype("where", {Internals::tensor(a), Internals::tensor(b)});
+  Tensor first = converted("where", Internals::tensor(a), dtype);
+  const Tensor second = converted("where", Internals::tensor(b), dtype);
   if (const auto& number = state_of(first).number; number && is_number(second))
     first = full({}, *number, condition.device(), dtype);
   return record(
@@ -92,7 +92,7 @@ Tensor where(const Tensor& condition, const Value& a, const Value& b) {
 }
 
 Tensor mask_where(const Tensor& x, const Tensor& mask, const Value& value) {
-  const Tensor filler = converted("mask_where", Inside::tensor(value), x.dtype());
+  const Tensor filler = converted("mask_where", Internals::tensor(value), x.dtype());
   for (const Tensor& spread : {mask, filler}) {
     naming("mask_where",
            [&] { return broadcast_strides(spread.shape(), spread.strides(), x.shape()); });
@@ -104,7 +104,7 @@ Tensor clamp(const Tensor& x, std::optional<Number> low, std::optional<Number> h
   require(low || high, "clamp", "it needs at least one bound");
   Tensors all = {x};
   for (const auto& bound : {low, high}) {
-    if (bound) all.push_back(Inside::tensor(*bound));
+    if (bound) all.push_back(Internals::tensor(*bound));
   }
   return record(
       "clamp", Cost::kCheap, ops::kEverything, {x.astype(common_dtype("clamp", all))},

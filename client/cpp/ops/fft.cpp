@@ -17,10 +17,10 @@ Tensor transform(const Tensor& pairs, bool inverse) {
 }
 
 // With the axis last, cut or padded to that length.
-Tensor as_lanes(std::string_view op, const Tensor& x, std::int64_t axis, std::int64_t length) {
+Tensor as_fibers(std::string_view op, const Tensor& x, std::int64_t axis, std::int64_t length) {
   require_floats(op, x);
-  const Tensor lanes = widened(x).transpose(axis, -1);
-  return lanes.size(-1) == length ? lanes : pad(lanes, {{0, length - lanes.size(-1)}});
+  const Tensor fibers = widened(x).transpose(axis, -1);
+  return fibers.size(-1) == length ? fibers : pad(fibers, {{0, length - fibers.size(-1)}});
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Spectrum rfft(const Tensor& x, std::int64_t axis, std::optional<std::int64_t> n)
   axis = axis_of("rfft", x, axis);
   const std::int64_t length = n.value_or(x.size(axis));
   require(length > 0, "rfft", "the length ", length, " is not positive");
-  const Tensor real = as_lanes("rfft", x, axis, length);
+  const Tensor real = as_fibers("rfft", x, axis, length);
   const Tensor pairs = transform(stack({real, zeros_like(real)}, -1), false);
   const auto part = [&](int which) {
     return pairs[{kEllipsis, Slice(0, (length / 2) + 1), which}]
@@ -48,11 +48,11 @@ Tensor irfft(const Spectrum& spectrum, std::int64_t axis, std::optional<std::int
   const std::int64_t length = n.value_or(checked_multiply(2, x.size(axis) - 1));
   require(length > 0, "irfft", "the length ", length, " is not positive");
   // The missing frequencies mirror the given ones, conjugated.
-  const auto whole = [&](const Tensor& part, int mirror_sign) {
-    const Tensor given = as_lanes("irfft", part, axis, (length / 2) + 1);
+  const auto entire = [&](const Tensor& part, int mirror_sign) {
+    const Tensor given = as_fibers("irfft", part, axis, (length / 2) + 1);
     return concatenate({given, given.slice(-1, {(length - 1) / 2, 0, -1}) * mirror_sign}, -1);
   };
-  const Tensor pairs = transform(stack({whole(x, 1), whole(spectrum.imaginary, -1)}, -1), true);
+  const Tensor pairs = transform(stack({entire(x, 1), entire(spectrum.imaginary, -1)}, -1), true);
   return (pairs[{kEllipsis, 0}].transpose(axis, -1) / length).astype(x.dtype());
 }
 

@@ -138,11 +138,11 @@ Tensor pad(const Tensor& x, const std::vector<Padding>& widths, PadMode mode, Nu
 }
 
 Tensor gather(const Tensor& x, std::int64_t axis, const Tensor& indices) {
-  const Tensor lanes = at_least_1d(x);
-  axis = axis_of("gather", lanes, axis);
+  const Tensor fibers = at_least_1d(x);
+  axis = axis_of("gather", fibers, axis);
   return record(
              "gather", Cost::kCostly, ops::kSecond,
-             {lanes, at_least_1d(as_indices("gather", indices))},
+             {fibers, at_least_1d(as_indices("gather", indices))},
              [axis](const Tensors& in) { return run("gather", {in[0], axis, in[1]}); },
              [axis](const Saved& s) {
                // Repeated indices add up, which 16 bits would round at every step.
@@ -156,12 +156,12 @@ Tensor gather(const Tensor& x, std::int64_t axis, const Tensor& indices) {
 
 Tensor scatter(const Tensor& x, std::int64_t axis, const Tensor& indices, const Tensor& values,
                Combine combine) {
-  const Tensor lanes = at_least_1d(x);
-  axis = axis_of("scatter", lanes, axis);
+  const Tensor fibers = at_least_1d(x);
+  axis = axis_of("scatter", fibers, axis);
   const bool add = combine == Combine::kAdd;
   return record(
              "scatter", Cost::kCostly, ops::kSecond,
-             {lanes, at_least_1d(as_indices("scatter", indices)), at_least_1d(values)},
+             {fibers, at_least_1d(as_indices("scatter", indices)), at_least_1d(values)},
              [axis, add](const Tensors& in) {
                return run("scatter", {in[0], axis, in[1], in[2], add});
              },

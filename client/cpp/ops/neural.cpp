@@ -33,10 +33,10 @@ Tensor multiply_matrices(const Tensor& a, const Tensor& b) {
 
 Tensor along_axis(std::string_view op, const Tensor& x, std::int64_t axis,
                   Tensor (*gradient)(const Tensor& grad, const Tensor& y, std::int64_t axis)) {
-  const Tensor lanes = at_least_1d(x);
-  axis = axis_of(op, lanes, axis);
+  const Tensor fibers = at_least_1d(x);
+  axis = axis_of(op, fibers, axis);
   return record(
-             op, Cost::kCheap, ops::kOutput, {lanes},
+             op, Cost::kCheap, ops::kOutput, {fibers},
              [op, axis](const Tensors& in) { return run(op, {in[0], axis}); },
              [gradient, axis](const Saved& s) {
                return Tensors{

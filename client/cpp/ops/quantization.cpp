@@ -77,7 +77,7 @@ Tensor positions_of(const Tensor& x) {
   return positions;
 }
 
-bool is_whole(const Tensor& x) {
+bool covers_storage(const Tensor& x) {
   return x.is_contiguous() && state_of(x).offset == 0 && x.numel() == state_of(x).codes->count;
 }
 
@@ -91,12 +91,12 @@ Tensor detail::with_parts(const Tensor& model, const Tensor& packed, const Tenso
   state.codes = std::make_shared<Codes>(
       Codes{{packed.with_context({}), scales.with_context({}), state.codes->parts.scheme},
             state.codes->count});
-  return Inside::make(std::move(state));
+  return Internals::make(std::move(state));
 }
 
 Tensor detail::repacked(const Tensor& quantized, const Shape& reversed) {
   const QuantizedParts& parts = state_of(quantized).codes->parts;
-  if (is_whole(quantized) && reversed.empty())
+  if (covers_storage(quantized) && reversed.empty())
     return with_parts(quantized, parts.packed.clone(), parts.scales.clone());
   const auto in_order = [&](const Tensor& values) {
     return (reversed.empty() ? values : flip(values, reversed)).flatten();
@@ -146,7 +146,7 @@ Tensor dequantize(const Tensor& x) {
 
 QuantizedParts quantized_parts(const Tensor& x) {
   const Codes& codes = codes_of("quantized_parts", x);
-  return is_whole(x) ? codes.parts : state_of(repacked(x)).codes->parts;
+  return covers_storage(x) ? codes.parts : state_of(repacked(x)).codes->parts;
 }
 
 Tensor from_quantized_parts(const QuantizedParts& parts, const Shape& shape, DType dtype) {
@@ -165,12 +165,12 @@ Tensor from_quantized_parts(const QuantizedParts& parts, const Shape& shape, DTy
           "the parts are on different devices; move one with to_device");
   const QuantizedParts plain{parts.packed.with_context({}), parts.scales.with_context({}),
                              parts.scheme};
-  return Inside::make({.storage = state_of(parts.packed).storage,
-                       .dtype = dtype,
-                       .shape = shape,
-                       .strides = contiguous_strides(shape),
-                       .codes = std::make_shared<Codes>(Codes{plain, count}),
-                       .context = parts.packed.context()});
+  return Internals::make({.storage = state_of(parts.packed).storage,
+                          .dtype = dtype,
+                          .shape = shape,
+                          .strides = contiguous_strides(shape),
+                          .codes = std::make_shared<Codes>(Codes{plain, count}),
+                          .context = parts.packed.context()});
 }
 
 }  // namespace teletensor

@@ -74,8 +74,8 @@ Tensor running_product_gradient(const Saved& s, std::int64_t axis) {
 Tensor search(std::string_view op, const Tensor& x, std::optional<std::int64_t> axis,
               bool keep_axis) {
   const Shape axes = axes_of(op, x, axis ? Axes(*axis) : Axes());
-  const Tensor lanes = axes.size() == 1 ? x.detach() : x.detach().flatten();
-  return kept(run(op, {lanes, axes.size() == 1 ? axes[0] : 0}), x, axes, keep_axis);
+  const Tensor fibers = axes.size() == 1 ? x.detach() : x.detach().flatten();
+  return kept(run(op, {fibers, axes.size() == 1 ? axes[0] : 0}), x, axes, keep_axis);
 }
 
 ValuesAndIndices with_values(const Tensor& x, std::int64_t axis, const Tensor& indices) {
@@ -91,12 +91,12 @@ ValuesAndIndices running(std::string_view name, std::string_view op, const Tenso
 
 Tensor order(std::string_view op, const Tensor& x, std::int64_t axis,
              std::optional<std::int64_t> count, bool descending) {
-  const Tensor lanes = at_least_1d(x);
-  axis = axis_of(op, lanes, axis);
-  const std::int64_t taken = count.value_or(lanes.size(axis));
-  require(taken >= 0 && taken <= lanes.size(axis), op, "can't take ", taken,
+  const Tensor fibers = at_least_1d(x);
+  axis = axis_of(op, fibers, axis);
+  const std::int64_t taken = count.value_or(fibers.size(axis));
+  require(taken >= 0 && taken <= fibers.size(axis), op, "can't take ", taken,
           " elements along axis ", axis, " of ", Described{x});
-  return run("argsort", {lanes, axis, taken, descending});
+  return run("argsort", {fibers, axis, taken, descending});
 }
 
 }  // namespace
@@ -160,20 +160,20 @@ Tensor argmin(const Tensor& x, std::optional<std::int64_t> axis, bool keep_axis)
 }
 
 Tensor cumsum(const Tensor& x, std::int64_t axis) {
-  const Tensor lanes = at_least_1d(summable(x));
-  axis = axis_of("cumsum", lanes, axis);
+  const Tensor fibers = at_least_1d(summable(x));
+  axis = axis_of("cumsum", fibers, axis);
   return record(
-             "cumsum", Cost::kCheap, ops::kNothing, {lanes},
+             "cumsum", Cost::kCheap, ops::kNothing, {fibers},
              [axis](const Tensors& in) { return run("cumsum", {in[0], axis}); },
              [axis](const Saved& s) { return Tensors{sums_from_the_end(s.grad, axis)}; })
       .reshape(x.shape());
 }
 
 Tensor cumprod(const Tensor& x, std::int64_t axis) {
-  const Tensor lanes = at_least_1d(summable(x));
-  axis = axis_of("cumprod", lanes, axis);
+  const Tensor fibers = at_least_1d(summable(x));
+  axis = axis_of("cumprod", fibers, axis);
   return record(
-             "cumprod", Cost::kCheap, ops::kEverything, {lanes},
+             "cumprod", Cost::kCheap, ops::kEverything, {fibers},
              [axis](const Tensors& in) { return run("cumprod", {in[0], axis}); },
              [axis](const Saved& s) { return Tensors{running_product_gradient(s, axis)}; })
       .reshape(x.shape());

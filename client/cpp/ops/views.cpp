@@ -14,7 +14,7 @@ using Edit = std::function<void(TensorState&)>;
 Tensor edited(const Tensor& x, const Edit& edit) {
   TensorState state = untracked(x);
   edit(state);
-  return Inside::make(std::move(state));
+  return Internals::make(std::move(state));
 }
 
 Tensor view(std::string_view op, const Tensor& x, Edit edit, Backward backward) {
@@ -129,7 +129,7 @@ struct Selection {
     if (range.reversed) reversed.push_back(axis);
   }
 
-  Tensor ascending() const { return Inside::make(state); }
+  Tensor ascending() const { return Internals::make(state); }
   Tensor in_order(const Tensor& values) const {
     return reversed.empty() ? values : flip(values, reversed);
   }
@@ -153,14 +153,14 @@ Tensor Tensor::at(const std::vector<Subscript>& items) const {
   };
   if (!is_recorded(*this)) return forward({*this});
   return record("index", Cost::kCheap, ops::kNothing, {*this}, forward, [items](const Saved& s) {
-    const Tensor whole = zeros(s.shape(), s.grad.device(), s.grad.dtype());
-    assign_at(whole, items, s.grad);
-    return Tensors{whole};
+    const Tensor entire = zeros(s.shape(), s.grad.device(), s.grad.dtype());
+    assign_at(entire, items, s.grad);
+    return Tensors{entire};
   });
 }
 
 Tensor slice_assign(const Tensor& x, const std::vector<Subscript>& items, const Value& values) {
-  const Tensor source = converted("slice_assign", Inside::tensor(values), x.dtype());
+  const Tensor source = converted("slice_assign", Internals::tensor(values), x.dtype());
   const Shape shape = Selection(x, items).state.shape;
   if (!is_number(source)) {
     naming("slice_assign",

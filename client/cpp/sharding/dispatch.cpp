@@ -66,14 +66,14 @@ void check_dispatch(const Context& owners, const Ownership& ownership, const Ten
 // How many rows each rank has for each expert, as [world][experts]. The ranks also compare what
 // would otherwise put their later calls out of step.
 Shape exchange_counts(Ranks& ranks, const Ownership& ownership, const Tensor& choices,
-                      bool learns) {
+                      bool needs_gradient) {
   const Device& device = ranks.peer().device();
   const Tensor counts = scatter(zeros({ownership.experts()}, device, DType::kI64), 0, choices,
                                 ones_like(choices), Combine::kAdd);
   Shape claims = ownership.prefix();
-  claims.push_back(learns ? 1 : 0);
+  claims.push_back(needs_gradient ? 1 : 0);
   const Shape all = all_gather(ranks.peer(), concatenate({Tensor::from(claims, device), counts}),
-                               ranks.next_manner({}))
+                               ranks.next_call_options({}))
                         .wait()
                         .to_vector<std::int64_t>();
   Shape table;
@@ -85,8 +85,8 @@ Shape exchange_counts(Ranks& ranks, const Ownership& ownership, const Tensor& ch
             " has the ownership ", Listed{prefix}, ", but rank ", ranks.rank(), " has ",
             Listed{ownership.prefix()});
     require(theirs[prefix.size()] == claims.back(), "Dispatch", "the tokens of rank ",
-            learns ? ranks.rank() : rank, " require a gradient, but not those of rank ",
-            learns ? rank : ranks.rank(),
+            needs_gradient ? ranks.rank() : rank, " require a gradient, but not those of rank ",
+            needs_gradient ? rank : ranks.rank(),
             "; call require_grad on those too, even if there are none");
     table.insert(table.end(), theirs.end() - ownership.experts(), theirs.end());
   }
@@ -97,26 +97,27 @@ Shape exchange_counts(Ranks& ranks, const Ownership& ownership, const Tensor& ch
 
 struct Dispatch::Traffic {
   // From rows in the order of their experts, to this rank's experts' rows from everyone.
-  Tensor out(const Tensor& x, Manner manner) const {
+  Tensor out(const Tensor& x, CallOptions call_options) const {
     if (ranks->world() == 1) return x;
     return arriving.by_columns(
-        all_to_all(ranks->peer(), x, leaving, arriving.totals(), manner).wait());
+        all_to_all(ranks->peer(), x, leaving, arriving.totals(), call_options).wait());
   }
 
-  Tensor back(const Tensor& x, Manner manner) const {
+  Tensor back(const Tensor& x, CallOptions call_options) const {
     if (ranks->world() == 1) return x;
     const Tensor by_rank = arriving.transposed().by_columns(x);
-    return all_to_all(ranks->peer(), by_rank, arriving.totals(), leaving, manner).wait();
+    return all_to_all(ranks->peer(), by_rank, arriving.totals(), leaving, call_options).wait();
   }
 
   // The gradient of each way is the other.
-  using Way = Tensor (Traffic::*)(const Tensor&, Manner) const;
+  using Way = Tensor (Traffic::*)(const Tensor&, CallOptions) const;
   static Tensor send(const std::shared_ptr<const Traffic>& traffic, const Tensor& x, Way way,
                      Way reverse) {
-    const Manner manner = traffic->ranks->next_manner(Shape{is_recorded(x) ? 1 : 0});
-    const Tensor moved = ((*traffic).*way)(x.detach(), manner).with_context(x.context());
+    const CallOptions call_options =
+        traffic->ranks->next_call_options(Shape{is_recorded(x) ? 1 : 0});
+    const Tensor moved = ((*traffic).*way)(x.detach(), call_options).with_context(x.context());
     return follow("all_to_all", x, moved, [=](const Tensor& gradient) {
-      return traffic->ranks->guarded([&] { return ((*traffic).*reverse)(gradient, manner); });
+      return traffic->ranks->guarded([&] { return ((*traffic).*reverse)(gradient, call_options); });
     });
   }
 
@@ -181,11 +182,11 @@ Tensor mix(const Mesh& mesh, const Experts& experts, const Tensor& tokens, const
     experts.validate();
     require(experts.rank == mesh.experts.rank(), "mix", "these are the experts of rank ",
             experts.rank, ", but this is expert rank ", mesh.experts.rank());
-    const bool whole = mesh.data.world() == 1 && !experts.parameters().front().slicing();
+    const bool unsharded = mesh.data.world() == 1 && !experts.parameters().front().slicing();
     const Dispatch dispatch(mesh.experts, experts.ownership, tokens, routing);
     // The gathered weights are gone before the results leave.
     const Tensor results =
-        (whole ? experts : mesh.data.gather(experts))(dispatch.rows(), dispatch.counts());
+        (unsharded ? experts : mesh.data.gather(experts))(dispatch.rows(), dispatch.counts());
     return dispatch.combine(results);
   });
 }

@@ -34,26 +34,26 @@ Tensor padded(const Tensor& flat, std::int64_t length, bool may_alias) {
 }
 
 Parameter cut(Ranks& ranks, const NamedParameter& named) {
-  const Parameter& whole = named.parameter;
-  require(whole.value().defined(), "shard", "the parameter is absent");
-  require(!whole.slicing(), "shard", label(named), " is a shard already; gather it first");
-  require(!whole.value().is_quantized(), "shard", label(named),
+  const Parameter& unsharded = named.parameter;
+  require(unsharded.value().defined(), "shard", "the parameter is absent");
+  require(!unsharded.slicing(), "shard", label(named), " is a shard already; gather it first");
+  require(!unsharded.value().is_quantized(), "shard", label(named),
           " is quantized; dequantize it, or use a PackedTensor");
-  if (const std::optional<Parameter> known = ranks.known_shard(whole)) return *known;
-  const Slicing slicing{whole.shape(), ranks.rank(), ranks.world()};
+  if (const std::optional<Parameter> known = ranks.known_shard(unsharded)) return *known;
+  const Slicing slicing{unsharded.shape(), ranks.rank(), ranks.world()};
   const std::int64_t length = slice_length(slicing);
-  const Tensor bits = as_bits(whole.value().with_context({}));
+  const Tensor bits = as_bits(unsharded.value().with_context({}));
   const Tensor own = bits[Slice(ranks.rank() * length, (ranks.rank() + 1) * length)];
   const Device& device = ranks.peer().device();
   const Tensor slice = padded(own.to_device(device), length, own.device() != device);
-  const autodiff::Context& context = is_stronger(device.context(), whole.value().context())
+  const autodiff::Context& context = is_stronger(device.context(), unsharded.value().context())
                                          ? device.context()
-                                         : whole.value().context();
-  const Tensor value = reinterpreted(slice, whole.value().dtype()).with_context(context);
-  Parameter shard = ModuleAccess::like(whole, value, slicing);
+                                         : unsharded.value().context();
+  const Tensor value = reinterpreted(slice, unsharded.value().dtype()).with_context(context);
+  Parameter shard = ModuleAccess::like(unsharded, value, slicing);
   shard.set(value);
   ModuleAccess::shard_key(shard) = ranks.key_for(named);
-  ranks.remember(whole, shard);
+  ranks.remember(unsharded, shard);
   return shard;
 }
 
@@ -73,19 +73,19 @@ void check_gathering(const Ranks& ranks, const NamedParameter& named) {
 
 // Ties the slices of all ranks, which are in `gathered`, to this rank's.
 Tensor followed(const std::shared_ptr<Ranks>& ranks, const Parameter& shard, const Tensor& gathered,
-                Manner manner) {
+                CallOptions call_options) {
   state_of(gathered).storage->source =
-      std::make_shared<Source>([ranks, manner, slice = Memo(shard.value())] {
+      std::make_shared<Source>([ranks, call_options, slice = SavedTensor(shard.value())] {
         return ranks->guarded([&] {
-          return all_gather(ranks->peer(), as_bits(slice.recall("gather")), manner).wait();
+          return all_gather(ranks->peer(), as_bits(slice.recall("gather")), call_options).wait();
         });
       });
-  const Tensor whole = gathered[Slice(0, count_elements(shard.shape()))].reshape(shard.shape());
-  return follow("gather", shard.value(), whole,
-                [ranks, manner, length = gathered.numel()](const Tensor& gradient) {
+  const Tensor unsharded = gathered[Slice(0, count_elements(shard.shape()))].reshape(shard.shape());
+  return follow("gather", shard.value(), unsharded,
+                [ranks, call_options, length = gathered.numel()](const Tensor& gradient) {
                   return ranks->guarded([&] {
                     const Tensor flat = padded(gradient.flatten(), length, true);
-                    return reduce_scatter(ranks->peer(), flat, manner).wait();
+                    return reduce_scatter(ranks->peer(), flat, call_options).wait();
                   });
                 });
 }
@@ -93,35 +93,37 @@ Tensor followed(const std::shared_ptr<Ranks>& ranks, const Parameter& shard, con
 Parameters gather_all(const std::shared_ptr<Ranks>& ranks,
                       const std::vector<NamedParameter>& shards, bool for_inference) {
   for (const NamedParameter& named : shards) check_gathering(*ranks, named);
-  Parameters wholes;
-  wholes.reserve(shards.size());
+  Parameters unsharded_parameters;
+  unsharded_parameters.reserve(shards.size());
   if (ranks->world() == 1 && !for_inference) {
     for (const NamedParameter& named : shards) {
       const Parameter& shard = named.parameter;
-      wholes.push_back(ModuleAccess::like(shard, shard.value().reshape(shard.shape())));
+      unsharded_parameters.push_back(
+          ModuleAccess::like(shard, shard.value().reshape(shard.shape())));
     }
-    return wholes;
+    return unsharded_parameters;
   }
   // All are under way before the first is awaited.
-  std::vector<std::pair<Manner, collective::Pending>> calls;
+  std::vector<std::pair<CallOptions, collective::Pending>> calls;
   calls.reserve(shards.size());
   for (const NamedParameter& named : shards) {
     Shape about = named.parameter.shape();
     about.push_back(ModuleAccess::shard_key(named.parameter));
-    const Manner manner = ranks->next_manner(about);
-    calls.emplace_back(manner, all_gather(ranks->peer(), as_bits(named.parameter.value()), manner));
+    const CallOptions call_options = ranks->next_call_options(about);
+    calls.emplace_back(call_options,
+                       all_gather(ranks->peer(), as_bits(named.parameter.value()), call_options));
   }
-  for (const auto& [manner, call] : calls) {
-    const Parameter& shard = shards[wholes.size()].parameter;
+  for (const auto& [call_options, call] : calls) {
+    const Parameter& shard = shards[unsharded_parameters.size()].parameter;
     const Tensor gathered =
         reinterpreted(call.wait(), shard.value().dtype()).with_context(shard.value().context());
-    const Parameter& whole = wholes.emplace_back(ModuleAccess::like(
+    const Parameter& unsharded = unsharded_parameters.emplace_back(ModuleAccess::like(
         shard, for_inference
                    ? gathered[Slice(0, count_elements(shard.shape()))].reshape(shard.shape())
-                   : followed(ranks, shard, gathered, manner)));
-    if (for_inference) whole.set_trainable(false);
+                   : followed(ranks, shard, gathered, call_options)));
+    if (for_inference) unsharded.set_trainable(false);
   }
-  return wholes;
+  return unsharded_parameters;
 }
 
 }  // namespace

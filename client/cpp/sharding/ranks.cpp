@@ -23,7 +23,7 @@ Ranks::Ranks(collective::Peer peer) : peer_(std::move(peer)), bound_{peer_} {
   rank_ = std::ranges::find(group->ids, peer_.id()) - group->ids.begin();
   world_ = std::ssize(group->ids);
   in_stream_ = peer_.device().kind() == DeviceKind::kRemote && !group->shares_session &&
-               is_only_device(*Inside::state(peer_.device()));
+               is_only_device(*Internals::state(peer_.device()));
 }
 
 void Ranks::bind(const std::vector<Ranks*>& groups) {
@@ -35,13 +35,13 @@ void Ranks::bind(const std::vector<Ranks*>& groups) {
   }
 }
 
-Manner Ranks::next_manner(Sizes about) { return {in_stream_, mixed(++calls_, about)}; }
+CallOptions Ranks::next_call_options(Sizes about) { return {in_stream_, mixed(++calls_, about)}; }
 
-std::uint32_t Ranks::key_for(const nn::NamedParameter& whole) {
-  if (const auto found = cuts_.find(whole.parameter.id()); found != cuts_.end())
+std::uint32_t Ranks::key_for(const nn::NamedParameter& unsharded) {
+  if (const auto found = cuts_.find(unsharded.parameter.id()); found != cuts_.end())
     return found->second.key;
-  const std::vector<unsigned char> name(whole.name.begin(), whole.name.end());
-  const std::uint32_t kind = mixed(mixed(1, name), whole.parameter.shape());
+  const std::vector<unsigned char> name(unsharded.name.begin(), unsharded.name.end());
+  const std::uint32_t kind = mixed(mixed(1, name), unsharded.parameter.shape());
   return mixed(kind, std::array{namesakes_[kind]++});
 }
 
@@ -49,8 +49,8 @@ void Ranks::abandon(const std::string& why) const {
   const Error abandoned(ErrorKind::kPeer, "this rank has left its group, after: ", why,
                         " (make new contexts to go on)");
   for (const collective::Peer& peer : bound_) {
-    if (const std::shared_ptr<Seat> seat = peer.state()->end(abandoned))
-      seat->abort("gave up: " + why);
+    if (const std::shared_ptr<Communicator> communicator = peer.state()->end(abandoned))
+      communicator->abort("gave up: " + why);
   }
 }
 
@@ -83,7 +83,7 @@ void Ranks::remember(const nn::Parameter& parameter, const nn::Parameter& shard)
   }
   const Tensor& value = parameter.value();
   cuts_.insert_or_assign(parameter.id(),
-                         Cut{Inside::share(value), state_of(value).storage->version,
+                         Cut{Internals::share(value), state_of(value).storage->version,
                              ModuleAccess::weak(shard), ModuleAccess::shard_key(shard)});
 }
 

@@ -21,7 +21,7 @@ class Ranks {
 
   // For a new call, and later for its backward pass. It follows from the call's number and from
   // `about`, so ranks that are out of step get an error rather than each other's data.
-  Manner next_manner(Sizes about);
+  CallOptions next_call_options(Sizes about);
 
   void abandon(const std::string& why) const;
 
@@ -43,7 +43,7 @@ class Ranks {
   std::optional<nn::Parameter> known_shard(const nn::Parameter& parameter) const;
   // The same on all ranks for the same parameter: it follows from the name and the shape, and from
   // how many others with those this context has cut before.
-  std::uint32_t key_for(const nn::NamedParameter& whole);
+  std::uint32_t key_for(const nn::NamedParameter& unsharded);
   void remember(const nn::Parameter& parameter, const nn::Parameter& shard);
 
  private:

@@ -53,7 +53,7 @@ void copy_on_server(const Tensor& to, const Tensor& from) {
 }
 
 void download(const Tensor& to, const Tensor& from, bool non_blocking,
-              bool whole_or_nothing = false) {
+              bool all_or_nothing = false) {
   const RemoteStorage& storage = storage_of(from);
   if (const Tensor known = known_values(from, stream_of(from).failures());
       known.defined() && stream_of(from).can_skip_read()) {
@@ -64,12 +64,12 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking,
     if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
     stream_of(from).download(storage.id, offset_bytes(from),
                              {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()},
-                             whole_or_nothing);
+                             all_or_nothing);
   });
 }
 
 void upload(const Tensor& to, const Tensor& from) {
-  const bool learns = can_learn(to);
+  const bool keeps = can_keep_values(to);
   const std::uint64_t failures = stream_of(to).failures();
   storage_of(to).known.note_write();
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
@@ -77,7 +77,7 @@ void upload(const Tensor& to, const Tensor& from) {
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
                          std::make_shared<c10::Storage>(from.storage()));
   });
-  if (learns) learn_values(to, from, failures);
+  if (keeps) keep_values(to, from, failures);
 }
 
 // A tensor beside `neighbour` whose elements lie as those of `pattern` do, or would if it were
@@ -162,7 +162,7 @@ double quick_bytes(const Device& device) {
 
 // After Ctrl-C a tensor that had values has all of the old ones or all of the new. An upload goes
 // to new tensors, which can be given up, until what is left of it is quick to complete.
-void upload_whole_or_nothing(const Tensor& to, const Tensor& from) {
+void upload_all_or_nothing(const Tensor& to, const Tensor& from) {
   const Device& device = *storage_of(to).device;
   if (storage_of(to).known.is_blank()) {
     revive_if_covered(to);
@@ -186,11 +186,11 @@ void upload_whole_or_nothing(const Tensor& to, const Tensor& from) {
     source = can_cut ? source.slice(0, count) : Tensor();
   }
   device.stream().wait_for_credit();
-  const client::Uninterrupted whole;
+  const client::Uninterrupted uninterrupted;
   revive_if_covered(to);
   for (const auto& [part, twin] : staged) copy_on_server(part, twin);
   if (rest.defined() && rest.numel() > 0) copy_in_pieces(rest, source, /*non_blocking=*/false);
-  if (whole.interruption) std::rethrow_exception(whole.interruption);
+  if (uninterrupted.interruption) std::rethrow_exception(uninterrupted.interruption);
 }
 
 // As the result of `.cpu()` is, until that returns.
@@ -199,22 +199,22 @@ bool is_unseen(const Tensor& tensor) {
 }
 
 // The same holds for a tensor of this machine, also if the link is lost.
-void download_whole_or_nothing(const Tensor& to, const Tensor& from, bool non_blocking) {
+void download_all_or_nothing(const Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.nbytes() <= kChunkBytes || non_blocking || is_unseen(to))
     return copy_in_pieces(to, from, non_blocking);
   if (to.is_cpu() && same_bytes(to, from))
-    return download(to, from, /*non_blocking=*/false, /*whole_or_nothing=*/true);
+    return download(to, from, /*non_blocking=*/false, /*all_or_nothing=*/true);
   const Tensor staged = at::empty_like(to, at::device(at::kCPU).dtype(wire_dtype(to, from)));
   copy_in_pieces(staged, from, /*non_blocking=*/false);
   to.copy_(staged);
 }
 
 void copy_across_link(const Tensor& to, const Tensor& from, bool non_blocking) {
-  if (!to.is_privateuseone()) return download_whole_or_nothing(to, from, non_blocking);
+  if (!to.is_privateuseone()) return download_all_or_nothing(to, from, non_blocking);
   if (from.is_privateuseone()) return copy_between_sessions(to, from);
   if (from.is_cpu())
     observed("synchronize", *storage_of(to).device, 0, [&] { finish_reads(from); });
-  upload_whole_or_nothing(to, from);
+  upload_all_or_nothing(to, from);
 }
 
 // An upload takes the values as they are during the call, and never waits for the server.

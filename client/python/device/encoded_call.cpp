@@ -64,9 +64,9 @@ void EncodedCall::put(const c10::IValue& value, const Parameter& parameter) {
   } else if (value.isInt() && parameter.is_dtype) {
     writer_.dtype(libtorch::from_aten(value.toScalarType()));
   } else if (value.isInt()) {
-    parameter.is_number ? writer_.whole(value.toInt()) : writer_.integer(value.toInt());
+    parameter.is_number ? writer_.int_scalar(value.toInt()) : writer_.integer(value.toInt());
   } else if (value.isBool()) {
-    parameter.is_number ? writer_.truth(value.toBool()) : writer_.boolean(value.toBool());
+    parameter.is_number ? writer_.bool_scalar(value.toBool()) : writer_.boolean(value.toBool());
   } else if (value.isDouble()) {
     writer_.real(value.toDouble());
   } else if (value.isComplexDouble()) {

@@ -267,7 +267,7 @@ void ask_server(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 
 // PyTorch prefers a composite kernel to a backend's fallback, so such ops are claimed by name. Sent
 // whole, an op is one instruction, runs the server's best kernel, and is poisoned as one.
-bool takes_whole(const c10::OperatorHandle& op) {
+bool is_sent_undivided(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
   const c10::FunctionSchema& schema = op.schema();
   if (!libtorch::is_allowed(schema.name()) || op.hasKernelForDispatchKey(DispatchKey::PrivateUse1))
@@ -333,7 +333,7 @@ void register_forwarded_ops(torch::Library& aten, torch::Library& fallback) {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && takes_whole(*op)) {
+    if (op && is_sent_undivided(*op)) {
       aten.impl(concat(name).c_str(),
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForwardingKernel>()));
     }

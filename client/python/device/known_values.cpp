@@ -30,7 +30,7 @@ bool is_exact(at::ScalarType dtype) {
          dtype == at::kChar || dtype == at::kByte;
 }
 
-bool is_small_and_whole(const Tensor& remote) {
+bool is_small_and_dense(const Tensor& remote) {
   return is_exact(remote.scalar_type()) && remote.numel() > 0 &&
          std::size_t(remote.numel()) <= kMaxElements && !remote.is_neg() &&
          remote.is_non_overlapping_and_dense() && remote.nbytes() == remote.storage().nbytes();
@@ -59,7 +59,7 @@ std::optional<c10::IValue> on_cpu(const c10::IValue& value, Access access, std::
   if (!tensor.is_privateuseone()) return value;
   if (access == Access::kRead) {
     if (Tensor values = known_values(tensor, failures); values.defined()) return values;
-  } else if (access == Access::kOverwrite && can_learn(tensor)) {
+  } else if (access == Access::kOverwrite && can_keep_values(tensor)) {
     return empty_twin(tensor);
   }
   return std::nullopt;
@@ -75,8 +75,8 @@ KnownValues::~KnownValues() {
   if (values_.defined()) held_bytes -= cost_bytes(values_);
 }
 
-void KnownValues::learn(Tensor values, std::uint64_t failures) {
-  if (held_bytes >= kMaxHeldBytes || has_learnt_.exchange(true)) return;
+void KnownValues::keep(Tensor values, std::uint64_t failures) {
+  if (held_bytes >= kMaxHeldBytes || has_kept_.exchange(true)) return;
   held_bytes += cost_bytes(values);
   values_ = std::move(values);
   failures_ = failures;
@@ -99,7 +99,7 @@ Evaluation::Evaluation(const Op& op, Arguments arguments, std::uint64_t failures
 }
 
 void Evaluation::finish(std::span<const c10::IValue> returns) {
-  if (!possible_ || returns.size() != 1 || !is_small_and_whole(returns[0].toTensor())) return;
+  if (!possible_ || returns.size() != 1 || !is_small_and_dense(returns[0].toTensor())) return;
   const Tensor& remote = returns[0].toTensor();
   const Unobserved unobserved;
   try {
@@ -109,24 +109,24 @@ void Evaluation::finish(std::span<const c10::IValue> returns) {
   }
   const Tensor& values = on_cpu_.front().toTensor();
   if (values.sizes() != remote.sizes() || values.scalar_type() != remote.scalar_type()) return;
-  record_of(remote).learn(
+  record_of(remote).keep(
       has_same_layout(values, remote) ? values : empty_twin(remote).copy_(values), failures_);
 }
 
-bool can_learn(const Tensor& remote) {
-  return uses_known_values && is_small_and_whole(remote) && record_of(remote).is_blank();
+bool can_keep_values(const Tensor& remote) {
+  return uses_known_values && is_small_and_dense(remote) && record_of(remote).is_blank();
 }
 
-void learn_values(const Tensor& remote, const Tensor& values, std::uint64_t failures) {
+void keep_values(const Tensor& remote, const Tensor& values, std::uint64_t failures) {
   Tensor copy = empty_twin(remote);
   std::memcpy(copy.mutable_data_ptr(), values.const_data_ptr(), copy.nbytes());
-  record_of(remote).learn(std::move(copy), failures);
+  record_of(remote).keep(std::move(copy), failures);
 }
 
 Tensor known_values(const Tensor& remote, std::uint64_t failures) {
-  const Tensor* const whole = record_of(remote).find(remote.scalar_type(), failures);
-  if (whole == nullptr || remote.is_neg() || std::size_t(remote.numel()) > kMaxElements) return {};
-  return at::native::as_strided_tensorimpl(*whole, remote.sizes(), remote.strides(),
+  const Tensor* const entire = record_of(remote).find(remote.scalar_type(), failures);
+  if (entire == nullptr || remote.is_neg() || std::size_t(remote.numel()) > kMaxElements) return {};
+  return at::native::as_strided_tensorimpl(*entire, remote.sizes(), remote.strides(),
                                            remote.storage_offset());
 }
 

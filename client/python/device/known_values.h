@@ -32,7 +32,7 @@ class KnownValues {
   }
 
   // `failures` is the stream's count. Any failure may have poisoned the storage, and so ends this.
-  void learn(at::Tensor values, std::uint64_t failures);
+  void keep(at::Tensor values, std::uint64_t failures);
   // A CPU tensor that spans the storage, or null.
   const at::Tensor* find(at::ScalarType dtype, std::uint64_t failures) const;
 
@@ -41,7 +41,7 @@ class KnownValues {
   State state() const { return state_.load(std::memory_order_acquire); }
 
   std::atomic<State> state_;
-  std::atomic<bool> has_learnt_ = false;  // So the two below are set at most once.
+  std::atomic<bool> has_kept_ = false;  // So the two below are set at most once.
   at::Tensor values_;
   std::uint64_t failures_ = 0;
 };
@@ -59,10 +59,10 @@ class Evaluation {
   std::vector<c10::IValue> on_cpu_;
 };
 
-// Whether `learn_values` may follow the next write of all of that remote tensor.
-bool can_learn(const at::Tensor& remote);
+// Whether `keep_values` may follow the next write of all of that remote tensor.
+bool can_keep_values(const at::Tensor& remote);
 // Copies those of a CPU tensor that has the same layout.
-void learn_values(const at::Tensor& remote, const at::Tensor& values, std::uint64_t failures);
+void keep_values(const at::Tensor& remote, const at::Tensor& values, std::uint64_t failures);
 // A CPU tensor with the remote one's values and layout, or an undefined one. Don't change it.
 at::Tensor known_values(const at::Tensor& remote, std::uint64_t failures);
 

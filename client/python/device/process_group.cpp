@@ -179,8 +179,9 @@ class Call {
 };
 
 // A rank's membership, which the process's exit must also be able to end.
-struct Seat {
-  Seat(std::shared_ptr<client::Connection> session, const collective::Roster& roster, int rank)
+struct Communicator {
+  Communicator(std::shared_ptr<client::Connection> session, const collective::Roster& roster,
+               int rank)
       : connection(std::move(session)), peer(connection, roster, rank) {}
 
   void leave() {
@@ -196,17 +197,18 @@ struct Seat {
 };
 
 // Guarded by the GIL.
-std::vector<std::weak_ptr<Seat>>& all_seats() {
-  static auto* const seats = new std::vector<std::weak_ptr<Seat>>;
-  return *seats;
+std::vector<std::weak_ptr<Communicator>>& all_communicators() {
+  static auto* const communicators = new std::vector<std::weak_ptr<Communicator>>;
+  return *communicators;
 }
 
 // NOLINTBEGIN(readability-identifier-naming): PyTorch's names
 class ProcessGroup final : public c10d::Backend {
  public:
-  ProcessGroup(std::shared_ptr<Seat> seat, int rank, int size, std::chrono::milliseconds timeout)
+  ProcessGroup(std::shared_ptr<Communicator> communicator, int rank, int size,
+               std::chrono::milliseconds timeout)
       : Backend(rank, size),
-        seat_(std::move(seat)),
+        communicator_(std::move(communicator)),
         options_(c10::make_intrusive<Options>("teletensor", timeout)) {
     init();
   }
@@ -214,15 +216,16 @@ class ProcessGroup final : public c10d::Backend {
   const std::string getBackendName() const override { return "teletensor"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void shutdown() override {
-    if (!in_forked_child()) deliver_staged_results(*seat_->connection, /*with_receives=*/true);
-    seat_->leave();
+    if (!in_forked_child())
+      deliver_staged_results(*communicator_->connection, /*with_receives=*/true);
+    communicator_->leave();
   }
 
   // Calls never wait for each other, so there is nothing to merge but their results.
   void startCoalescing() override { coalesced_.emplace(); }
 
   Handle endCoalescing() override {
-    auto all = c10::make_intrusive<Work>(seat_->connection, rank_, c10d::OpType::COALESCED);
+    auto all = c10::make_intrusive<Work>(communicator_->connection, rank_, c10d::OpType::COALESCED);
     for (const auto& work : std::exchange(coalesced_, std::nullopt).value_or(Works())) {
       std::ranges::copy(work->reports, std::back_inserter(all->reports));
       std::ranges::copy(work->results, std::back_inserter(all->results));
@@ -231,7 +234,7 @@ class ProcessGroup final : public c10d::Backend {
     return all;
   }
 
-  void abort() override { seat_->peer.abort("aborted its process group"); }
+  void abort() override { communicator_->peer.abort("aborted its process group"); }
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return start(Operation::kAllReduce, c10d::OpType::ALLREDUCE, options.asyncOp, tensors.size(),
@@ -404,26 +407,26 @@ class ProcessGroup final : public c10d::Backend {
   c10::intrusive_ptr<Work> start(Operation operation, c10d::OpType type, bool reported,
                                  std::size_t count, const Fill& fill) {
     const at::NoGradGuard unrecorded;
-    auto work = c10::make_intrusive<Work>(seat_->connection, rank_, type);
+    auto work = c10::make_intrusive<Work>(communicator_->connection, rank_, type);
     raising_in_python([&] {
       refuse_in_forked_child();
       for (std::size_t i = 0; i < count; ++i) {
-        Call call(*seat_->connection, *work, size_);
+        Call call(*communicator_->connection, *work, size_);
         collective::Declaration& declared = call.request.declaration;
         declared.operation = operation;
         call.request.reported = reported;
-        seat_->connection->stream().wait_for_credit();
+        communicator_->connection->stream().wait_for_credit();
         try {
           fill(call, i);
         } catch (const Error& error) {
-          seat_->peer.call({.declaration = {.operation = operation,
-                                            .root = declared.root,
-                                            .tag = declared.tag,
-                                            .failure = error},
-                            .in_stream = false});
+          communicator_->peer.call({.declaration = {.operation = operation,
+                                                    .root = declared.root,
+                                                    .tag = declared.tag,
+                                                    .failure = error},
+                                    .in_stream = false});
           throw Error(error.kind(), operation, ": ", error.what());
         }
-        if (auto report = seat_->peer.call(call.request))
+        if (auto report = communicator_->peer.call(call.request))
           work->reports.push_back(std::move(report));
       }
     });
@@ -442,7 +445,7 @@ class ProcessGroup final : public c10d::Backend {
     return work;
   }
 
-  std::shared_ptr<Seat> seat_;
+  std::shared_ptr<Communicator> communicator_;
   c10::intrusive_ptr<Options> options_;
   std::optional<Works> coalesced_;
 };
@@ -484,20 +487,20 @@ c10::intrusive_ptr<c10d::Backend> process_group(const std::string& key,
                                 from_hex(pin).value_or("")});
     }
     // A forked child must not touch its parent's session, not even to leave.
-    const std::shared_ptr<Seat> seat(new Seat(device_at(-1)->connection, roster, rank),
-                                     [](Seat* own) {
-                                       if (!in_forked_child()) delete own;
-                                     });
-    seat->peer.wait_until_joined();
-    std::erase_if(all_seats(), [](const auto& known) { return known.expired(); });
-    all_seats().push_back(seat);
-    return c10::make_intrusive<ProcessGroup>(seat, rank, int(offers.size()), timeout);
+    const std::shared_ptr<Communicator> communicator(
+        new Communicator(device_at(-1)->connection, roster, rank), [](Communicator* own) {
+          if (!in_forked_child()) delete own;
+        });
+    communicator->peer.wait_until_joined();
+    std::erase_if(all_communicators(), [](const auto& known) { return known.expired(); });
+    all_communicators().push_back(communicator);
+    return c10::make_intrusive<ProcessGroup>(communicator, rank, int(offers.size()), timeout);
   });
 }
 
 void leave_groups() {
-  for (const std::weak_ptr<Seat>& known : std::exchange(all_seats(), {})) {
-    if (const std::shared_ptr<Seat> seat = known.lock()) seat->leave();
+  for (const std::weak_ptr<Communicator>& known : std::exchange(all_communicators(), {})) {
+    if (const std::shared_ptr<Communicator> communicator = known.lock()) communicator->leave();
   }
 }
 

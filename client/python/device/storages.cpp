@@ -84,9 +84,10 @@ const RemoteStorage& adopt_alias(const c10::Storage& storage) {
   if (storage.nbytes() == 0) {
     alias = new Alias{{named, StorageId::kEmpty, 0, 0, /*written=*/true}};
   } else if (found != nullptr) {
-    const RemoteStorage& whole = found->storage();
-    whole.known.note_write();  // It may be changed through the alias.
-    alias = new Alias{{whole.device, whole.id, whole.size_bytes, whole.born_at, /*written=*/true}};
+    const RemoteStorage& entire = found->storage();
+    entire.known.note_write();  // It may be changed through the alias.
+    alias =
+        new Alias{{entire.device, entire.id, entire.size_bytes, entire.born_at, /*written=*/true}};
     alias->storage.start_bytes = address - found->begin.load();
   } else {
     throw Error(ErrorKind::kUnsupported,

@@ -24,7 +24,7 @@ class CpuBackend final : public host::HostBackend {
   Routine routine_for(const ops::CheckedCall& call, const Frame& shapes) override {
     // OpenMP keeps this for each calling thread. A worker prepares on the thread that it runs on.
     if (threads_ > 0) omp_set_num_threads(threads_);
-    for (const auto find : {elementwise_routine, copying_routine, reduction_routine, lane_routine,
+    for (const auto find : {elementwise_routine, copying_routine, reduction_routine, fiber_routine,
                             large_matmul_routine, matmul_routine, packed_routine, attention_routine,
                             convolution_routine}) {
       if (Routine tuned = find(call, shapes)) return tuned;

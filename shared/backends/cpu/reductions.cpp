@@ -1,4 +1,4 @@
-// Sums and extremes. A long lane is folded in pieces of a fixed size, which threads can share and
+// Sums and extremes. A long fiber is folded in pieces of a fixed size, which threads can share and
 // which keep float's rounding small, and the pieces' results are then folded in double.
 
 #include <algorithm>
@@ -33,21 +33,21 @@ class Reduction {
             std::string_view combine)
       : results_(
             kernels::walk(shapes.outputs[0].sizes, shapes.outputs[0].strides, split.kept_strides)),
-        lane_(in_memory_order(split)),
-        across_(results_.step()[1] == 1 && lane_.step()[0] != 1),
+        fiber_(in_memory_order(split)),
+        across_(results_.step()[1] == 1 && fiber_.step()[0] != 1),
         piece_(across_ ? 256 : 16 * kBlock),
-        pieces_(divide_up(lane_.count, piece_)),
+        pieces_(divide_up(fiber_.count, piece_)),
         fold_(Simd::get().fold(fold)),
         combine_(Simd::get().binary(combine)) {}
 
   void operator()(const Frame& frame) const {
     const Index count = results_.count;
     const auto partials = allocate_array<float>(checked_multiply(pieces_, count));
-    divide(pieces_ * count, std::min(piece_, lane_.count), [&](Index begin, Index end) {
-      Run x(frame.array(0), across_ ? 1 : lane_.step()[0], kBlock);
+    divide(pieces_ * count, std::min(piece_, fiber_.count), [&](Index begin, Index end) {
+      Run x(frame.array(0), across_ ? 1 : fiber_.step()[0], kBlock);
       for (Index piece = begin / count; piece * count < end; ++piece) {
         const Index first = piece * count;
-        const Piece part{x, piece * piece_, std::min(lane_.count, (piece + 1) * piece_),
+        const Piece part{x, piece * piece_, std::min(fiber_.count, (piece + 1) * piece_),
                          partials.get() + first};
         (this->*(across_ ? &Reduction::fold_across : &Reduction::fold_along))(
             part, std::max(begin, first) - first, std::min(end - first, count));
@@ -59,7 +59,7 @@ class Reduction {
         double total = partials[i];
         for (Index piece = 1; piece < pieces_; ++piece)
           total = Op::combine(total, double(partials[(piece * count) + i]));
-        y.set(i, float(std::is_same_v<Op, ops::Mean> ? total / double(lane_.count) : total));
+        y.set(i, float(std::is_same_v<Op, ops::Mean> ? total / double(fiber_.count) : total));
       }
     });
   }
@@ -67,20 +67,20 @@ class Reduction {
  private:
   struct Piece {
     Run& x;
-    Index begin;  // In the lane.
+    Index begin;  // In the fiber.
     Index end;
     float* partials;
   };
 
-  // One result at a time, for lanes whose own elements are close together.
+  // One result at a time, for fibers whose own elements are close together.
   void fold_along(const Piece& piece, Index first_result, Index end_result) const {
     results_.points(first_result, end_result, [&](Offsets<2> at) {
       std::optional<double> total;
-      lane_.rows(piece.begin, piece.end, [&](Offsets<1> row, Index length) {
+      fiber_.rows(piece.begin, piece.end, [&](Offsets<1> row, Index length) {
         for (Index done = 0; done < length; done += kBlock) {
           const Index count = std::min(kBlock, length - done);
           const double next =
-              fold_(piece.x.read(at[1] + row[0] + (done * lane_.step()[0]), count), count);
+              fold_(piece.x.read(at[1] + row[0] + (done * fiber_.step()[0]), count), count);
           total = total ? Op::combine(*total, next) : next;
         }
       });
@@ -88,14 +88,14 @@ class Reduction {
     });
   }
 
-  // Many results at a time, for lanes that lie side by side.
+  // Many results at a time, for fibers that lie side by side.
   void fold_across(const Piece& piece, Index first_result, Index end_result) const {
     results_.rows(first_result, end_result, [&](Offsets<2> at, Index length) {
       for (Index done = 0; done < length; done += kBlock) {
         const Index count = std::min(kBlock, length - done);
         float* const totals = piece.partials + at[0] + done;
-        std::copy_n(piece.x.read(at[1] + done + lane_.at(piece.begin)[0], count), count, totals);
-        lane_.points(piece.begin + 1, piece.end, [&](Offsets<1> next) {
+        std::copy_n(piece.x.read(at[1] + done + fiber_.at(piece.begin)[0], count), count, totals);
+        fiber_.points(piece.begin + 1, piece.end, [&](Offsets<1> next) {
           combine_(totals, piece.x.read(at[1] + done + next[0], count), totals, count);
         });
       }
@@ -103,7 +103,7 @@ class Reduction {
   }
 
   kernels::Walk<2> results_;
-  kernels::Walk<1> lane_;
+  kernels::Walk<1> fiber_;
   bool across_;
   Index piece_;
   Index pieces_;

@@ -288,9 +288,9 @@ class TorchKernel final : public Kernel {
         return host_tensor(argument, std::get<std::string_view>(operand()));
       case ArgumentKind::kFresh:
         return frame.fresh.emplace_back(at::empty({0}, options(argument.dtype)));
-      case ArgumentKind::kTruth:
+      case ArgumentKind::kBoolScalar:
         return std::get<bool>(operand());
-      case ArgumentKind::kWhole:
+      case ArgumentKind::kIntScalar:
         return std::get<std::int64_t>(operand());
       case ArgumentKind::kReal:
         return std::get<double>(operand());

@@ -220,10 +220,10 @@ void masked_scatter(ValueGuard& guard) {
   const Tensor self = guard.tensor("self");
   const Tensor mask = guard.tensor("mask");
   if (mask.scalar_type() != at::kBool || !at::are_expandable(self.sizes(), mask.sizes())) return;
-  const Tensor whole = mask.expand(at::infer_size(self.sizes(), mask.sizes()));
+  const Tensor entire = mask.expand(at::infer_size(self.sizes(), mask.sizes()));
   const std::int64_t count = guard.tensor("source").numel();
-  if (whole.numel() <= count) return;
-  const Tensor has_enough = whole.sum().le(count);
+  if (entire.numel() <= count) return;
+  const Tensor has_enough = entire.sum().le(count);
   guard.require(
       has_enough,
       Error(kRuntime, "Number of elements of source < number of ones in mask: it has ", count),

@@ -36,7 +36,7 @@ inline Layouts without_filled_axes(const Arguments& call, DType dtype) {
   return outputs;
 }
 
-inline Layouts index_per_lane(const Arguments& call, DType /*dtype*/) {
+inline Layouts index_per_fiber(const Arguments& call, DType /*dtype*/) {
   const std::size_t axis = call.axis(1, call.tensor(0));
   require_elements(call.tensor(0), axis);
   return {contiguous_layout(DType::kI64, without_axis(call.sizes(0), axis))};
@@ -108,7 +108,7 @@ struct Cumprod : Prod {
 // A search moves from its `best` so far to each `next` that `replaces` it.
 
 struct Argmax {
-  static constexpr OpInfo info{"argmax", kAlongAxis, kCoreDTypes, index_per_lane,
+  static constexpr OpInfo info{"argmax", kAlongAxis, kCoreDTypes, index_per_fiber,
                                "The index of the first NaN, or else of the first largest."};
   template <class T>
   TT_HOST_DEVICE static bool replaces(T next, T best) {
@@ -117,7 +117,7 @@ struct Argmax {
 };
 
 struct Argmin {
-  static constexpr OpInfo info{"argmin", kAlongAxis, kCoreDTypes, index_per_lane,
+  static constexpr OpInfo info{"argmin", kAlongAxis, kCoreDTypes, index_per_fiber,
                                "The index of the first NaN, or else of the first smallest."};
   template <class T>
   TT_HOST_DEVICE static bool replaces(T next, T best) {

@@ -27,7 +27,7 @@ bool has_type(const Argument& argument, std::string_view type) {
     const auto is_data = [](const Argument& element) { return has_type(element, "data"); };
     return type == "data[]" && std::ranges::all_of(argument.elements, is_data);
   }
-  if (kind == kWhole || kind == kReal) return type == "number" || type == "value";
+  if (kind == kIntScalar || kind == kReal) return type == "number" || type == "value";
   return (kind == kInteger && type == "int") || (kind == kIntegers && type == "int[]") ||
          (kind == kBoolean && type == "bool") || (kind == kDType && type == "dtype");
 }

@@ -102,9 +102,9 @@ class SimulatedBackend::End final : public NodeCollective {
   }
 
  private:
-  Region part_of(const Region& whole, std::size_t end) const {
-    const std::uint64_t size_bytes = whole.size_bytes / count_;
-    return {whole.buffer, whole.offset_bytes + (end * size_bytes), size_bytes};
+  Region part_of(const Region& entire, std::size_t end) const {
+    const std::uint64_t size_bytes = entire.size_bytes / count_;
+    return {entire.buffer, entire.offset_bytes + (end * size_bytes), size_bytes};
   }
 
   SimulatedBackend& backend_;
@@ -160,7 +160,7 @@ Simulation::Simulation(const SimulationOptions& options)
                                .device = DeviceId(roster_.size())});
   nodes_ = nodes_of(roster_);
   for (Rank rank = 0; rank < size(); ++rank)
-    members_.emplace_back(roster_, nodes_, rank, backend_, static_cast<Link&>(*this));
+    members_.emplace_back(roster_, nodes_, rank, backend_, static_cast<Fabric&>(*this));
 }
 
 void Simulation::post(Event event) {

@@ -48,7 +48,7 @@ struct SimulationOptions {
   std::optional<Rank> cannot_join;  // Its node collective fails to start.
 };
 
-class Simulation final : private collective::Link {
+class Simulation final : private collective::Fabric {
  public:
   static constexpr std::chrono::milliseconds kTimeout{500};
 

@@ -87,7 +87,7 @@ void expect_outputs(const Simulation::Call& call, const std::vector<Values>& exp
 }
 
 // An all-reduce, a reduce or a broadcast, from every peer.
-struct Whole {
+struct TensorCall {
   Operation operation = kAllReduce;
   Strategy local;
   Strategy global;
@@ -105,8 +105,8 @@ struct Whole {
                        .global = global,
                        .root = operation == kReduce ? root : kNoRank,
                        .dtype = DType::kI32};
-      call.learns = !gives && either;
-      if (takes && !call.learns) call.outputs = {std::int64_t(length)};
+      call.discovers_outputs = !gives && either;
+      if (takes && !call.discovers_outputs) call.outputs = {std::int64_t(length)};
       calls.push_back(group.call(rank, call, std::vector(gives ? 1 : 0, values_of(rank, length)),
                                  gives && either));
     }
@@ -174,9 +174,9 @@ TEST_F(Simulated, EveryStrategyIsRightAndSendsItsBytesForOneToSixtyFourPeers) {
       for (const Strategy strategy : strategies_of(operation)) {
         // The other level's strategy must make no difference.
         const Strategy other = Strategy::tree(7);
-        const Whole call{operation, apart && peers > 1 ? other : strategy, apart ? strategy : other,
-                         awkward_length(peers),
-                         operation == kAllReduce ? kNoRank : Rank(draw(peers))};
+        const TensorCall call{operation, apart && peers > 1 ? other : strategy,
+                              apart ? strategy : other, awkward_length(peers),
+                              operation == kAllReduce ? kNoRank : Rank(draw(peers))};
         ASSERT_NO_FATAL_FAILURE(call.run_and_count(group, strategy))
             << operation << ", " << strategy << ", " << peers << " peers, " << call.length
             << " long";
@@ -188,24 +188,24 @@ TEST_F(Simulated, EveryStrategyIsRightAndSendsItsBytesForOneToSixtyFourPeers) {
 TEST_F(Simulated, ARingOfFourHandlesFiveElementsOneAndNone) {
   Simulation group(one_node(4));
   for (const std::size_t length : {5, 1, 0})
-    Whole{kAllReduce, Strategy::ring(), {}, length}.run_and_count(group, Strategy::ring());
+    TensorCall{kAllReduce, Strategy::ring(), {}, length}.run_and_count(group, Strategy::ring());
 }
 
 TEST_F(Simulated, RingAndTreeAtAThousandAndTwentyFourPeers) {
   Simulation group(node_each(1024));
   for (const Strategy strategy : {Strategy::ring(), Strategy::tree(2)})
-    Whole{kAllReduce, {}, strategy, 1031}.run_and_count(group, strategy);
+    TensorCall{kAllReduce, {}, strategy, 1031}.run_and_count(group, strategy);
 }
 
 TEST_F(Simulated, TensorsLongerThanTheWindowArePipelined) {
   constexpr std::size_t kLength = (std::size_t{9} << 20) + 3;
   Simulation flat(node_each(3));
-  Whole{kAllReduce, {}, Strategy::ring(), kLength}.run_and_count(flat, Strategy::ring());
-  Whole{kReduce, {}, Strategy::centralized(), kLength, 1}.run_and_count(flat,
-                                                                        Strategy::centralized());
+  TensorCall{kAllReduce, {}, Strategy::ring(), kLength}.run_and_count(flat, Strategy::ring());
+  TensorCall{kReduce, {}, Strategy::centralized(), kLength, 1}.run_and_count(
+      flat, Strategy::centralized());
   Simulation levels(on_nodes({0, 1, 1, 0}));
-  Whole{kAllReduce, Strategy::tree(2), Strategy::ring(), kLength}.run(levels);
-  Whole{kBroadcast, {}, {}, kLength, 2}.run(levels);
+  TensorCall{kAllReduce, Strategy::tree(2), Strategy::ring(), kLength}.run(levels);
+  TensorCall{kBroadcast, {}, {}, kLength, 2}.run(levels);
 }
 
 TEST_F(Simulated, UnequalNodesSendTheTensorAcrossOnlyOncePerNode) {
@@ -215,9 +215,9 @@ TEST_F(Simulated, UnequalNodesSendTheTensorAcrossOnlyOncePerNode) {
     for (int i = 0; i < 6; ++i) {
       const auto operation = Operation(i % 3);
       const std::vector<Strategy> strategies = strategies_of(operation);
-      const Whole call{operation, strategies[draw(strategies.size())],
-                       strategies[draw(strategies.size())], awkward_length(peers),
-                       operation == kAllReduce ? kNoRank : Rank(draw(peers))};
+      const TensorCall call{operation, strategies[draw(strategies.size())],
+                            strategies[draw(strategies.size())], awkward_length(peers),
+                            operation == kAllReduce ? kNoRank : Rank(draw(peers))};
       SCOPED_TRACE(concat(operation, ", ", call.local, " in ", call.global, ", ", peers, " peers"));
       ASSERT_NO_FATAL_FAILURE(call.run(group));
       EXPECT_EQ(group.crossing_bytes, call.bytes_among(count_nodes(options)));
@@ -233,11 +233,11 @@ TEST_F(Simulated, ABackendsOwnCollectivesTakeOverWithinEachNode) {
     Simulation group(options);
     for (int i = 0; i < 9; ++i) {
       const auto operation = Operation(i % 3);
-      const Whole call{operation,
-                       {},
-                       {},
-                       i < 3 ? 70001 : awkward_length(peers),
-                       operation == kAllReduce ? kNoRank : Rank(draw(peers))};
+      const TensorCall call{operation,
+                            {},
+                            {},
+                            i < 3 ? 70001 : awkward_length(peers),
+                            operation == kAllReduce ? kNoRank : Rank(draw(peers))};
       const std::size_t before = group.backend().node_calls;
       ASSERT_NO_FATAL_FAILURE(call.run(group)) << operation << ", " << peers << " peers";
       EXPECT_GT(group.backend().node_calls, before);
@@ -258,7 +258,7 @@ TEST_F(Simulated, TheSchedulesTakeOverWhereABackendsCollectivesFailToStart) {
     for (int i = 0; i < 6; ++i) {
       const auto operation = Operation(i % 3);
       const Rank root = operation == kAllReduce ? kNoRank : Rank(draw(peers));
-      const Whole call{operation, {}, {}, awkward_length(peers), root};
+      const TensorCall call{operation, {}, {}, awkward_length(peers), root};
       ASSERT_NO_FATAL_FAILURE(call.run(group)) << operation << ", " << peers << " peers";
     }
   }
@@ -307,7 +307,7 @@ TEST_F(Simulated, PartsOfUnequalLengthsReachTheirPeers) {
                          .dtype = DType::kI32};
         for (const Values& part : expected[self]) call.outputs.push_back(std::ssize(part));
         if (operation == kAllToAll && draw(2) == 0) {
-          call.learns = true;
+          call.discovers_outputs = true;
           call.outputs.clear();
           Values joined;
           for (const Values& part : expected[self])
@@ -369,8 +369,8 @@ TEST_F(Simulated, QueuedCallsAndSendsOverlapAndAMismatchAmongThemFailsAlone) {
   for (int round = 0; round < 40; ++round) {
     const Rank peers = 2 + draw(7);
     Simulation group(any_nodes(peers));
-    const Whole small{kAllReduce, {}, {}, 9};
-    const Whole large{kAllReduce, Strategy::ring(), Strategy::ring(), 70001};
+    const TensorCall small{kAllReduce, {}, {}, 9};
+    const TensorCall large{kAllReduce, Strategy::ring(), Strategy::ring(), 70001};
     const Calls before = small.start(group);
     Calls mismatched, received, sent;
     for (Rank rank = 0; rank < peers; ++rank) {
@@ -380,10 +380,12 @@ TEST_F(Simulated, QueuedCallsAndSendsOverlapAndAMismatchAmongThemFailsAlone) {
                      {values_of(rank, length)}));
       // Each receives in the other order from that in which its neighbour sends.
       for (const std::uint32_t tag : {1, 2})
-        received.push_back(group.call(
-            rank,
-            {.operation = kReceive, .root = (rank + peers - 1) % peers, .tag = tag, .learns = true},
-            {}));
+        received.push_back(group.call(rank,
+                                      {.operation = kReceive,
+                                       .root = (rank + peers - 1) % peers,
+                                       .tag = tag,
+                                       .discovers_outputs = true},
+                                      {}));
       for (const std::uint32_t tag : {2, 1})
         sent.push_back(group.call(
             rank,
@@ -416,9 +418,9 @@ TEST_F(Simulated, ALostPeerLeavesNobodyWaitingOrWrong) {
     Simulation group(any_nodes(peers));
     const auto operation = Operation(draw(3));
     const std::vector<Strategy> strategies = strategies_of(operation);
-    const Whole call{operation, strategies[draw(strategies.size())],
-                     strategies[draw(strategies.size())], awkward_length(peers),
-                     operation == kAllReduce ? kNoRank : Rank(draw(peers))};
+    const TensorCall call{operation, strategies[draw(strategies.size())],
+                          strategies[draw(strategies.size())], awkward_length(peers),
+                          operation == kAllReduce ? kNoRank : Rank(draw(peers))};
     const Rank lost = draw(peers);
     const bool noticed = draw(2) == 0;
     const std::size_t lifetime = draw(4) == 0 ? 0 : draw(peers * (peers - 1));
@@ -452,13 +454,14 @@ TEST_F(Simulated, ALostPeerLeavesNobodyWaitingOrWrong) {
 TEST_F(Simulated, APeerThatLeavesFinishesItsCallsAndFailsOnlyLaterOnes) {
   for (int round = 0; round < 50; ++round) {
     Simulation group(any_nodes(4));
-    const Whole call{kBroadcast, Strategy::tree(1), Strategy::tree(1), 70001, 0};
+    const TensorCall call{kBroadcast, Strategy::tree(1), Strategy::tree(1), 70001, 0};
     const Calls calls = call.start(group);
     bool left = false;
     group.leave(0, [&] { left = true; });
     const auto barrier = group.call(1, {}, {});
     const auto sent = group.call(2, {.operation = kSend, .root = 3, .dtype = DType::kI32}, {{7}});
-    const auto received = group.call(3, {.operation = kReceive, .root = 2, .learns = true}, {});
+    const auto received =
+        group.call(3, {.operation = kReceive, .root = 2, .discovers_outputs = true}, {});
     group.run();
     call.check(calls);
     EXPECT_TRUE(left);
@@ -484,7 +487,7 @@ TEST_F(Simulated, ArbitraryDeclarationsEndEveryCall) {
                        .root = root,
                        .dtype = DType::kI32,
                        .outputs = Shape(count()),
-                       .learns = draw(6) == 0};
+                       .discovers_outputs = draw(6) == 0};
       for (std::int64_t& output : call.outputs) output = length();
       std::vector<Values> inputs(count());
       for (Values& input : inputs) input.resize(length());

@@ -100,9 +100,9 @@ Sample draw_pad(Draw& draw, PadMode mode, const char* name) {
 
 // Indices that don't repeat along the axis, since the order of replacement is not specified.
 Drawn distinct_indices(Draw& draw, const Shape& shape, std::int64_t axis, std::int64_t limit) {
-  Shape whole = shape;
-  whole[axis] = limit;
-  const Drawn keys = draw.indices(whole, 1000);
+  Shape entire = shape;
+  entire[axis] = limit;
+  const Drawn keys = draw.indices(entire, 1000);
   return Draw::given(at::argsort(keys.view(keys.base).contiguous(), true, axis, false)
                          .narrow(axis, 0, shape[axis]));
 }

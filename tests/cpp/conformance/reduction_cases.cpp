@@ -41,9 +41,9 @@ at::Tensor product(Aten x, at::IntArrayRef axes, bool keep) {
 }
 
 // ATen's any and all give uint8 for uint8.
-at::Tensor truth(Aten x) { return x.to(at::kBool); }
+at::Tensor as_bool(Aten x) { return x.to(at::kBool); }
 
-// A short lane, since a long product overflows or vanishes. Some elements are exactly zero.
+// A short fiber, since a long product overflows or vanishes. Some elements are exactly zero.
 template <class OurOp, class TheirOp>
 Case of_products(const char* name, OurOp ours, TheirOp theirs) {
   return {name, kCoreDTypes, kSums | kCoarse | kSpecialValues, [=](Draw& draw) {
@@ -79,10 +79,10 @@ void add_reduction_cases(std::vector<Case>& cases) {
           over_axes("min", kCoreDTypes, kSpecialValues, min, at::amin),
           over_axes(
               "any", kCoreDTypes, kSpecialValues, any,
-              [](Aten x, List axes, bool keep) { return at::any(truth(x), axes, keep); }, -0.11,
+              [](Aten x, List axes, bool keep) { return at::any(as_bool(x), axes, keep); }, -0.11,
               0.11),
           over_axes("all", kCoreDTypes, kSpecialValues, all,
-                    [](Aten x, List axes, bool keep) { return at::all(truth(x), axes, keep); }),
+                    [](Aten x, List axes, bool keep) { return at::all(as_bool(x), axes, keep); }),
           over_axes(
               "var", kFloats, 0,
               [](Own x, const Axes& axes, bool keep) { return var(x, axes, keep, 0); },

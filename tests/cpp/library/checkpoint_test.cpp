@@ -33,14 +33,14 @@ class Checkpoint : public ::testing::Test {
                  });
   }
 
-  static Experts whole(const std::string& variant, std::uint64_t seed) {
+  static Experts unsharded(const std::string& variant, std::uint64_t seed) {
     return experts_of(variant, Ownership({0, 5}), 0, seed);
   }
 
   void expect_to_hold(const std::string& variant, std::uint64_t seed) const {
-    const Experts loaded = whole(variant, 99);
+    const Experts loaded = unsharded(variant, 99);
     load_checkpoint(folder, loaded);
-    expect_same_parameters(loaded, whole(variant, seed));
+    expect_same_parameters(loaded, unsharded(variant, seed));
   }
 
   std::vector<fs::path> shards() const {
@@ -89,10 +89,10 @@ TEST_F(Checkpoint, AdaptersSaveAlone) {
   save("AwqLora", 1, adapters);
   for (const fs::path& shard : shards())
     EXPECT_EQ(load_safetensors(shard, Device::host()).size(), 6);
-  const Experts loaded = whole("AwqLora", 2);
+  const Experts loaded = unsharded("AwqLora", 2);
   load_checkpoint(folder, loaded, adapters);
-  Experts expected = whole("AwqLora", 2);
-  const Experts saved = whole("AwqLora", 1);
+  Experts expected = unsharded("AwqLora", 2);
+  const Experts saved = unsharded("AwqLora", 1);
   for (const auto part : {&Experts::gate, &Experts::up, &Experts::down})
     (expected.*part).adapter = (saved.*part).adapter;
   expect_same_parameters(loaded, expected);

@@ -217,14 +217,14 @@ TEST(LostPeer, APoisonedPeerFailsItsCallForAllAndACopyPoisonsOnlyItsTarget) {
 }
 
 TEST(LostPeer, AKilledServerIsNamedToEveryCallerAndANewGroupWorks) {
-  const LocalServer doomed;
+  const LocalServer victim;
   Devices devices = devices_in("ThreeServers", 2);
-  devices.push_back(Device::remote(doomed.link()));
+  devices.push_back(Device::remote(victim.link()));
   const Peers peers = register_peers(devices);
   const Pending waiting = all_reduce(peers[0], ones({1 << 20}, devices[0]));
   const Tensor kept = ones({1}, devices[2]).to_device(devices[0]);
   EXPECT_EQ(kept.item<int>(), 1);
-  kill(doomed.pid(), SIGKILL);
+  kill(victim.pid(), SIGKILL);
   const Deadline limit(20s);
   expect_error(ErrorKind::kPeer, "peer 2 (on 127.0.0.1:", [&] { waiting.wait(); });
   expect_error(ErrorKind::kPeer, "has dropped its link", [&] { barrier(peers[1]).wait(); });

@@ -60,18 +60,18 @@ void train(const Devices& devices, bool threaded) {
   constexpr int kSteps = 8;
   manual_seed(1);
   const Tensor data = randn({kSteps, 3, 5, 4}, Device::host());
-  const Net whole(Device::host());
+  const Net entire(Device::host());
   start_communication_server(devices, {.bucket_bytes = 200});
   std::vector<Net> nets;
   std::vector<nn::Sgd> optimizers;
   for (const Device& device : devices) {
     mark(nets.emplace_back(device));
-    nets.back().load_state(whole.state());  // The marks must outlast this.
+    nets.back().load_state(entire.state());  // The marks must outlast this.
     optimizers.emplace_back(nets.back().parameters(), nn::SgdOptions{.learning_rate = 0.1});
   }
-  nn::Sgd optimizer(whole.parameters(), {.learning_rate = 0.1});
+  nn::Sgd optimizer(entire.parameters(), {.learning_rate = 0.1});
   for (int step = 0; step < kSteps; ++step) {
-    optimizer.step(whole.loss(data[step].reshape({15, 4})).backward());
+    optimizer.step(entire.loss(data[step].reshape({15, 4})).backward());
     if (threaded) {
       on_threads(3, [&](std::size_t i) {
         const Gradients gradients = nets[i].loss(data[{step, i}]).backward();
@@ -83,7 +83,7 @@ void train(const Devices& devices, bool threaded) {
       for (std::size_t i = 0; i < 3; ++i) gradients[i] = nets[i].loss(data[{step, i}]).backward();
       for (std::size_t i = 0; i < 3; ++i) optimizers[i].step(gradients[i]);
     }
-    for (const auto& [name, expected] : whole.state()) {
+    for (const auto& [name, expected] : entire.state()) {
       const Tensor first = nets[0].state().at(name);
       for (const Net& net : nets) ASSERT_EQ(values_of(net.state().at(name)), values_of(first));
       ASSERT_LT(max(abs(first.to_device(Device::host()) - expected)).item<float>(), 1e-5) << name;

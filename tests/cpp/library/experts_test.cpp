@@ -177,11 +177,11 @@ TEST_P(Mixture, MatchesThePlainOpsInEveryVariant) {
       expect_near(found[scores], wanted[logits][own]);
       const Slice owned(ownership.first(owner), ownership.first(owner) + ownership.count(owner));
       for (std::size_t p = 0; p < all.parameters().size(); ++p) {
-        const Tensor whole = all.parameters()[p].value();
+        const Tensor unsharded = all.parameters()[p].value();
         const Tensor shard = experts.parameters()[p].value();
-        ASSERT_EQ(found.contains(shard), wanted.contains(whole));
-        if (!wanted.contains(whole)) continue;
-        const Tensor padded = pad(wanted[whole][owned].flatten(), {{0, mesh.data.world()}});
+        ASSERT_EQ(found.contains(shard), wanted.contains(unsharded));
+        if (!wanted.contains(unsharded)) continue;
+        const Tensor padded = pad(wanted[unsharded][owned].flatten(), {{0, mesh.data.world()}});
         expect_near(found[shard], padded[Slice(mesh.data.rank() * shard.numel(),
                                                (mesh.data.rank() + 1) * shard.numel())]);
       }

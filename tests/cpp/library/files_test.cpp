@@ -161,11 +161,11 @@ TEST(GraphFile, TheFirstFormatStillLoads) {
 
 TEST(GraphFile, EveryTruncationAndEveryChangedByteIsRefused) {
   const Scratch folder;
-  const std::string whole = first_format();
-  for (std::size_t i = 0; i < whole.size(); ++i) {
+  const std::string entire = first_format();
+  for (std::size_t i = 0; i < entire.size(); ++i) {
     expect_error(ErrorKind::kFormat, "it is truncated",
-                 [&] { Graph::load(folder.write("file", whole.substr(0, i))); });
-    std::string changed = whole;
+                 [&] { Graph::load(folder.write("file", entire.substr(0, i))); });
+    std::string changed = entire;
     changed[i] ^= 2;
     const char* const cause = i < 8    ? "not written by Graph::save"
                               : i < 16 ? "upgrade teletensor"
@@ -174,18 +174,18 @@ TEST(GraphFile, EveryTruncationAndEveryChangedByteIsRefused) {
     expect_error(ErrorKind::kFormat, cause, [&] { Graph::load(folder.write("file", changed)); });
   }
   expect_error(ErrorKind::kFormat, "bytes left over",
-               [&] { Graph::load(folder.write("file", whole + "x")); });
+               [&] { Graph::load(folder.write("file", entire + "x")); });
 }
 
 TEST(GraphFile, AnInconsistentProgramWithAGoodChecksumIsRefusedOrRunsSafely) {
   constexpr std::size_t kHeaderBytes = 56;
   const Scratch folder;
-  const std::string whole = first_format();
-  const std::size_t program_bytes = whole.size() - kHeaderBytes - 8;
+  const std::string entire = first_format();
+  const std::size_t program_bytes = entire.size() - kHeaderBytes - 8;
   int refused = 0;
   for (std::size_t i = 0; i < program_bytes; ++i) {
     for (const char value : {0, 1, 3, 9, 127}) {
-      std::string changed = whole;
+      std::string changed = entire;
       changed[kHeaderBytes + i] = value;
       changed.replace(24, 32, net::sha256(changed.substr(kHeaderBytes, program_bytes)));
       try {

@@ -34,9 +34,9 @@ std::vector<nn::ParameterId> ids_of(const nn::Module& module) {
 }
 
 template <class M>
-void expect_round_trip(const Context& context, const M& whole) {
-  const M sharded = context.shard(whole);
-  EXPECT_EQ(ids_of(sharded), ids_of(whole));
+void expect_round_trip(const Context& context, const M& unsharded) {
+  const M sharded = context.shard(unsharded);
+  EXPECT_EQ(ids_of(sharded), ids_of(unsharded));
   for (const Parameter& shard : sharded.parameters()) {
     const std::int64_t count =
         std::reduce(shard.shape().begin(), shard.shape().end(), 1, std::multiplies());
@@ -44,8 +44,8 @@ void expect_round_trip(const Context& context, const M& whole) {
     EXPECT_EQ(shard.value().shape(), Shape{(count + context.world() - 1) / context.world()});
   }
   for (const M& gathered : {context.gather(sharded), context.gather_inference(sharded)}) {
-    expect_same_parameters(gathered, whole);
-    EXPECT_EQ(ids_of(gathered), ids_of(whole));
+    expect_same_parameters(gathered, unsharded);
+    EXPECT_EQ(ids_of(gathered), ids_of(unsharded));
   }
 }
 
@@ -59,13 +59,13 @@ TEST_P(Sharding, EveryVariantGathersBackToTheSameBitsAndIds) {
       for (const std::string& variant : variants()) {
         for (const std::int64_t owner : {0, 2}) {
           SCOPED_TRACE(concat(variant, " of owner ", owner, " among ", world));
-          Experts whole = experts_of(variant, ownership, owner);
-          if (variant == "Selectable") whole.up = whole.gate;  // Tied.
+          Experts unsharded = experts_of(variant, ownership, owner);
+          if (variant == "Selectable") unsharded.up = unsharded.gate;  // Tied.
           if (variant == "Nf4Window" && owner == 2) {
-            EXPECT_EQ(std::get<nn::PackedParameter>(whole.up.base).layout.offset, 2 * 192 % 70);
+            EXPECT_EQ(std::get<nn::PackedParameter>(unsharded.up.base).layout.offset, 2 * 192 % 70);
           }
-          expect_round_trip(context, whole);
-          EXPECT_EQ(context.shard(whole).dimensions(),
+          expect_round_trip(context, unsharded);
+          EXPECT_EQ(context.shard(unsharded).dimensions(),
                     (Shape{ownership.count(owner), kHidden, kInner}));
         }
       }
@@ -76,15 +76,15 @@ TEST_P(Sharding, EveryVariantGathersBackToTheSameBitsAndIds) {
 TEST_P(Sharding, SlicesArePaddedWithZerosAndKeepEveryBit) {
   // Signalling NaNs, a negative zero and a subnormal, in float16.
   const std::vector<std::uint16_t> bits = {0x7c01, 0xfd55, 0x8000, 0x0001, 0x3c00};
-  const Parameter whole(
+  const Parameter unsharded(
       Tensor::from_bytes(std::as_bytes(std::span(bits)), {5}, DType::kF16, Device::host()));
   on_each_rank(contexts_for(devices_in(GetParam(), 4)), [&](const Context& context) {
-    const Parameter shard = context.shard(whole);
-    std::vector<std::byte> padded = bytes_of(whole);
+    const Parameter shard = context.shard(unsharded);
+    std::vector<std::byte> padded = bytes_of(unsharded);
     padded.resize(16);
     const auto own = padded.begin() + (4 * context.rank());
     EXPECT_TRUE(bytes_of(shard.value()) == std::vector(own, own + 4));
-    EXPECT_TRUE(bytes_of(context.gather(shard)) == bytes_of(whole));
+    EXPECT_TRUE(bytes_of(context.gather(shard)) == bytes_of(unsharded));
   });
 }
 
@@ -155,26 +155,26 @@ TEST_F(ShardsOnServers, OnlyOneLayersWeightsAreWholeAtATimeAndNoStepWaits) {
 
 TEST_F(ShardsOnServers, TiesHoldAcrossCallsUntilTheParameterChanges) {
   const Context context = contexts_for(devices(1)).front();
-  const Tied whole(Device::host());
-  const nn::Embedding embedding = context.shard(whole.embedding);
-  const nn::Linear head = context.shard(whole.head);
+  const Tied unsharded(Device::host());
+  const nn::Embedding embedding = context.shard(unsharded.embedding);
+  const nn::Linear head = context.shard(unsharded.head);
   embedding.weight.set(ones({21}, context.device()));
   EXPECT_EQ(values_of(head.weight.value()), Floats(21, 1));
-  whole.head.weight.set(full({7, 3}, 5, Device::host()));
-  EXPECT_EQ(values_of(context.shard(whole.head).weight.value()), Floats(21, 5));
-  EXPECT_FALSE(whole.head.weight.slicing());
+  unsharded.head.weight.set(full({7, 3}, 5, Device::host()));
+  EXPECT_EQ(values_of(context.shard(unsharded.head).weight.value()), Floats(21, 5));
+  EXPECT_FALSE(unsharded.head.weight.slicing());
 }
 
 TEST_F(ShardsOnServers, MisuseIsRefused) {
   const Devices one = devices(1);
-  const nn::Linear whole(2, 2, Device::host());
+  const nn::Linear unsharded(2, 2, Device::host());
   const auto refused = [&](std::string_view why, const auto& action) {
     const Context context = contexts_for(one).front();
-    expect_error(kValue, why, [&] { action(context, context.shard(whole)); });
+    expect_error(kValue, why, [&] { action(context, context.shard(unsharded)); });
   };
   using Layer = const nn::Linear&;
   refused("'weight' is a shard already", [](const Context& c, Layer sharded) { c.shard(sharded); });
-  refused("'weight' is not a shard", [&](const Context& c, Layer) { c.gather(whole); });
+  refused("'weight' is not a shard", [&](const Context& c, Layer) { c.gather(unsharded); });
   refused("one rank's shard of [2",
           [&](const Context&, Layer sharded) { sharded(ones({2}, one[0])); });
   refused("use a checkpoint", [](const Context&, Layer sharded) { sharded.state(); });
@@ -207,8 +207,8 @@ TEST_P(Sharding, RanksThatAreOutOfStepGetAnErrorAndNotEachOthersData) {
   const auto use_another = [](const Context& context) {
     const Parameter a = context.shard(Parameter(ones({4}, Device::host())));
     const Parameter b = context.shard(Parameter(ones({4}, Device::host())));
-    const std::array wholes = {context.gather(a), context.gather(b)};
-    sum(wholes.at(context.rank()).value()).backward();
+    const std::array unsharded_parameters = {context.gather(a), context.gather(b)};
+    sum(unsharded_parameters.at(context.rank()).value()).backward();
   };
   expect_error(kValue, "disagree on the tensor that they mean",
                [&] { on_each_rank(contexts_for(devices_in(GetParam(), 2)), use_another); });

@@ -25,11 +25,11 @@ std::vector<std::string> all_names() {
 
 // A transposed slice, with values that every kind but bool holds exactly.
 Tensor sample(const std::string& kind, const Device& device) {
-  const Tensor whole = Tensor::from(Floats{9, 0, 6, 3, 9, 1, 4, 6}, {2, 4}, device);
-  const Tensor typed = kind == "quantized" ? quantize(clamp(whole, 0, 6), {QuantFormat::kE2M1, 4})
-                                           : whole.astype(kind == "float" ? DType::kBF16
-                                                          : kind == "int" ? DType::kU16
-                                                                          : DType::kBool);
+  const Tensor entire = Tensor::from(Floats{9, 0, 6, 3, 9, 1, 4, 6}, {2, 4}, device);
+  const Tensor typed = kind == "quantized" ? quantize(clamp(entire, 0, 6), {QuantFormat::kE2M1, 4})
+                                           : entire.astype(kind == "float" ? DType::kBF16
+                                                           : kind == "int" ? DType::kU16
+                                                                           : DType::kBool);
   return typed[{Slice(), Slice(1, {})}].transpose();
 }
 

@@ -77,16 +77,16 @@ void layer(const Words& words) {
 // FOLDER: prints what the checkpoint's values all are, if there is one. Then it saves checkpoints
 // of ever higher values, and prints each that is done.
 void keep_saving(const Words& words) {
-  const tt::nn::Linear whole(1024, 1024, tt::Device::host());
+  const tt::nn::Linear unsharded(1024, 1024, tt::Device::host());
   if (std::filesystem::exists(words.at(1))) {
-    sharding::load_checkpoint(words.at(1), whole);
-    const tt::Tensor all = tt::concatenate({whole.weight.value().flatten(), whole.bias});
+    sharding::load_checkpoint(words.at(1), unsharded);
+    const tt::Tensor all = tt::concatenate({unsharded.weight.value().flatten(), unsharded.bias});
     std::cout << tt::min(all).item<int>() << ' ' << tt::max(all).item<int>() << '\n' << std::flush;
   }
   const tt::Device device = tt::Device::remote();
   sharding::on_each_rank(sharding::contexts_for({device, device, device}),
                          [&](const sharding::Context& context) {
-                           const tt::nn::Linear sharded = context.shard(whole);
+                           const tt::nn::Linear sharded = context.shard(unsharded);
                            for (int value = 1; value < 1000; ++value) {
                              for (const tt::nn::Parameter& part : sharded.parameters())
                                part.set(tt::full_like(part.value(), value));

@@ -95,8 +95,8 @@ TEST(GroupRequests, BadOnesFailAloneAndTheSessionGoesOn) {
   expect_part(failure([](Call& call) { call.declaration.local = Strategy::tree(0); }),
               "arity of 1");
   expect_part(failure([&](Call& call) {
-                call.declaration.learns = true;
-                call.learned = own.bytes;
+                call.declaration.discovers_outputs = true;
+                call.discovered = own.bytes;
               }),
               "not a new one");
   expect_part(failure([](Call& call) {

@@ -80,7 +80,7 @@ class Arbitrary {
     using enum ArgumentKind;
     if (type.ends_with('?') && below(2) == 0) return {};
     if (type == "number" || (type == "value" && below(4) == 0))
-      return {below(2) == 0 ? kWhole : kReal};
+      return {below(2) == 0 ? kIntScalar : kReal};
     if (type == "int") return {.kind = kInteger, .integer = integer()};
     if (type == "bool") return {.kind = kBoolean, .integer = below(2)};
     if (type == "dtype")

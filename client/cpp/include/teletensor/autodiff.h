@@ -33,7 +33,7 @@ class TELETENSOR_API Gradients {
   Gradients& operator+=(const Gradients& other);
 
  private:
-  friend struct detail::Inside;
+  friend struct detail::Internals;
 
   using ByLeaf = std::unordered_map<std::shared_ptr<detail::Node>, Tensor>;
 

@@ -15,7 +15,7 @@ namespace teletensor {
 
 namespace detail {
 struct DeviceState;
-struct Inside;
+struct Internals;
 }  // namespace detail
 
 namespace autodiff {
@@ -140,7 +140,7 @@ class TELETENSOR_API Device {
   bool operator==(const Device& other) const { return state_ == other.state_; }
 
  private:
-  friend struct detail::Inside;
+  friend struct detail::Internals;
   Device(std::shared_ptr<detail::DeviceState> state, autodiff::Context context)
       : state_(std::move(state)), context_(std::move(context)) {}
 

@@ -210,7 +210,7 @@ class TELETENSOR_API Tensor {
   autodiff::Gradients backward() const;
 
  private:
-  friend struct detail::Inside;
+  friend struct detail::Internals;
 
   // std::vector<bool> has no bytes to read into.
   template <class T>
@@ -246,7 +246,7 @@ class TELETENSOR_API Value {
   Value(T number) : Value(Number(number)) {}
 
  private:
-  friend struct detail::Inside;
+  friend struct detail::Internals;
 
   Tensor tensor_;
 };

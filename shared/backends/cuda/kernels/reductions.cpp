@@ -1,5 +1,5 @@
-// Folds, searches and scans, with a team to each lane or part of a lane. The order of the additions
-// depends only on the shape, so results repeat bit for bit.
+// Folds, searches and scans, with a team to each fiber or part of a fiber. The order of the
+// additions depends only on the shape, so results repeat bit for bit.
 
 #include "shared/kernels/reductions.h"
 
@@ -8,25 +8,26 @@
 namespace teletensor::cuda {
 namespace {
 
-// Where the lanes are.
-struct Course {
+// Where the fibers lie in memory.
+struct FiberLayout {
   // The start of each in the result, then in the input.
   Walk<2> starts;
-  Walk<1> lane;
+  Walk<1> fiber;
   Index result_stride = 0;
 };
 
-Course over_axes(const Frame& frame) {
+FiberLayout over_axes(const Frame& frame) {
   const kernels::Split split(frame);
   const Array& result = frame.outputs[0];
   return {kernels::walk(result.sizes, result.strides, split.kept_strides),
           kernels::walk(split.folded_sizes, split.folded_strides)};
 }
 
-Course along_axis(const Frame& frame) {
-  const kernels::Lanes lanes(frame, frame.integer(1));
-  return {kernels::Lanes::starts(frame, frame.integer(1)),
-          kernels::walk(std::array{lanes.length}, std::array{lanes.stride}), lanes.result_stride};
+FiberLayout along_axis(const Frame& frame) {
+  const kernels::Fibers fibers(frame, frame.integer(1));
+  return {kernels::Fibers::starts(frame, frame.integer(1)),
+          kernels::walk(std::array{fibers.length}, std::array{fibers.stride}),
+          fibers.result_stride};
 }
 
 // A fold says what it makes of an element, how it combines two of those in either order, and what
@@ -70,60 +71,60 @@ struct Places {
   Index* y;
 };
 
-// One part of one lane. Items count through the lanes first, so that neighbouring teams read
-// neighbouring lanes.
+// One part of one fiber. Items count through the fibers first, so that neighbouring teams read
+// neighbouring fibers.
 template <class Fold>
 struct Part {
   using Item = typename Fold::Item;
 
-  TT_DEVICE Part(const Course& course, Index span, Index item)
-      : lane(item % course.starts.count),
-        number(item / course.starts.count),
+  TT_DEVICE Part(const FiberLayout& layout, Index span, Index item)
+      : fiber(item % layout.starts.count),
+        number(item / layout.starts.count),
         first(number * span),
-        length(ops::smaller(span, course.lane.count - first)),
-        start(course.starts.at(lane)) {}
+        length(ops::smaller(span, layout.fiber.count - first)),
+        start(layout.starts.at(fiber)) {}
 
-  TT_DEVICE Item load(const Fold& fold, const Course& course, Index i) const {
-    return fold.load(start[1] + course.lane.at(first + i)[0], first + i);
+  TT_DEVICE Item load(const Fold& fold, const FiberLayout& layout, Index i) const {
+    return fold.load(start[1] + layout.fiber.at(first + i)[0], first + i);
   }
 
-  // Combines the totals of the lane's first parts.
-  TT_DEVICE Item combine_totals(const Team& team, const Course& course, const Item* totals,
+  // Combines the totals of the fiber's first parts.
+  TT_DEVICE Item combine_totals(const Team& team, const FiberLayout& layout, const Item* totals,
                                 Index parts) const {
     return team.reduce<Item>(
-        parts, [&](Index i) { return totals[(i * course.starts.count) + lane]; }, Combine<Fold>());
+        parts, [&](Index i) { return totals[(i * layout.starts.count) + fiber]; }, Combine<Fold>());
   }
 
-  Index lane, number, first, length;
+  Index fiber, number, first, length;
   Offsets<2> start;
 };
 
-// With `totals`, each part's goes there. Otherwise the part is the lane.
+// With `totals`, each part's goes there. Otherwise the part is the fiber.
 template <class Fold>
 struct ReduceParts {
   using Item = typename Fold::Item;
 
   TT_DEVICE void operator()(const Team& team, Index item) const {
-    const Part<Fold> part(course, span, item);
+    const Part<Fold> part(layout, span, item);
     const Item total = team.reduce<Item>(
-        part.length, [&](Index i) { return part.load(fold, course, i); }, Combine<Fold>());
+        part.length, [&](Index i) { return part.load(fold, layout, i); }, Combine<Fold>());
     if (!team.leads()) return;
-    if (totals == nullptr) return fold.store(part.start[0], total, course.lane.count);
+    if (totals == nullptr) return fold.store(part.start[0], total, layout.fiber.count);
     totals[item] = total;
   }
 
   Fold fold;
-  Course course;
+  FiberLayout layout;
   Index span = 0;
   Item* totals;
 };
 
 template <class Fold>
 struct ReduceTotals : ReduceParts<Fold> {
-  TT_DEVICE void operator()(const Team& team, Index lane) const {
-    const Part<Fold> part(this->course, this->span, lane);
-    const auto total = part.combine_totals(team, this->course, this->totals, parts);
-    if (team.leads()) this->fold.store(part.start[0], total, this->course.lane.count);
+  TT_DEVICE void operator()(const Team& team, Index fiber) const {
+    const Part<Fold> part(this->layout, this->span, fiber);
+    const auto total = part.combine_totals(team, this->layout, this->totals, parts);
+    if (team.leads()) this->fold.store(part.start[0], total, this->layout.fiber.count);
   }
 
   Index parts;
@@ -134,33 +135,33 @@ struct ScanParts : ReduceParts<Fold> {
   using Item = typename Fold::Item;
 
   TT_DEVICE void operator()(const Team& team, Index item) const {
-    const Course& lanes = this->course;
-    const Part<Fold> part(lanes, this->span, item);
+    const FiberLayout& fibers = this->layout;
+    const Part<Fold> part(fibers, this->span, item);
     const Item before =
-        part.number > 0 ? part.combine_totals(team, lanes, this->totals, part.number) : Item{};
+        part.number > 0 ? part.combine_totals(team, fibers, this->totals, part.number) : Item{};
     team.scan<Item>(
-        part.length, [&](Index i) { return part.load(this->fold, lanes, i); }, Combine<Fold>(),
+        part.length, [&](Index i) { return part.load(this->fold, fibers, i); }, Combine<Fold>(),
         [&](Index i, Item total) {
-          this->fold.store(part.start[0] + ((part.first + i) * lanes.result_stride),
+          this->fold.store(part.start[0] + ((part.first + i) * fibers.result_stride),
                            part.number > 0 ? Fold::combine(before, total) : total, 1);
         });
   }
 };
 
 template <class Fold, bool Scans>
-void run_lanes(const Course& course, const Frame& frame, Run& run) {
-  const Index lanes = course.starts.count;
-  const LaneParts parts(lanes, course.lane.count, course.lane.step()[0] == 1);
-  const Index items = lanes * parts.count;
+void run_fibers(const FiberLayout& layout, const Frame& frame, Run& run) {
+  const Index fibers = layout.starts.count;
+  const FiberParts parts(fibers, layout.fiber.count, layout.fiber.step()[0] == 1);
+  const Index items = fibers * parts.count;
   const ReduceParts<Fold> reduce{
-      Fold(frame), course, parts.span,
+      Fold(frame), layout, parts.span,
       parts.count > 1 ? run.scratch_for<typename Fold::Item>(items) : nullptr};
   const Launch launch(run);
   if (!Scans || parts.count > 1) launch.teams(items, parts.team, reduce);
   if constexpr (Scans) {
     launch.teams(items, parts.team, ScanParts<Fold>{reduce});
   } else if (parts.count > 1) {
-    launch.teams(lanes, team_for(lanes, parts.count, false),
+    launch.teams(fibers, team_for(fibers, parts.count, false),
                  ReduceTotals<Fold>{reduce, parts.count});
   }
 }
@@ -169,12 +170,12 @@ template <class Op>
 bool reduce(const Frame& frame, Run& run) {
   constexpr bool kOverAxes = Op::info.parameters == ops::kOverAxes;
   constexpr bool kScans = Op::info.name.starts_with("cum");
-  const Course course = kOverAxes ? over_axes(frame) : along_axis(frame);
+  const FiberLayout layout = kOverAxes ? over_axes(frame) : along_axis(frame);
   kernels::with_compute_type(frame.array(0).dtype, [&]<class W>() {
     if constexpr (kernels::Searching<Op>) {
-      run_lanes<Places<W, Op>, kScans>(course, frame, run);
+      run_fibers<Places<W, Op>, kScans>(layout, frame, run);
     } else if constexpr (ops::kIsReal<W> || !std::is_same_v<Op, ops::Mean>) {
-      run_lanes<Values<W, Op>, kScans>(course, frame, run);
+      run_fibers<Values<W, Op>, kScans>(layout, frame, run);
     }
   });
   return true;

@@ -1,4 +1,4 @@
-// Softmax and the norms, with a team to each lane.
+// Softmax and the norms, with a team to each fiber.
 
 #include "shared/backends/cuda/kernels/launch.h"
 #include "shared/kernels/reductions.h"
@@ -6,7 +6,7 @@
 namespace teletensor::cuda {
 namespace {
 
-using kernels::Lanes;
+using kernels::Fibers;
 
 template <class W>
 struct Exponentials {
@@ -23,29 +23,29 @@ struct Exponentials {
 
 template <class W>
 void softmax(const Frame& frame, bool logarithm, Run& run) {
-  const Lanes lanes(frame, frame.integer(1));
-  const Walk<2> starts = Lanes::starts(frame, frame.integer(1));
+  const Fibers fibers(frame, frame.integer(1));
+  const Walk<2> starts = Fibers::starts(frame, frame.integer(1));
   const Elements<W> x(frame.array(0));
   const Elements<W> y(frame.outputs[0]);
-  const auto body = [=] TT_DEVICE(const Team& team, Index lane) {
-    const Offsets<2> at = starts.at(lane);
-    const auto input = [&](Index i) { return x[at[1] + (i * lanes.stride)]; };
-    const Exponentials<W> sum(team, lanes.length, input);
+  const auto body = [=] TT_DEVICE(const Team& team, Index fiber) {
+    const Offsets<2> at = starts.at(fiber);
+    const auto input = [&](Index i) { return x[at[1] + (i * fibers.stride)]; };
+    const Exponentials<W> sum(team, fibers.length, input);
     const W divisor = W(logarithm ? std::log(sum.total) : sum.total);
-    team.each(lanes.length, [&](Index i) {
+    team.each(fibers.length, [&](Index i) {
       const W shifted = input(i) - sum.top;
-      y.set(at[0] + (i * lanes.result_stride),
+      y.set(at[0] + (i * fibers.result_stride),
             logarithm ? shifted - divisor : std::exp(shifted) / divisor);
     });
   };
-  Launch(run).teams(starts.count, team_for(starts.count, lanes.length, lanes.stride == 1), body);
+  Launch(run).teams(starts.count, team_for(starts.count, fibers.length, fibers.stride == 1), body);
 }
 
 template <class W>
 void normalize(const Frame& frame, bool centre, Run& run) {
   const std::size_t axis = frame.array(0).rank() - 1;
-  const Lanes lanes(frame, axis);
-  const Walk<2> starts = Lanes::starts(frame, axis);
+  const Fibers fibers(frame, axis);
+  const Walk<2> starts = Fibers::starts(frame, axis);
   const auto epsilon = frame.number<double>(1);
   const Array shift = centre ? frame.array(3) : Array();
   const kernels::Source<W> weight{Elements<W>(frame.array(2)), 1};
@@ -54,11 +54,11 @@ void normalize(const Frame& frame, bool centre, Run& run) {
   const Index bias_step = bias.tensor ? shift.strides[0] : 0;
   const Elements<W> x(frame.array(0));
   const Elements<W> y(frame.outputs[0]);
-  const auto body = [=] TT_DEVICE(const Team& team, Index lane) {
-    const Offsets<2> at = starts.at(lane);
-    const auto input = [&](Index i) { return x[at[1] + (i * lanes.stride)]; };
+  const auto body = [=] TT_DEVICE(const Team& team, Index fiber) {
+    const Offsets<2> at = starts.at(fiber);
+    const auto input = [&](Index i) { return x[at[1] + (i * fibers.stride)]; };
     const auto mean_of = [&](const auto& load) {
-      return team.reduce<double>(lanes.length, load, Combine<ops::Sum>()) / double(lanes.length);
+      return team.reduce<double>(fibers.length, load, Combine<ops::Sum>()) / double(fibers.length);
     };
     const double exact_mean = centre ? mean_of(input) : 0;
     // In two parts, since most GPUs are slow in double.
@@ -70,11 +70,11 @@ void normalize(const Frame& frame, bool centre, Run& run) {
       return distance * distance;
     });
     const W scale = W(1 / std::sqrt(variance + epsilon));
-    team.each(lanes.length, [&](Index i) {
+    team.each(fibers.length, [&](Index i) {
       y.set(at[0] + i, (centred(i) * scale * weight[i * weight_step]) + bias[i * bias_step]);
     });
   };
-  Launch(run).teams(starts.count, team_for(starts.count, lanes.length, lanes.stride == 1), body);
+  Launch(run).teams(starts.count, team_for(starts.count, fibers.length, fibers.stride == 1), body);
 }
 
 template <class W>

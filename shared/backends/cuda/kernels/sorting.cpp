@@ -1,4 +1,5 @@
-// Argsort and scatter by one radix sort of all the elements, whatever the lanes' number and length.
+// Argsort and scatter by one radix sort of all the elements, whatever the fibers' number and
+// length.
 
 #include <bit>
 
@@ -11,8 +12,8 @@ namespace {
 
 using Key = std::uint64_t;
 
-// Up to this length, the shared kernels' one thread to a lane is faster.
-constexpr Index kShortLane = 16;
+// Up to this length, the shared kernels' one thread to a fiber is faster.
+constexpr Index kShortFiber = 16;
 
 // A key of that many bits that sorts as the value does. NaN is the largest, and the zeros are
 // equal.
@@ -30,25 +31,25 @@ TT_DEVICE Key key_of(W value, int bits, bool is_signed) {
   }
 }
 
-// Each value is an element's position among all the lanes'.
+// Each value is an element's position among all the fibers'.
 template <class W>
-void make_keys(const Pairs& pairs, const Frame& frame, int bits, bool with_lanes, Run& run) {
-  const kernels::Lanes lanes(frame, frame.integer(1));
-  const Walk<2> starts = kernels::Lanes::starts(frame, frame.integer(1));
+void make_keys(const Pairs& pairs, const Frame& frame, int bits, bool with_fibers, Run& run) {
+  const kernels::Fibers fibers(frame, frame.integer(1));
+  const Walk<2> starts = kernels::Fibers::starts(frame, frame.integer(1));
   const Elements<W> x(frame.array(0));
   const bool is_signed = kSigned.contains(frame.array(0).dtype);
   const Key flip = frame.flag(3) ? ~Key{0} >> (64 - bits) : 0;
   const Launch launch(run);
   launch(kernels::counting(pairs.count), 1, [=] TT_DEVICE(Offsets<1> at) {
-    const Index lane = at[0] / lanes.length;
-    const W value = x[starts.at(lane)[1] + (at[0] % lanes.length * lanes.stride)];
+    const Index fiber = at[0] / fibers.length;
+    const W value = x[starts.at(fiber)[1] + (at[0] % fibers.length * fibers.stride)];
     pairs.keys[at[0]] =
-        (key_of(value, bits, is_signed) ^ flip) | (with_lanes ? Key(lane) << bits : 0);
+        (key_of(value, bits, is_signed) ^ flip) | (with_fibers ? Key(fiber) << bits : 0);
     pairs.values[at[0]] = at[0];
   });
 }
 
-void key_by_lane(const Pairs& pairs, Index length, Run& run) {
+void key_by_fiber(const Pairs& pairs, Index length, Run& run) {
   const Launch launch(run);
   launch(kernels::counting(pairs.count), 1,
          [=] TT_DEVICE(Offsets<1> at) { pairs.keys[at[0]] = pairs.values[at[0]] / length; });
@@ -70,17 +71,18 @@ void store_order(const Pairs& pairs, const Frame& frame, Run& run) {
 bool argsort(const Frame& frame, Run& run) {
   const Array& x = frame.array(0);
   const Index length = x.sizes[frame.integer(1)];
-  if (length <= kShortLane) return false;
+  if (length <= kShortFiber) return false;
   const int bits = kHalves.contains(x.dtype) ? 32 : 8 * info(x.dtype).size_bytes;
-  const int lane_bits = std::bit_width(Key((x.count() / length) - 1));
-  const bool at_once = bits + lane_bits <= 64;
+  const int fiber_bits = std::bit_width(Key((x.count() / length) - 1));
+  const bool at_once = bits + fiber_bits <= 64;
   Pairs pairs = Pairs::in_scratch(x.count(), run);
-  kernels::with_compute_type(
-      x.dtype, [&]<class W>() { make_keys<W>(pairs, frame, bits, at_once && lane_bits > 0, run); });
-  radix_sort(pairs, at_once ? bits + lane_bits : bits, run);
+  kernels::with_compute_type(x.dtype, [&]<class W>() {
+    make_keys<W>(pairs, frame, bits, at_once && fiber_bits > 0, run);
+  });
+  radix_sort(pairs, at_once ? bits + fiber_bits : bits, run);
   if (!at_once) {
-    key_by_lane(pairs, length, run);
-    radix_sort(pairs, lane_bits, run);
+    key_by_fiber(pairs, length, run);
+    radix_sort(pairs, fiber_bits, run);
   }
   store_order(pairs, frame, run);
   return true;
@@ -131,7 +133,7 @@ void store_runs(const Pairs& pairs, const Frame& frame, Run& run) {
 bool scatter(const Frame& frame, Run& run) {
   const Array& places = frame.array(2);
   const Index length = places.sizes[frame.integer(1)];
-  if (length <= kShortLane || places.count() / length >= kManyThreads / 4) return false;
+  if (length <= kShortFiber || places.count() / length >= kManyThreads / 4) return false;
   copy(frame.outputs[0], frame.array(0), run);
   Pairs pairs = Pairs::in_scratch(places.count(), run);
   key_by_target(pairs, frame, run);

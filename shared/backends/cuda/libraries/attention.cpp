@@ -48,11 +48,11 @@ bool attend_fused(DnnPlan& plan, const Frame& frame, Run& run) {
 // Some of the rows of each matrix in a batch, which may be transposed.
 class Block {
  public:
-  Block(const Array& whole, Index first_row, Index rows, bool transposed = false)
-      : data_(kernels::advanced(whole, first_row * whole.stride_back(2))),
-        dtype_(whole.dtype),
-        sizes_(with_axis(whole.sizes, whole.rank() - 2, rows)),
-        strides_(whole.strides.begin(), whole.strides.end()) {
+  Block(const Array& entire, Index first_row, Index rows, bool transposed = false)
+      : data_(kernels::advanced(entire, first_row * entire.stride_back(2))),
+        dtype_(entire.dtype),
+        sizes_(with_axis(entire.sizes, entire.rank() - 2, rows)),
+        strides_(entire.strides.begin(), entire.strides.end()) {
     if (!transposed) return;
     std::swap(sizes_[sizes_.size() - 2], sizes_.back());
     std::swap(strides_[strides_.size() - 2], strides_.back());

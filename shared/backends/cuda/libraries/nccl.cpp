@@ -212,7 +212,7 @@ class Communicator {
 };
 
 // What an end shares with its thread, which may outlive it.
-struct Desk {
+struct CommandQueue {
   void wait_for_exit() {
     std::unique_lock lock(mutex);
     changed.wait_for(lock, kStopTime, [this] { return !running; });
@@ -232,34 +232,34 @@ struct Desk {
 class Leavers {
  public:
   ~Leavers() {
-    for (const auto& desk : desks_) {
-      if (desk->stop) desk->wait_for_exit();
+    for (const auto& commands : queues_) {
+      if (commands->stop) commands->wait_for_exit();
     }
   }
 
-  void add(const std::shared_ptr<Desk>& desk) {
+  void add(const std::shared_ptr<CommandQueue>& commands) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(desks_, [](const auto& old) { return old.use_count() == 1; });
-    desks_.push_back(desk);
+    std::erase_if(queues_, [](const auto& old) { return old.use_count() == 1; });
+    queues_.push_back(commands);
   }
 
  private:
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Desk>> desks_;
+  std::vector<std::shared_ptr<CommandQueue>> queues_;
 };
 
-void serve(Desk& desk, Communicator& communicator) {
-  std::unique_lock lock(desk.mutex);
-  desk.joined = true;
+void serve(CommandQueue& commands, Communicator& communicator) {
+  std::unique_lock lock(commands.mutex);
+  commands.joined = true;
   for (;;) {
-    desk.changed.wait(lock, [&] { return desk.next || desk.stop; });
-    const std::optional<Round> round = std::exchange(desk.next, std::nullopt);
+    commands.changed.wait(lock, [&] { return commands.next || commands.stop; });
+    const std::optional<Round> round = std::exchange(commands.next, std::nullopt);
     lock.unlock();
     if (!round) return communicator.leave();
-    if (desk.stop) return;
+    if (commands.stop) return;
     communicator.run(*round);
     lock.lock();
-    desk.busy = false;
+    commands.busy = false;
   }
 }
 
@@ -271,12 +271,12 @@ class NcclEnd final : public NodeCollective {
   // An orderly exit waits for the other ends, which this thread may destroy next. So it waits only
   // for an abort, after which the round's memory is the caller's again.
   ~NcclEnd() override {
-    std::unique_lock lock(desk_->mutex);
-    desk_->stop = true;
-    const bool busy = desk_->busy;
+    std::unique_lock lock(commands_->mutex);
+    commands_->stop = true;
+    const bool busy = commands_->busy;
     lock.unlock();
-    desk_->changed.notify_all();
-    if (busy) desk_->wait_for_exit();
+    commands_->changed.notify_all();
+    if (busy) commands_->wait_for_exit();
   }
 
   std::string device_identity() const override { return require_gpu(gpu_.index()).uuid; }
@@ -304,15 +304,15 @@ class NcclEnd final : public NodeCollective {
     if (invitation.size() != sizeof id.internal)
       throw Error(ErrorKind::kProtocol, "an invitation is not NCCL's");
     std::memcpy(id.internal, invitation.data(), sizeof id.internal);
-    const std::scoped_lock lock(desk_->mutex);
-    std::thread(work, desk_, gpu_.index(), id, index_, count_).detach();
-    desk_->running = true;
+    const std::scoped_lock lock(commands_->mutex);
+    std::thread(work, commands_, gpu_.index(), id, index_, count_).detach();
+    commands_->running = true;
   }
 
   bool has_joined() override {
-    const std::scoped_lock lock(desk_->mutex);
-    if (const std::optional<Error>& failure = desk_->failure) throw Error(*failure);
-    return desk_->joined;
+    const std::scoped_lock lock(commands_->mutex);
+    if (const std::optional<Error>& failure = commands_->failure) throw Error(*failure);
+    return commands_->joined;
   }
 
   void start(const NodeRound& round) override {
@@ -323,38 +323,38 @@ class NcclEnd final : public NodeCollective {
           {kind, address_of(from), address_of(to), least > 0 ? least : most, int(peer)});
     }
     {
-      const std::scoped_lock lock(desk_->mutex);
-      desk_->next = std::move(own);
-      desk_->busy = true;
+      const std::scoped_lock lock(commands_->mutex);
+      commands_->next = std::move(own);
+      commands_->busy = true;
     }
-    desk_->changed.notify_all();
+    commands_->changed.notify_all();
   }
 
   bool finished() override {
-    const std::scoped_lock lock(desk_->mutex);
-    if (const std::optional<Error>& failure = desk_->failure) throw Error(*failure);
-    return !desk_->busy;
+    const std::scoped_lock lock(commands_->mutex);
+    if (const std::optional<Error>& failure = commands_->failure) throw Error(*failure);
+    return !commands_->busy;
   }
 
  private:
-  static void work(const std::shared_ptr<Desk>& desk, int gpu, const ncclUniqueId& id, int index,
-                   int count) {
+  static void work(const std::shared_ptr<CommandQueue>& commands, int gpu, const ncclUniqueId& id,
+                   int index, int count) {
     std::optional<Error> failure;
     try {
       const OnGpu current(gpu);
-      Communicator communicator(id, desk->stop);
+      Communicator communicator(id, commands->stop);
       communicator.join(index, count);
       // After NCCL's own static objects, so that it is destroyed before them.
       static Leavers leavers;
-      leavers.add(desk);
-      serve(*desk, communicator);
+      leavers.add(commands);
+      serve(*commands, communicator);
     } catch (const std::exception&) {
       failure = current_error();
     }
-    const std::scoped_lock lock(desk->mutex);
-    desk->failure = std::move(failure);
-    desk->running = false;
-    desk->changed.notify_all();
+    const std::scoped_lock lock(commands->mutex);
+    commands->failure = std::move(failure);
+    commands->running = false;
+    commands->changed.notify_all();
   }
 
   char* address_of(const Region& region) const {
@@ -368,7 +368,7 @@ class NcclEnd final : public NodeCollective {
   int index_;
   int count_;
   Locate locate_;
-  std::shared_ptr<Desk> desk_ = std::make_shared<Desk>();
+  std::shared_ptr<CommandQueue> commands_ = std::make_shared<CommandQueue>();
 };
 
 }  // namespace

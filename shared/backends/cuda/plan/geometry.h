@@ -39,21 +39,21 @@ struct Grid {
 // Enough to keep the largest GPUs busy.
 inline constexpr Index kManyThreads = 1 << 17;
 
-// The team for each of many lanes. `adjacent` says that a lane's elements lie side by side.
-// Otherwise those of neighbouring lanes probably do, and single threads read them together.
-inline int team_for(Index lanes, Index length, bool adjacent) {
-  if (length < kWarp / 2 || (!adjacent && lanes >= kManyThreads / 16)) return 1;
+// The team for each of many fibers. `adjacent` says that a fiber's elements lie side by side.
+// Otherwise those of neighbouring fibers probably do, and single threads read them together.
+inline int team_for(Index fibers, Index length, bool adjacent) {
+  if (length < kWarp / 2 || (!adjacent && fibers >= kManyThreads / 16)) return 1;
   return length < 4 * kBlock ? kWarp : kBlock;
 }
 
-// A few long lanes would leave the GPU idle, so they are cut into parts of `span` elements. None
+// A few long fibers would leave the GPU idle, so they are cut into parts of `span` elements. None
 // is empty.
-struct LaneParts {
+struct FiberParts {
   static constexpr Index kMaxParts = 1024;
 
-  LaneParts(Index lanes, Index length, bool adjacent)
-      : team(!adjacent && lanes >= kWarp ? 1 : team_for(lanes, length, adjacent)) {
-    const Index wanted = std::min({kManyThreads / team / lanes, length / team / 8, kMaxParts});
+  FiberParts(Index fibers, Index length, bool adjacent)
+      : team(!adjacent && fibers >= kWarp ? 1 : team_for(fibers, length, adjacent)) {
+    const Index wanted = std::min({kManyThreads / team / fibers, length / team / 8, kMaxParts});
     span = divide_up(length, std::max<Index>(wanted, 1));
     count = divide_up(length, span);
   }

@@ -66,14 +66,14 @@ void CudaGpu::read(const char* from, std::span<char> into) {
   in_order_.read(from, into, &written);
 }
 
-void CudaGpu::write_aside(char* to, std::string_view from) {
+void CudaGpu::write_unordered(char* to, std::string_view from) {
   const OnGpu current(index_);
-  aside_.write(to, from);
+  unordered_.write(to, from);
 }
 
-void CudaGpu::read_aside(const char* from, std::span<char> into) {
+void CudaGpu::read_unordered(const char* from, std::span<char> into) {
   const OnGpu current(index_);
-  aside_.read(from, into);
+  unordered_.read(from, into);
 }
 
 void CudaGpu::clear(char* data, std::size_t size_bytes) {

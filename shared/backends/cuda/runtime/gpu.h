@@ -17,8 +17,8 @@ class CudaGpu : public Gpu {
 
   void write(char* to, std::string_view from) override;
   void read(const char* from, std::span<char> into) override;
-  void write_aside(char* to, std::string_view from) override;
-  void read_aside(const char* from, std::span<char> into) override;
+  void write_unordered(char* to, std::string_view from) override;
+  void read_unordered(const char* from, std::span<char> into) override;
   void clear(char* data, std::size_t size_bytes) override;
   void synchronize() override;
   std::unique_ptr<Fence> fence() override;
@@ -37,8 +37,8 @@ class CudaGpu : public Gpu {
   Stream own_;
   cudaStream_t stream_;
   Uploader uploader_;
-  Courier in_order_;
-  Courier aside_;  // It never has to wait for ops, as the other does.
+  StagedCopier in_order_;
+  StagedCopier unordered_;  // It never has to wait for ops, as the other does.
   PinnedSlots slots_{Readback::kMaxBytes};
 };
 

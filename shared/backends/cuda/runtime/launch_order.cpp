@@ -13,7 +13,7 @@ namespace {
 // up here. So after this long the thread goes on.
 constexpr std::chrono::seconds kLongestLaunch(10);
 
-struct JointLaunch {
+struct GroupLaunch {
   int present = 0;
   bool holds_up_calls = false;
 };
@@ -22,7 +22,7 @@ struct Process {
   std::mutex mutex;
   std::map<int, std::list<const void*>> groups_by_gpu;  // One for each turn, the oldest first.
   std::map<std::string, int> ends_by_id;
-  std::map<std::pair<std::string, std::uint64_t>, JointLaunch> launches;
+  std::map<std::pair<std::string, std::uint64_t>, GroupLaunch> launches;
   int launches_under_way = 0;
   int blocking_calls = 0;
   std::condition_variable launched;
@@ -96,7 +96,7 @@ LocalEnd::Launch::Launch(LocalEnd& end) : key_(end.id_, end.launches_++) {
 
 LocalEnd::Launch::~Launch() {
   const std::scoped_lock lock(process().mutex);
-  JointLaunch& joint = process().launches[key_];
+  GroupLaunch& joint = process().launches[key_];
   if (--joint.present > 0) return;
   if (joint.holds_up_calls && --process().launches_under_way == 0) process().launched.notify_all();
   process().launches.erase(key_);
@@ -104,7 +104,7 @@ LocalEnd::Launch::~Launch() {
 
 bool LocalEnd::Launch::may_begin() {
   const std::scoped_lock lock(process().mutex);
-  JointLaunch& joint = process().launches[key_];
+  GroupLaunch& joint = process().launches[key_];
   if (!joint.holds_up_calls) {
     const int ends = process().ends_by_id[key_.first];
     // A lone end's peers are in other processes, where no call of this one can hold them up.

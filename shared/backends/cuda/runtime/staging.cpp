@@ -9,7 +9,7 @@ constexpr std::size_t kRingBytes = std::size_t{16} << 20;
 constexpr std::size_t kUploadPieceBytes = std::size_t{1} << 20;
 // Up to this size, a second copy would take longer than the bus does.
 constexpr std::size_t kDirectBytes = std::size_t{64} << 10;
-constexpr std::size_t kCourierPieceBytes = std::size_t{256} << 10;
+constexpr std::size_t kStagedCopierPieceBytes = std::size_t{256} << 10;
 constexpr std::size_t kSlotsInBlock = 256;
 
 void copy(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind kind,
@@ -56,16 +56,16 @@ void Uploader::write(char* to, std::string_view from) {
   }
 }
 
-Courier::Courier() : pinned_(allocate_pinned(2 * kCourierPieceBytes)) {}
+StagedCopier::StagedCopier() : pinned_(allocate_pinned(2 * kStagedCopierPieceBytes)) {}
 
-char* Courier::buffer_for(std::size_t offset_bytes) const {
-  return pinned_.get() + (offset_bytes % (2 * kCourierPieceBytes));
+char* StagedCopier::buffer_for(std::size_t offset_bytes) const {
+  return pinned_.get() + (offset_bytes % (2 * kStagedCopierPieceBytes));
 }
 
-void Courier::read(const char* from, std::span<char> into, const Event* after) {
+void StagedCopier::read(const char* from, std::span<char> into, const Event* after) {
   if (into.empty()) return;
   const auto size_at = [&](std::size_t done) {
-    return std::min(kCourierPieceBytes, into.size() - done);
+    return std::min(kStagedCopierPieceBytes, into.size() - done);
   };
   const auto fetch = [&](std::size_t done) {
     copy(buffer_for(done), from + done, size_at(done), cudaMemcpyDeviceToHost, bus_.get());
@@ -73,18 +73,18 @@ void Courier::read(const char* from, std::span<char> into, const Event* after) {
   const std::scoped_lock lock(mutex_);
   if (after != nullptr) after->hold(bus_.get());
   fetch(0);
-  for (std::size_t done = 0; done < into.size(); done += kCourierPieceBytes) {
+  for (std::size_t done = 0; done < into.size(); done += kStagedCopierPieceBytes) {
     const Event arrived(bus_.get());
-    if (into.size() - done > kCourierPieceBytes) fetch(done + kCourierPieceBytes);
+    if (into.size() - done > kStagedCopierPieceBytes) fetch(done + kStagedCopierPieceBytes);
     arrived.wait();
     std::memcpy(into.data() + done, buffer_for(done), size_at(done));
   }
 }
 
-void Courier::write(char* to, std::string_view from) {
+void StagedCopier::write(char* to, std::string_view from) {
   const std::scoped_lock lock(mutex_);
-  for (std::size_t done = 0; done < from.size(); done += kCourierPieceBytes) {
-    const std::string_view piece = from.substr(done, kCourierPieceBytes);
+  for (std::size_t done = 0; done < from.size(); done += kStagedCopierPieceBytes) {
+    const std::string_view piece = from.substr(done, kStagedCopierPieceBytes);
     std::memcpy(buffer_for(done), piece.data(), piece.size());
     const Event other_buffer_free(bus_.get());
     copy(to + done, buffer_for(done), piece.size(), cudaMemcpyHostToDevice, bus_.get());

@@ -37,9 +37,9 @@ class Uploader {
 
 // Copies on a stream of its own, and returns when the copy is complete. One piece crosses the bus
 // while the host copies another.
-class Courier {
+class StagedCopier {
  public:
-  Courier();
+  StagedCopier();
 
   void read(const char* from, std::span<char> into, const Event* after = nullptr);
   void write(char* to, std::string_view from);

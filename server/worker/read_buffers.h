@@ -13,10 +13,10 @@
 
 namespace teletensor::server {
 
-class ReadRoom {
+class ReadBuffers {
  public:
   // No more than that is ever taken and not yet given back.
-  explicit ReadRoom(std::size_t most_bytes)
+  explicit ReadBuffers(std::size_t most_bytes)
       : ring_bytes_(most_bytes + wire::CHUNK_BYTES),
         ring_(std::make_unique_for_overwrite<char[]>(ring_bytes_)) {}
 
@@ -30,8 +30,8 @@ class ReadRoom {
   }
 
   // In the order of taking.
-  void give_back(std::span<char> room) {
-    if (is_large(room.size())) spare_.push_back(room.data());
+  void give_back(std::span<char> buffer) {
+    if (is_large(buffer.size())) spare_.push_back(buffer.data());
     if (--taken_ == 0) ring_end_ = 0;
   }
 

@@ -8,9 +8,10 @@
 
 namespace teletensor::server {
 
-struct Allotment {
+struct SessionConfig {
   // `all` is the server's devices.
-  Allotment(wire::SessionStart::Reader start, const std::vector<DeviceName>& all, Ledger ledger);
+  SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
+                Ledger ledger);
 
   std::vector<DeviceName> device_names() const;
   // Keeps this thread, and those that it starts, to the cores that all the user's sessions share.

@@ -1,4 +1,4 @@
-#include "server/worker/allotment.h"
+#include "server/worker/session_config.h"
 
 #include <sched.h>
 
@@ -39,8 +39,8 @@ std::vector<SessionDevice> order_devices(wire::SessionStart::Reader start,
 
 }  // namespace
 
-Allotment::Allotment(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
-                     Ledger ledger)
+SessionConfig::SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
+                             Ledger ledger)
     : secret(net::as_view(start.getSecret())),
       peer_address(start.getPeerAddress()),
       peer_name(start.getPeerName()),
@@ -51,13 +51,13 @@ Allotment::Allotment(wire::SessionStart::Reader start, const std::vector<DeviceN
       linger(start.getLingerSeconds()),
       idle(start.getIdleSeconds()) {}
 
-std::vector<DeviceName> Allotment::device_names() const {
+std::vector<DeviceName> SessionConfig::device_names() const {
   std::vector<DeviceName> names(devices.size());
   std::ranges::transform(devices, names.begin(), &SessionDevice::name);
   return names;
 }
 
-void Allotment::keep_to_cores() const {
+void SessionConfig::keep_to_cores() const {
   cpu_set_t cores;
   if (threads == 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
   const unsigned count = CPU_COUNT(&cores);

@@ -1,4 +1,4 @@
-// Ops that need a whole lane at once: softmax, the norms and the searches.
+// Ops that need a whole fiber at once: softmax, the norms and the searches.
 
 #include <algorithm>
 
@@ -8,52 +8,52 @@
 namespace teletensor::cpu {
 namespace {
 
-using kernels::Lanes;
+using kernels::Fibers;
 using kernels::Offsets;
 
 constexpr Index kSearched = 256;
 
-// Calls `loop(x, y, length)` for each lane.
+// Calls `loop(x, y, length)` for each fiber.
 template <class Loop>
-void map_lanes(const Frame& frame, const Lanes& lanes, const kernels::Walk<2>& starts,
-               const Loop& loop) {
-  divide(starts.count, 2 * lanes.length, [&](Index begin, Index end) {
-    Run x(frame.array(0), lanes.stride, lanes.length);
-    Run y(frame.outputs[0], lanes.result_stride, lanes.length);
+void map_fibers(const Frame& frame, const Fibers& fibers, const kernels::Walk<2>& starts,
+                const Loop& loop) {
+  divide(starts.count, 2 * fibers.length, [&](Index begin, Index end) {
+    Run x(frame.array(0), fibers.stride, fibers.length);
+    Run y(frame.outputs[0], fibers.result_stride, fibers.length);
     starts.points(begin, end, [&](Offsets<2> at) {
-      loop(x.read(at[1], lanes.length), y.room(at[0]), lanes.length);
-      y.commit(at[0], lanes.length);
+      loop(x.read(at[1], fibers.length), y.room(at[0]), fibers.length);
+      y.commit(at[0], fibers.length);
     });
   });
 }
 
 Routine softmax(const Frame& shapes, bool logarithm) {
   const std::size_t axis = shapes.integer(1);
-  return [logarithm, lanes = Lanes(shapes, axis),
-          starts = Lanes::starts(shapes, axis)](const Frame& frame) {
-    map_lanes(frame, lanes, starts,
-              [&, loop = Simd::get().softmax](const float* x, float* y, Index length) {
-                loop(x, logarithm, y, length);
-              });
+  return [logarithm, fibers = Fibers(shapes, axis),
+          starts = Fibers::starts(shapes, axis)](const Frame& frame) {
+    map_fibers(frame, fibers, starts,
+               [&, loop = Simd::get().softmax](const float* x, float* y, Index length) {
+                 loop(x, logarithm, y, length);
+               });
   };
 }
 
 Routine norm(const Frame& shapes, bool centre) {
   const std::size_t axis = shapes.array(0).rank() - 1;
-  return [centre, lanes = Lanes(shapes, axis),
-          starts = Lanes::starts(shapes, axis)](const Frame& frame) {
+  return [centre, fibers = Fibers(shapes, axis),
+          starts = Fibers::starts(shapes, axis)](const Frame& frame) {
     std::array<std::optional<Run>, 2> runs;
     const auto affine = [&](std::size_t i) -> const float* {
       if (i >= frame.count() || !frame.is_tensor(i)) return nullptr;
       return runs[i - 2]
-          .emplace(frame.array(i), frame.array(i).strides[0], lanes.length)
-          .read(0, lanes.length);
+          .emplace(frame.array(i), frame.array(i).strides[0], fibers.length)
+          .read(0, fibers.length);
     };
-    map_lanes(frame, lanes, starts,
-              [centre, weight = affine(2), bias = affine(3), epsilon = frame.number<float>(1),
-               loop = Simd::get().normalize](const float* x, float* y, Index length) {
-                loop(x, weight, bias, centre, epsilon, y, length);
-              });
+    map_fibers(frame, fibers, starts,
+               [centre, weight = affine(2), bias = affine(3), epsilon = frame.number<float>(1),
+                loop = Simd::get().normalize](const float* x, float* y, Index length) {
+                 loop(x, weight, bias, centre, epsilon, y, length);
+               });
   };
 }
 
@@ -61,18 +61,18 @@ Routine norm(const Frame& shapes, bool centre) {
 template <class Op>
 Routine search(const Frame& shapes, std::string_view fold) {
   const std::size_t axis = shapes.integer(1);
-  return [extreme = Simd::get().fold(fold), lanes = Lanes(shapes, axis),
-          starts = Lanes::starts(shapes, axis)](const Frame& frame) {
-    divide(starts.count, lanes.length, [&](Index begin, Index end) {
-      Run x(frame.array(0), lanes.stride, kSearched);
+  return [extreme = Simd::get().fold(fold), fibers = Fibers(shapes, axis),
+          starts = Fibers::starts(shapes, axis)](const Frame& frame) {
+    divide(starts.count, fibers.length, [&](Index begin, Index end) {
+      Run x(frame.array(0), fibers.stride, kSearched);
       starts.points(begin, end, [&](Offsets<2> at) {
-        const auto size = [&](Index first) { return std::min(kSearched, lanes.length - first); };
+        const auto size = [&](Index first) { return std::min(kSearched, fibers.length - first); };
         const auto block = [&](Index first) {
-          return x.read(at[1] + (first * lanes.stride), size(first));
+          return x.read(at[1] + (first * fibers.stride), size(first));
         };
         Index place = 0;
         float best = extreme(block(0), size(0));
-        for (Index first = kSearched; first < lanes.length; first += kSearched) {
+        for (Index first = kSearched; first < fibers.length; first += kSearched) {
           if (const float next = extreme(block(first), size(first)); Op::replaces(next, best)) {
             best = next;
             place = first;
@@ -90,7 +90,7 @@ Routine search(const Frame& shapes, std::string_view fold) {
 
 }  // namespace
 
-Routine lane_routine(const ops::CheckedCall& call, const Frame& shapes) {
+Routine fiber_routine(const ops::CheckedCall& call, const Frame& shapes) {
   if (!kSimdFloats.contains(call.dtype)) return {};
   if (is<ops::Softmax>(call) || is<ops::LogSoftmax>(call))
     return softmax(shapes, is<ops::LogSoftmax>(call));

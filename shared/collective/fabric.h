@@ -8,9 +8,9 @@
 
 namespace teletensor::collective {
 
-// Calls match by their order within a lane. The calls of the whole group have one lane, and sends
+// Calls match by their order within a queue. The calls of the whole group have one queue, and sends
 // have one for each sender, receiver and tag.
-enum class LaneKind : std::uint8_t { kGroup, kSending, kReceiving };
+enum class QueueKind : std::uint8_t { kGroup, kSending, kReceiving };
 
 // As it crosses the wire.
 struct Header {
@@ -27,7 +27,7 @@ struct Header {
   };
 
   Kind kind = Kind::kHeartbeat;
-  LaneKind lane = LaneKind::kGroup;  // As the sender sees it.
+  QueueKind queue = QueueKind::kGroup;  // As the sender sees it.
   std::uint16_t from = 0;
   std::uint16_t to = 0;
   std::uint16_t piece = 0;
@@ -39,13 +39,13 @@ static_assert(sizeof(Header) == 16);
 inline constexpr std::size_t kMaxPayloadBytes = std::size_t{256} << 10;
 
 // Delivers one peer's messages to another in order. It never calls back from within `send`.
-class Link {
+class Fabric {
  public:
-  virtual ~Link() = default;
+  virtual ~Fabric() = default;
 
   // The payload is not needed after the call. It must arrive aligned for any dtype.
   virtual void send(const Header& header, std::string_view payload) = 0;
-  // Chunks are sent only while there is room. Once there is again, the link's owner resumes.
+  // Chunks are sent only while there is room. Once there is again, the fabric's owner resumes.
   virtual bool has_room(Rank to) = 0;
 };
 

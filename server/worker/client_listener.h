@@ -10,22 +10,23 @@
 
 namespace teletensor::server {
 
-class Door {
+class ClientListener {
  public:
-  struct Visitor {
+  struct Connection {
     std::optional<net::RpcConnection> rpc;
-    net::Bell dismissed;
+    net::AsyncSignal dismissed;
   };
 
-  // `entrance` makes a visitor's bootstrap capability. `on_loss` is called just before the client's
-  // connection is destroyed, unless another has taken its place.
-  Door(net::EventLoop& loop, const net::PrivateKey& key,
-       std::function<capnp::Capability::Client(const std::weak_ptr<Visitor>&)> entrance,
-       std::function<void()> on_loss);
+  // `entrance` makes a connection's bootstrap capability. `on_loss` is called just before the
+  // client's connection is destroyed, unless another has taken its place.
+  ClientListener(
+      net::EventLoop& loop, const net::PrivateKey& key,
+      std::function<capnp::Capability::Client(const std::weak_ptr<Connection>&)> entrance,
+      std::function<void()> on_loss);
 
   void accept(Descriptor socket, std::string already_read);
   // Makes it the client, and closes the one before it.
-  void admit(Visitor& visitor);
+  void admit(Connection& connection);
 
   // Of all its connections.
   const net::Traffic& traffic() const { return *traffic_; }
@@ -33,11 +34,11 @@ class Door {
  private:
   net::EventLoop& loop_;
   net::TlsContext tls_;
-  std::function<capnp::Capability::Client(const std::weak_ptr<Visitor>&)> entrance_;
+  std::function<capnp::Capability::Client(const std::weak_ptr<Connection>&)> entrance_;
   std::function<void()> on_loss_;
   std::shared_ptr<net::Traffic> traffic_ = std::make_shared<net::Traffic>();
-  std::list<Visitor*> strangers_;  // Oldest first.
-  Visitor* client_ = nullptr;
+  std::list<Connection*> pending_;  // Oldest first.
+  Connection* client_ = nullptr;
   net::Tasks tasks_;
 };
 

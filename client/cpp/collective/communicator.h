@@ -8,7 +8,7 @@
 
 namespace teletensor::detail {
 
-struct SeatCall {
+struct CallRequest {
   collective::Declaration declaration;
   collective::Operands operands;
   std::vector<Tensor> owners;  // Of the operands' memory.
@@ -25,29 +25,30 @@ class OngoingCall {
   // Throws only if the wait is cut short.
   virtual client::Outcome wait() = 0;
 
-  // The outputs of a call that learns, once it has ended.
-  std::unique_ptr<Buffer> learned;
+  // The outputs of a call that discovers its outputs, once it has ended.
+  std::unique_ptr<Buffer> discovered;
 };
 
-class Seat {
+class Communicator {
  public:
   // Leaves, without waiting.
-  virtual ~Seat() = default;
+  virtual ~Communicator() = default;
 
   // Throws if the peers can't be linked.
   virtual void wait_until_joined() = 0;
-  virtual std::shared_ptr<OngoingCall> start(SeatCall call) = 0;
+  virtual std::shared_ptr<OngoingCall> start(CallRequest call) = 0;
   virtual void leave() = 0;
   // `why` completes a sentence about this peer.
   virtual void abort(const std::string& why) = 0;
   virtual std::optional<Error> failure() = 0;
 };
 
-std::shared_ptr<Seat> remote_seat(const DevicePointer& device, const collective::Roster& roster,
-                                  collective::Rank rank);
+std::shared_ptr<Communicator> remote_communicator(const DevicePointer& device,
+                                                  const collective::Roster& roster,
+                                                  collective::Rank rank);
 
 // For a whole group in this process, by rank. A call runs on the thread of its last peer.
-std::vector<std::shared_ptr<Seat>> local_seats(const std::vector<DevicePointer>& devices,
-                                               const collective::Roster& roster);
+std::vector<std::shared_ptr<Communicator>> local_communicators(
+    const std::vector<DevicePointer>& devices, const collective::Roster& roster);
 
 }  // namespace teletensor::detail

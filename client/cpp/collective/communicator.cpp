@@ -1,4 +1,4 @@
-#include "client/cpp/collective/seats.h"
+#include "client/cpp/collective/communicator.h"
 
 #include "client/cpp/devices/remote.h"
 #include "shared/collective/local_members.h"
@@ -13,7 +13,7 @@ class RemoteCall final : public OngoingCall {
  public:
   explicit RemoteCall(std::shared_ptr<client::Connection> connection)
       : connection_(std::move(connection)) {}
-  ~RemoteCall() override { learned = nullptr; }  // While its session is still there.
+  ~RemoteCall() override { discovered = nullptr; }  // While its session is still there.
 
   bool has_ended() override { return !report || connection_->stream().poll(*report); }
   client::Outcome wait() override {
@@ -26,14 +26,14 @@ class RemoteCall final : public OngoingCall {
   std::shared_ptr<client::Connection> connection_;
 };
 
-class RemoteSeat final : public Seat {
+class RemoteCommunicator final : public Communicator {
  public:
-  RemoteSeat(const DevicePointer& device, const collective::Roster& roster, Rank rank)
+  RemoteCommunicator(const DevicePointer& device, const collective::Roster& roster, Rank rank)
       : device_(device), connection_(connection_of(*device)), peer_(connection_, roster, rank) {}
 
   void wait_until_joined() override { peer_.wait_until_joined(); }
 
-  std::shared_ptr<OngoingCall> start(SeatCall call) override {
+  std::shared_ptr<OngoingCall> start(CallRequest call) override {
     connection_->stream().wait_for_credit();
     auto ongoing = std::make_shared<RemoteCall>(connection_);
     client::PeerCall remote{.declaration = std::move(call.declaration),
@@ -41,9 +41,9 @@ class RemoteSeat final : public Seat {
                             .reported = !call.in_stream};
     std::ranges::transform(call.operands.inputs, std::back_inserter(remote.inputs), place_of);
     std::ranges::transform(call.operands.outputs, std::back_inserter(remote.outputs), place_of);
-    if (remote.declaration.learns) {
-      ongoing->learned = device_->backend->allocate(device_->id, 0);
-      remote.learned = place_of({ongoing->learned.get()}).storage;
+    if (remote.declaration.discovers_outputs) {
+      ongoing->discovered = device_->backend->allocate(device_->id, 0);
+      remote.discovered = place_of({ongoing->discovered.get()}).storage;
     }
     ongoing->report = peer_.call(remote);
     connection_->stream().flush();
@@ -161,7 +161,7 @@ class LocalCall final : public OngoingCall {
  public:
   // What the group's request shares with it.
   struct Progress {
-    std::unique_ptr<Buffer> learned;
+    std::unique_ptr<Buffer> discovered;
     client::Outcome outcome;
     std::atomic<bool> ended = false;
   };
@@ -175,7 +175,7 @@ class LocalCall final : public OngoingCall {
 
   client::Outcome wait() override {
     group_->wait_until([this] {
-      if (progress->ended && progress->learned) learned = std::move(progress->learned);
+      if (progress->ended && progress->discovered) discovered = std::move(progress->discovered);
       return progress->ended.load();
     });
     return progress->outcome;
@@ -187,23 +187,23 @@ class LocalCall final : public OngoingCall {
   std::shared_ptr<LocalGroup> group_;
 };
 
-class LocalSeat final : public Seat {
+class LocalCommunicator final : public Communicator {
  public:
-  LocalSeat(std::shared_ptr<LocalGroup> group, DevicePointer device, Rank rank)
+  LocalCommunicator(std::shared_ptr<LocalGroup> group, DevicePointer device, Rank rank)
       : group_(std::move(group)), device_(std::move(device)), rank_(rank) {}
 
-  ~LocalSeat() override {
+  ~LocalCommunicator() override {
     group_->act(rank_, [](Member& member) { member.leave([] {}); });
   }
 
   void wait_until_joined() override {}
 
-  std::shared_ptr<OngoingCall> start(SeatCall call) override {
+  std::shared_ptr<OngoingCall> start(CallRequest call) override {
     auto ongoing = std::make_shared<LocalCall>(group_);
     const auto progress = ongoing->progress;
     const auto allocate = [progress, device = device_](std::uint64_t size_bytes) {
-      if (size_bytes > 0) progress->learned = device->backend->allocate(device->id, size_bytes);
-      return Region{progress->learned.get(), 0, size_bytes};
+      if (size_bytes > 0) progress->discovered = device->backend->allocate(device->id, size_bytes);
+      return Region{progress->discovered.get(), 0, size_bytes};
     };
     const auto done = [progress, owners = std::move(call.owners)](collective::Completion end) {
       progress->outcome = {std::move(end.failure), end.call.dtype, std::move(end.call.shape),
@@ -242,20 +242,20 @@ class LocalSeat final : public Seat {
 
 }  // namespace
 
-std::shared_ptr<Seat> remote_seat(const DevicePointer& device, const collective::Roster& roster,
-                                  Rank rank) {
-  return std::make_shared<RemoteSeat>(device, roster, rank);
+std::shared_ptr<Communicator> remote_communicator(const DevicePointer& device,
+                                                  const collective::Roster& roster, Rank rank) {
+  return std::make_shared<RemoteCommunicator>(device, roster, rank);
 }
 
-std::vector<std::shared_ptr<Seat>> local_seats(const std::vector<DevicePointer>& devices,
-                                               const collective::Roster& roster) {
+std::vector<std::shared_ptr<Communicator>> local_communicators(
+    const std::vector<DevicePointer>& devices, const collective::Roster& roster) {
   std::map<Rank, Backend*> backends;
   for (Rank rank = 0; rank < devices.size(); ++rank) backends[rank] = devices[rank]->backend.get();
   const auto group = std::make_shared<LocalGroup>(backends, roster);
-  std::vector<std::shared_ptr<Seat>> seats(devices.size());
+  std::vector<std::shared_ptr<Communicator>> communicators(devices.size());
   for (Rank rank = 0; rank < devices.size(); ++rank)
-    seats[rank] = std::make_shared<LocalSeat>(group, devices[rank], rank);
-  return seats;
+    communicators[rank] = std::make_shared<LocalCommunicator>(group, devices[rank], rank);
+  return communicators;
 }
 
 }  // namespace teletensor::detail
