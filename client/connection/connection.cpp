@@ -1,9 +1,6 @@
 #include "client/connection/connection.h"
 
-#include <pthread.h>
-
-#include <csignal>
-
+#include "client/connection/signals.h"
 #include "client/connection/transport.h"
 
 namespace teletensor::client {
@@ -69,11 +66,7 @@ Stats Connection::stats() const {
 }
 
 void Connection::carry(std::promise<void>& attached, const ConnectionOptions& options) {
-  // The program's signals are for its own threads.
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-
+  block_signals_in_this_thread();
   std::optional<Transport> transport;
   try {
     welcome_ = transport.emplace(*stream_, link_, options, traffic_).attach();

@@ -84,7 +84,7 @@ void invite(const StateFolder& state, const std::string& name, const ServeSettin
                   "; `teletensor status` lists its devices");
     }
   }
-  const bool forever = lowercase(strip_pasted(expires.value_or("never"))) == "never";
+  const bool forever = lowercase(expires.value_or("never")) == "never";
   const std::int64_t expires_at =
       forever
           ? 0

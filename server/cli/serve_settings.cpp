@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kMaxFileBytes = std::size_t{1} << 20;
 
 bool is_among(std::string_view text, std::initializer_list<std::string_view> words) {
-  return std::ranges::count(words, lowercase(strip_pasted(text))) > 0;
+  return std::ranges::count(words, lowercase(text)) > 0;
 }
 
 bool means_no(std::string_view text) {
@@ -26,14 +26,14 @@ bool means_default(std::string_view text) {
 // These words have the form of a host's name, but nobody means one by them.
 void refuse_word(std::string_view text) {
   if (!means_no(text) && !means_default(text) && !is_among(text, {"all", "any"})) return;
-  throw Error(ErrorKind::kValue, "'", printable(strip_pasted(text)),
+  throw Error(ErrorKind::kValue, "'", printable(text),
               "' is not an address, and leaving the setting out gives its default");
 }
 
 net::Endpoint parse_endpoint(const std::string& text, std::uint16_t default_port) {
   try {
     refuse_word(text.substr(0, text.find(':')));
-    if (parse_number(strip_pasted(text))) throw Error(ErrorKind::kValue, "the host is missing");
+    if (parse_number(text)) throw Error(ErrorKind::kValue, "the host is missing");
     return net::Endpoint::parse(text, default_port);
   } catch (const Error& error) {
     throw Error(ErrorKind::kValue, error.what(), "; write HOST:PORT");
@@ -63,14 +63,14 @@ std::optional<net::Endpoint> parse_metrics(const std::string& text) {
 }
 
 bool parse_log_format(const std::string& text) {
-  const std::string typed = lowercase(strip_pasted(text));
+  const std::string typed = lowercase(text);
   if (typed != "text" && typed != "json")
     throw Error(ErrorKind::kValue, "'", printable(typed), "' is not text or json");
   return typed == "json";
 }
 
 std::chrono::seconds parse_drain(const std::string& text) {
-  const std::string typed = lowercase(strip_pasted(text));
+  const std::string typed = lowercase(text);
   return typed == "none" || typed == "off" || typed == "0" ? std::chrono::seconds(0)
                                                            : parse_duration(text);
 }

@@ -30,7 +30,7 @@ bool share_prefix(const Bytes& a, const Bytes& b, unsigned bits) {
 Allowlist::Allowlist(const std::vector<std::string>& entries) {
   for (const std::string& entry : entries) {
     try {
-      add(std::string(strip_pasted(entry)));
+      add(entry);
     } catch (const Error& error) {
       // Something with an @ is likely a link, whose token must stay out of the log.
       const bool secret = entry.find('@') != std::string::npos;

@@ -21,24 +21,25 @@ constexpr auto kSpinTime = 2ms;
 
 Mesh::Mesh(PeerNetwork& network, collective::Roster roster, const std::string& own_pin,
            Backend& backend)
-    : network_(network), roster_(std::move(roster)), link_of_(roster_.size()) {
+    : network_(network), link_of_(roster.size()) {
   std::map<Rank, Backend*> own;
+  for (Rank rank = 0; rank < roster.size(); ++rank) {
+    if (roster.entries[rank].pin == own_pin) own[rank] = &backend;
+  }
+  members_ = std::make_unique<collective::LocalMembers>(std::move(roster), own,
+                                                        static_cast<Fabric*>(this));
   std::map<std::string_view, PeerLink*> by_pin;
-  for (Rank rank = 0; rank < roster_.size(); ++rank) {
-    const collective::Entry& entry = roster_.entries[rank];
-    if (entry.pin == own_pin) {
-      own[rank] = &backend;
-      continue;
-    }
+  for (Rank rank = 0; rank < link_of_.size(); ++rank) {
+    if (own.contains(rank)) continue;
+    const collective::Entry& entry = members_->roster().entries[rank];
     PeerLink*& link = by_pin[entry.pin];
     if (link == nullptr) {
-      links_.push_back(
-          std::make_unique<PeerLink>(network, static_cast<Listener&>(*this), roster_, entry));
+      links_.push_back(std::make_unique<PeerLink>(network, static_cast<Listener&>(*this),
+                                                  members_->roster(), entry));
       link = links_.back().get();
     }
     link_of_[rank] = link;
   }
-  members_ = std::make_unique<collective::LocalMembers>(roster_, own, static_cast<Fabric*>(this));
 }
 
 void Mesh::join(Rank rank, Done joined, Done broken) {
@@ -64,7 +65,7 @@ void Mesh::leave(Rank rank, const Done& done) {
 }
 
 void Mesh::abort(Rank rank, const std::string& why) {
-  joined_member(rank).fail(Error(ErrorKind::kPeer, roster_.name(rank), " ", why));
+  joined_member(rank).fail(Error(ErrorKind::kPeer, members_->roster().name(rank), " ", why));
 }
 
 PeerLink* Mesh::link_awaiting(const std::string& pin) {
@@ -82,7 +83,7 @@ bool Mesh::has_room(Rank to) { return link_of_[to]->has_room(); }
 
 void Mesh::on_frame(PeerLink& link, const Header& header, std::string_view payload) {
   const auto member = members_->all().find(header.to);
-  if (member == members_->all().end() || header.from >= roster_.size() ||
+  if (member == members_->all().end() || header.from >= link_of_.size() ||
       link_of_[header.from] != &link || header.kind > Header::Kind::kJoined ||
       header.queue > collective::QueueKind::kReceiving) {
     return on_loss(link, "broke the protocol: a frame is not from it, or not for this worker");
@@ -97,7 +98,7 @@ void Mesh::on_change() {
 }
 
 void Mesh::on_loss(PeerLink& link, std::string_view how) {
-  for (Rank peer = 0; peer < roster_.size(); ++peer) {
+  for (Rank peer = 0; peer < link_of_.size(); ++peer) {
     if (link_of_[peer] != &link) continue;
     for (auto& [rank, member] : members_->all()) member.lose(peer, how);
   }

@@ -51,7 +51,6 @@ class Mesh final : private collective::Fabric, private PeerLink::Listener {
   void report();
 
   PeerNetwork& network_;
-  collective::Roster roster_;
   std::vector<PeerLink*> link_of_;  // By rank; null for this worker's own.
   std::vector<std::unique_ptr<PeerLink>> links_;
   std::unique_ptr<collective::LocalMembers> members_;

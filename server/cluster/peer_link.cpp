@@ -17,10 +17,6 @@ constexpr auto kAttemptTime = 9s;
 // Small, so that ciphertext is still in the processor's cache when the kernel copies it.
 constexpr std::size_t kFullBytes = collective::kMaxPayloadBytes;
 
-std::string in_seconds(std::chrono::milliseconds time) {
-  return concat(std::chrono::duration<double>(time).count(), " s");
-}
-
 }  // namespace
 
 PeerLink::PeerLink(PeerNetwork& network, Listener& listener, const collective::Roster& roster,
@@ -172,11 +168,11 @@ void PeerLink::tick(std::chrono::milliseconds elapsed) {
   // Until it is up, a supervisor's own limits apply first, since it can say more.
   if (silence_ >= (is_up() ? silence_limit_
                            : std::max<std::chrono::milliseconds>(silence_limit_, kAttemptTime))) {
-    lose(concat("has been silent for ", in_seconds(silence_),
+    lose(concat("has been silent for ", format_duration(silence_),
                 "; check its server, and the network between the servers"));
   } else if (!is_up() &&
              age_ >= std::max<std::chrono::milliseconds>(roster_.timeout, kAttemptTime)) {
-    lose(concat("did not join the group within ", in_seconds(age_)));
+    lose(concat("did not join the group within ", format_duration(age_)));
   }
 }
 

@@ -65,8 +65,8 @@ kj::Promise<Rendezvous::Result> Rendezvous::meet(const std::string& user, const 
   auto late = loop_.after(timeout).then([this, name, timeout]() -> kj::Promise<Result> {
     if (const auto found = meetings_.find(name); found != meetings_.end()) {
       conclude(name, Error(ErrorKind::kPeer, "the group '", printable(name.second),
-                           "' did not form within ", std::chrono::duration<double>(timeout).count(),
-                           " s: ", found->second.assembly.describe(),
+                           "' did not form within ", format_duration(timeout), ": ",
+                           found->second.assembly.describe(),
                            "; see that the rest register, with the same name and rendezvous"));
     }
     return kj::NEVER_DONE;

@@ -32,7 +32,7 @@ Limits Limits::over(const Limits& others) const {
 Limits::Value LimitField::parse(std::string_view text) const {
   constexpr std::uint64_t kMaxCount = 1024;
   constexpr std::uint64_t kShortestLinger = 3;
-  const std::string typed = lowercase(strip_pasted(text));
+  const std::string typed = lowercase(text);
   if (typed == "default") return std::nullopt;
   const bool none = typed == "none" || typed == "off" || typed == "0";
   if (unit == kBytes) return none ? 0 : parse_bytes(text);

@@ -293,7 +293,7 @@ kj::Promise<Descriptor> Sessions::dial(const std::string& address, const std::st
 
 kj::Promise<void> Sessions::end(std::string_view id, const std::optional<std::string>& user,
                                 const std::string& reason) {
-  const std::string start = lowercase(strip_pasted(id));
+  const std::string start = lowercase(id);
   std::vector<const SessionRecord*> chosen = all();
   std::erase_if(chosen, [&](const SessionRecord* record) {
     return (user && record->user != *user) || start.empty() ||

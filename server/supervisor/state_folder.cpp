@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "shared/base/error.h"
+#include "shared/files/file.h"
 #include "shared/net/link.h"
 
 namespace teletensor::server {
@@ -64,8 +65,6 @@ Records parse_records(const json& file) {
     User& user = records.users.emplace_back();
     user.name = parse_user_name(entry.at("name").get<std::string>());
     user.limits = parse_limits(entry);
-    // Version 1 had only this limit, and 0 for the server's.
-    if (file.at("version") == 1 && user.limits.memory_bytes == 0) user.limits.memory_bytes.reset();
     user.devices = entry.value("devices", std::vector<std::string>());
     user.expires_at = entry.value("expires_at", std::int64_t{0});
     for (const std::string& hex : entry.at("token_sha256").get<std::vector<std::string>>()) {
@@ -133,7 +132,7 @@ std::int64_t seconds_since_1970() {
 }
 
 std::string parse_user_name(std::string_view text) {
-  std::string name = lowercase(strip_pasted(text));
+  std::string name = lowercase(text);
   const auto allowed = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("._-@").find(char(c)) != std::string_view::npos;
   };
@@ -206,19 +205,9 @@ std::optional<std::string> StateFolder::read_file(const char* name) const {
 }
 
 void StateFolder::replace_file(const char* name, std::string_view content) const {
-  const fs::path draft = path_ / concat(name, ".new");
-  unlink(draft.c_str());
-  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  if (!file) throw cannot("write", draft);
-  while (!content.empty()) {
-    const ssize_t written = write(file.get(), content.data(), content.size());
-    if (written < 0) throw cannot("write", draft);
-    content.remove_prefix(written);
-  }
-  if (fsync(file.get()) != 0 || rename(draft.c_str(), (path_ / name).c_str()) != 0) {
-    throw cannot("write", path_ / name);
-  }
-  fsync(Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+  detail::Replacement file(path_ / name, /*is_secret=*/true);
+  file.write(content);
+  file.commit();
 }
 
 net::PrivateKey StateFolder::key() const {
@@ -242,13 +231,14 @@ Records StateFolder::read() const {
   try {
     const json file = json::parse(*text);
     version = file.at("version");
-    if (version >= 1 && version <= kFormatVersion) return parse_records(file);
+    if (version == kFormatVersion) return parse_records(file);
   } catch (const std::exception& error) {
     throw damaged(path_ / kRecordsFile, error.what());
   }
   throw Error(ErrorKind::kVersion, printable((path_ / kRecordsFile).native()),
-              " has format version ", version, ", but this teletensor reads up to version ",
-              kFormatVersion, "; upgrade it");
+              " has format version ", version, ", but this teletensor reads version ",
+              kFormatVersion,
+              version > kFormatVersion ? "; upgrade it" : "; restore it from a backup");
 }
 
 void StateFolder::update(const std::function<void(Records&)>& change) const {

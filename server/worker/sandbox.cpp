@@ -55,7 +55,7 @@ bool keep_only_capabilities(std::uint32_t kept) {
 }  // namespace
 
 Isolation parse_isolation(std::string_view text) {
-  const std::string typed = lowercase(strip_pasted(text));
+  const std::string typed = lowercase(text);
   if (typed == "auto" || typed == "on") return Isolation::kAuto;
   if (typed == "uid") return Isolation::kUid;
   if (typed == "off" || typed == "none") return Isolation::kOff;

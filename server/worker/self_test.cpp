@@ -26,8 +26,7 @@ void try_device(Backend& backend) {
   static constexpr std::array<float, 4> kMatrix = {1, 2, 3, 4};
   const Layout layout = contiguous_layout(DType::kF32, {2, 2});
   CallWriter writer("core::matmul", device, DType::kF32, false, 2);
-  for (int i = 0; i < 2; ++i)
-    writer.tensor({layout.dtype(), layout.sizes(), layout.strides()}, {}, {}, 0);
+  for (int i = 0; i < 2; ++i) writer.tensor(layout.view(), {}, {}, 0);
   const Signature signature = Signature::decode(writer.signature({layout}));
   const std::unique_ptr<Buffer> input = backend.allocate(device, sizeof kMatrix);
   backend.write(*input, 0, {reinterpret_cast<const char*>(kMatrix.data()), sizeof kMatrix});

@@ -38,7 +38,7 @@ std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOption
 
 std::vector<DeviceName> parse_devices(std::string_view text) {
   constexpr std::uint64_t kMaxDevices = 64;
-  std::string typed = lowercase(strip_pasted(text));
+  std::string typed = lowercase(text);
   std::erase(typed, ' ');
   const auto refuse = [&](std::string_view why) {
     return Error(ErrorKind::kValue, "the device list '", printable(text), "' ", why,

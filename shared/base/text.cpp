@@ -63,7 +63,7 @@ namespace {
 // A number, and the word after it in lower case. `refuse` makes the error for a reason.
 template <class Refuse>
 std::pair<double, std::string> parse_quantity(std::string_view text, const Refuse& refuse) {
-  const std::string typed = lowercase(strip_pasted(text));
+  const std::string typed = lowercase(text);
   const std::size_t digits = std::min(typed.find_first_not_of("0123456789."), typed.size());
   std::istringstream number(typed.substr(0, digits));
   number.imbue(std::locale::classic());
@@ -78,7 +78,7 @@ std::pair<double, std::string> parse_quantity(std::string_view text, const Refus
 
 std::chrono::seconds parse_duration(std::string_view text) {
   const auto refuse = [&](std::string_view why) {
-    return Error(ErrorKind::kValue, "the time '", printable(strip_pasted(text)), "' ", why,
+    return Error(ErrorKind::kValue, "the time '", printable(text), "' ", why,
                  "; write it like 90s, 15min, 12h or 30d");
   };
   constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({{"seconds", 1},
@@ -98,19 +98,19 @@ std::chrono::seconds parse_duration(std::string_view text) {
   throw refuse("has an unknown unit");
 }
 
-std::string format_duration(std::chrono::seconds time) {
-  const auto seconds = double(time.count());
+std::string format_duration(std::chrono::duration<double> time) {
+  const double seconds = time.count();
   const auto in = [&](double unit, std::string_view name) {
     return concat(std::round(seconds / unit * 10) / 10, name);
   };
-  if (seconds < 120) return in(1, " s");
+  if (seconds < 120) return concat(seconds, " s");
   if (seconds < 7200) return in(60, " min");
   return seconds < 172800 ? in(3600, " h") : in(86400, " days");
 }
 
 std::uint64_t parse_bytes(std::string_view text) {
   const auto refuse = [&](std::string_view why) {
-    return Error(ErrorKind::kValue, "the size '", printable(strip_pasted(text)), "' ", why,
+    return Error(ErrorKind::kValue, "the size '", printable(text), "' ", why,
                  "; write it like 8GiB or 500MB");
   };
   const auto [count, unit] = parse_quantity(text, refuse);

@@ -18,6 +18,7 @@ std::string concat(const Parts&... parts) {
 }
 
 // Drops what pasting adds around a value: spaces, line ends, quotes, <angle brackets> and a BOM.
+// Call it where a value enters the program, so that the parsers behind need not.
 std::string_view strip_pasted(std::string_view text);
 
 std::string lowercase(std::string_view text);
@@ -38,8 +39,8 @@ std::string format_bytes(std::uint64_t bytes);
 // "90s", "15 min", "12h", "1.5 days".
 std::chrono::seconds parse_duration(std::string_view text);
 
-// "45 s", "15 min", "1.5 h", "30 days".
-std::string format_duration(std::chrono::seconds time);
+// "0.25 s", "45 s", "15 min", "1.5 h", "30 days".
+std::string format_duration(std::chrono::duration<double> time);
 
 std::string to_hex(std::string_view bytes);
 std::optional<std::string> from_hex(std::string_view hex);

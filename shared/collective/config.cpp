@@ -7,8 +7,6 @@
 namespace teletensor::collective {
 namespace {
 
-constexpr std::array<std::string_view, 4> kStrategyNames = {"Centralized", "Tree", "Ring", "Auto"};
-
 struct StrategyField {
   const char* name;
   Strategy CollectiveConfig::* member;
@@ -54,8 +52,8 @@ std::string without_secrets(std::string_view fabric) {
 Strategy Strategy::parse(std::string_view text) {
   std::string typed = lowercase(strip_pasted(text));
   std::erase(typed, ' ');
-  for (const Strategy plain : {centralized(), ring(), automatic()}) {
-    if (typed == lowercase(concat(plain))) return plain;
+  for (std::size_t i = 0; i < kKindNames.size(); ++i) {
+    if (Kind(i) != Kind::kTree && typed == lowercase(kKindNames.at(i))) return {Kind(i)};
   }
   if (typed.starts_with("tree(") && typed.ends_with(')')) {
     const auto arity = parse_number(typed.substr(5, typed.size() - 6));
@@ -109,7 +107,7 @@ void CollectiveConfig::validate() const {
           kMaxPeers, " peers");
   for (const StrategyField& field : kStrategyFields) {
     const Strategy strategy = this->*field.member;
-    require(strategy.kind <= Strategy::Kind::kAuto, field.name, " is of no known kind");
+    require(strategy.kind <= Strategy::kLastKind, field.name, " is of no known kind");
     require(strategy != Strategy::tree(0), field.name,
             " is Tree(0); a tree needs an arity of 1 or more");
     require(field.allows_ring || strategy.kind != Strategy::Kind::kRing, field.name,
@@ -174,7 +172,7 @@ std::ostream& operator<<(std::ostream& out, Reduction reduction) {
 }
 
 std::ostream& operator<<(std::ostream& out, Strategy strategy) {
-  out << kStrategyNames.at(std::size_t(strategy.kind));
+  out << Strategy::kKindNames.at(std::size_t(strategy.kind));
   return strategy.kind == Strategy::Kind::kTree ? out << '(' << strategy.arity << ')' : out;
 }
 

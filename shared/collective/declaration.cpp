@@ -216,7 +216,7 @@ Declaration Declaration::decode(std::string_view bytes) {
   d.operation = get_enum(in, kReceive);
   d.reduction = get_enum(in, Reduction::kXor);
   for (Strategy* const strategy : {&d.local, &d.global}) {
-    strategy->kind = get_enum(in, Strategy::Kind::kAuto);
+    strategy->kind = get_enum(in, Strategy::kLastKind);
     strategy->arity = in.get_below(kBeyondU32, "an arity");
   }
   d.root = in.get_below(kNoRank + 1, "a rank");

@@ -414,8 +414,7 @@ bool Member::needs_polling() const {
 
 Error Member::timed_out(const QueueKey& key, CallQueue& queue) const {
   const Operation operation = queue.requests.front().call.operation;
-  const std::string time =
-      concat(std::chrono::duration<double>(context_.roster.timeout).count(), " s");
+  const std::string time = format_duration(context_.roster.timeout);
   const std::string self = context_.roster.name(context_.rank);
   if (queue.agreed) {
     const Runner* const runner = queue.exchange ? queue.exchange->runner() : nullptr;

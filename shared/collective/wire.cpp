@@ -26,7 +26,8 @@ void write(Strategy::Builder out, collective::Strategy strategy) {
 }
 
 collective::Strategy read(Strategy::Reader in) {
-  if (in.getKind() > Strategy::Kind::AUTO) throw Error(ErrorKind::kValue, "a strategy is unknown");
+  if (int(in.getKind()) > int(collective::Strategy::kLastKind))
+    throw Error(ErrorKind::kValue, "a strategy is unknown");
   return {collective::Strategy::Kind(in.getKind()), in.getArity()};
 }
 

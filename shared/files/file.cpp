@@ -59,7 +59,7 @@ void InputFile::skip(std::uint64_t count, std::string_view what) {
   remaining_bytes_ -= count;
 }
 
-Replacement::Replacement(const std::filesystem::path& path) {
+Replacement::Replacement(const std::filesystem::path& path, bool is_secret) {
   // Through a symbolic link, as a plain write would go.
   std::error_code ignored;
   path_ = std::filesystem::weakly_canonical(path, ignored);
@@ -71,9 +71,10 @@ Replacement::Replacement(const std::filesystem::path& path) {
                 "': it is not a regular file; name another");
   }
   temporary_ = path_.parent_path() / (".teletensor-" + to_hex(net::random_bytes(8)) + ".part");
-  file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  file_ = Descriptor(
+      open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, is_secret ? 0600 : 0666));
   if (!file_) throw failure(errno);
-  if (exists) fchmod(file_.get(), old.st_mode & 0777);
+  if (exists && !is_secret) fchmod(file_.get(), old.st_mode & 0777);
 }
 
 Replacement::~Replacement() {

@@ -41,7 +41,8 @@ class InputFile {
 // Writes beside the path, and takes its place only on `commit`.
 class Replacement {
  public:
-  explicit Replacement(const std::filesystem::path& path);
+  // The new file gets the old one's permissions, except that only its owner may read a secret one.
+  explicit Replacement(const std::filesystem::path& path, bool is_secret = false);
   ~Replacement();
 
   void write(std::string_view bytes);

@@ -50,8 +50,7 @@ Shape sizes_in(const json& entry, const char* key) {
 Entry parse_entry(const std::string& name, const json& entry, bool as_bytes) {
   if (as_bytes) {
     const Shape range = sizes_in(entry, "data_offsets");
-    ops::require(range.size() == 2 && range[0] <= range[1], "its data_offsets are ",
-                 ops::Listed{range});
+    ops::require(range.size() == 2 && range[0] <= range[1], "its data_offsets are ", Listed{range});
     return {name, contiguous_layout(DType::kU8, Shape{range[1] - range[0]}), range[0]};
   }
   ops::require(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
@@ -64,7 +63,7 @@ Entry parse_entry(const std::string& name, const json& entry, bool as_bytes) {
   const Shape range = sizes_in(entry, "data_offsets");
   ops::require(range.size() == 2 && std::cmp_equal(range[1] - range[0], layout.extent_bytes()),
                layout, " takes ", layout.extent_bytes(), " bytes, but its data_offsets are ",
-               ops::Listed{range});
+               Listed{range});
   return {name, std::move(layout), range[0]};
 }
 

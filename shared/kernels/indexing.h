@@ -41,7 +41,7 @@ void compute(ops::Concatenate /*op*/, const Frame& frame, Launch& launch) {
 
 template <class Launch>
 Fault* index_fault(Index size, Launch& launch) {
-  return launch.fault(ErrorKind::kIndex, concat("an axis of size ", size, " has no index"));
+  return launch.fault(ErrorKind::kIndex, describe_bad_index(size));
 }
 
 template <class Launch>

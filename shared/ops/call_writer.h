@@ -13,13 +13,6 @@
 
 namespace teletensor {
 
-// A layout whose sizes and strides belong to someone else.
-struct LayoutView {
-  DType dtype;
-  std::span<const std::int64_t> sizes;
-  std::span<const std::int64_t> strides;
-};
-
 inline void put_layout(ByteWriter& out, LayoutView layout) {
   if (layout.sizes.size() > kMaxRank) {
     throw Error(ErrorKind::kValue, "a remote tensor can have at most ", kMaxRank, " axes, not ",
@@ -42,7 +35,7 @@ inline void put_tail(ByteWriter& out, const Outputs* outputs,
   for (const auto& output :
        outputs != nullptr ? std::span(*outputs) : std::span<const Outputs::value_type>()) {
     out.put_uint(output ? 1 : 0);
-    if (output) put_layout(out, {output->dtype(), output->sizes(), output->strides()});
+    if (output) put_layout(out, output->view());
   }
   if (schema_digest) out.put_fixed(*schema_digest);
 }

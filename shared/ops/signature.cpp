@@ -110,9 +110,7 @@ std::string describe_all(const std::vector<Argument>& arguments) {
   return text;
 }
 
-void encode_layout(ByteWriter& out, const Layout& layout) {
-  put_layout(out, {layout.dtype(), layout.sizes(), layout.strides()});
-}
+void encode_layout(ByteWriter& out, const Layout& layout) { put_layout(out, layout.view()); }
 
 void encode_arguments(ByteWriter& out, const std::vector<Argument>& arguments) {
   out.put_uint(arguments.size());

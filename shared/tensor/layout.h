@@ -13,6 +13,13 @@ namespace teletensor {
 
 inline constexpr std::size_t kMaxRank = 64;
 
+// A layout whose sizes and strides belong to someone else, and have not been checked.
+struct LayoutView {
+  DType dtype;
+  std::span<const std::int64_t> sizes;
+  std::span<const std::int64_t> strides;
+};
+
 class Layout {
  public:
   // Sizes and strides count elements. Throws unless they are as many, none is negative, and both
@@ -22,6 +29,7 @@ class Layout {
   DType dtype() const { return dtype_; }
   const std::vector<std::int64_t>& sizes() const { return sizes_; }
   const std::vector<std::int64_t>& strides() const { return strides_; }
+  LayoutView view() const { return {dtype_, sizes_, strides_}; }
 
   // From the first element to the end of the last; 0 if there are none.
   std::uint64_t extent_bytes() const { return extent_bytes_; }
@@ -48,6 +56,14 @@ class Layout {
 
 // "[2, 3]".
 std::string format_list(std::span<const std::int64_t> values);
+
+// Prints as `format_list` does, but costs nothing in a message that is never made.
+struct Listed {
+  std::span<const std::int64_t> values;
+};
+inline std::ostream& operator<<(std::ostream& out, Listed list) {
+  return out << format_list(list.values);
+}
 
 // "float32[2, 3]".
 std::ostream& operator<<(std::ostream& out, const Layout& layout);

@@ -6,9 +6,7 @@
 
 namespace teletensor {
 
-inline constexpr auto kQuantFormatNames =
-    std::to_array<std::string_view>({"int8", "int8_restricted", "int4", "int4_restricted", "int2",
-                                     "int2_restricted", "e4m3", "e5m2", "e2m1"});
+inline constexpr int kQuantFormatCount = int(QuantFormat::kE2M1) + 1;
 
 struct Codebook {
   QuantFormat format;

@@ -92,6 +92,10 @@ Shape broadcast_strides(Sizes sizes, Sizes strides, Sizes target) {
   return stretched;
 }
 
+std::string describe_bad_index(std::int64_t axis_size) {
+  return concat("an axis of size ", axis_size, " has no index");
+}
+
 Shape without_axis(Sizes sizes, std::size_t axis) {
   Shape rest(sizes.begin(), sizes.end());
   rest.erase(rest.begin() + axis);

@@ -32,6 +32,9 @@ Shape broadcast_shapes(Sizes a, Sizes b);
 // The strides that show a tensor in the shape `target`, which it must broadcast to.
 Shape broadcast_strides(Sizes sizes, Sizes strides, Sizes target);
 
+// "an axis of size 3 has no index", which every backend follows with the index that it has met.
+std::string describe_bad_index(std::int64_t axis_size);
+
 // Copies, changed along one axis.
 Shape without_axis(Sizes sizes, std::size_t axis);
 Shape with_axis(Sizes sizes, std::size_t axis, std::int64_t value);

@@ -34,8 +34,7 @@ class QuickBackend final : public host::HostBackend {
 std::string seed_for(std::string_view op, int tensors, std::optional<std::int64_t> axis) {
   const Layout layout = contiguous_layout(DType::kF32, {2, 2});
   CallWriter call(op, DeviceId{}, DType::kF32, false, tensors + (axis ? 1 : 0));
-  for (int i = 0; i < tensors; ++i)
-    call.tensor({layout.dtype(), layout.sizes(), layout.strides()}, {}, StorageId{1}, 0);
+  for (int i = 0; i < tensors; ++i) call.tensor(layout.view(), {}, StorageId{1}, 0);
   if (axis) call.integer(*axis);
   ByteWriter code;
   for (const int number :

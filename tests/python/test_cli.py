@@ -171,19 +171,3 @@ def test_a_state_file_is_read_as_editors_save_it_and_never_overwritten_if_unread
         file.write_bytes(content)
         assert cause in failure("invite", "ben", "--state", tmp_path)
         assert file.read_bytes() == content
-
-
-def test_a_state_file_of_version_1_opens_whole(tmp_path):
-    token = "ab" * 16
-    hashes = [hashlib.sha256(bytes.fromhex(token)).hexdigest()]
-    users = [
-        {"name": "ana", "memory_limit_bytes": 1 << 20, "token_sha256": hashes},
-        {"name": "ben", "memory_limit_bytes": 0, "token_sha256": []},
-    ]
-    (tmp_path / "state.json").write_text(json.dumps({"version": 1, "users": users}))
-    with serving(tmp_path, "--listen", "127.0.0.1:0", "--memory", "1GiB") as process:
-        link = edited(process.stdout.readline().strip(), token=token)
-        assert torch.remote.mem_get_info(teletensor.connect(link))[1] == 1 << 20
-        limits = {user["name"]: user["memory_limit_bytes"] for user in status(tmp_path)["users"]}
-        assert limits == {"ana": 1 << 20, "ben": 1 << 30, "owner": 1 << 30}
-    assert json.loads((tmp_path / "state.json").read_text())["version"] == 2

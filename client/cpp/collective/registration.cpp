@@ -1,10 +1,7 @@
 #include "client/cpp/collective/registration.h"
 
-#include <pthread.h>
-
-#include <csignal>
-
 #include "client/connection/handshake.h"
+#include "client/connection/signals.h"
 #include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
 
@@ -69,10 +66,10 @@ class Registry {
     tidy(peers);
     const auto found = by_name_.find(late.options.name);
     if (late.has_joined() || found == by_name_.end()) return;
-    const Error why(
-        ErrorKind::kPeer, "the group '", printable(late.options.name), "' did not form within ",
-        std::chrono::duration<double>(late.options.timeout).count(),
-        " s: ", found->second.assembly.describe(), "; register every peer before the first call");
+    const Error why(ErrorKind::kPeer, "the group '", printable(late.options.name),
+                    "' did not form within ", format_duration(late.options.timeout), ": ",
+                    found->second.assembly.describe(),
+                    "; register every peer before the first call");
     for (const auto& [id, peer] : found->second.peers) peer.lock()->end(why);
   }
 
@@ -148,10 +145,7 @@ PeerState::~PeerState() {
 
 void PeerState::go_to_rendezvous(const Entry& entry) {
   meeting_ = std::thread([this, entry] {
-    // The program's signals are for its own threads.
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    client::block_signals_in_this_thread();
     try {
       net::EventLoop loop;
       const Roster roster =

@@ -130,8 +130,7 @@ void Team::wait_for(Lock& lock, const Awaited& result) {
     }
     fail(Error(
         ErrorKind::kPeer, "the replica on ", devices_[result.replica], " has waited ",
-        std::chrono::duration<double>(config_.timeout).count(), " s for ",
-        collective::enumerate(names),
+        format_duration(config_.timeout), " for ", collective::enumerate(names),
         "; a thread that drives several replicas must make each all_reduce or backward pass "
         "for all of them before it uses a result (close_communication_server, and start again)"));
   }

@@ -16,9 +16,7 @@ constexpr std::string_view kMagic = "TTGRAPH\0"sv;
 constexpr std::uint64_t kVersion = 1;
 constexpr std::size_t kDigestBytes = 32;
 
-void put(ByteWriter& out, const Layout& layout) {
-  put_layout(out, {layout.dtype(), layout.sizes(), layout.strides()});
-}
+void put(ByteWriter& out, const Layout& layout) { put_layout(out, layout.view()); }
 void put(ByteWriter& out, std::int64_t integral) { out.put_int(integral); }
 void put(ByteWriter& out, double real) { out.put_fixed(real); }
 

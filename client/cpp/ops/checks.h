@@ -7,14 +7,6 @@
 
 namespace teletensor::detail {
 
-// Prints sizes in a message, and costs nothing if there is none.
-struct Listed {
-  Sizes values;
-};
-inline std::ostream& operator<<(std::ostream& out, Listed list) {
-  return out << format_list(list.values);
-}
-
 // Throws "op: why".
 template <class... Parts>
 void require(bool condition, std::string_view op, const Parts&... why) {

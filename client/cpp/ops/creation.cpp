@@ -2,6 +2,7 @@
 #include <random>
 
 #include "client/cpp/ops/checks.h"
+#include "shared/base/split_mix.h"
 
 namespace teletensor {
 
@@ -80,10 +81,7 @@ void Generator::seed(std::uint64_t seed) {
 // SplitMix64, so that neighbouring seeds share no op's numbers.
 std::uint64_t Generator::next() {
   const std::scoped_lock lock(mutex_);
-  std::uint64_t mixed = state_ += 0x9e3779b97f4a7c15;
-  mixed = (mixed ^ (mixed >> 30)) * 0xbf58476d1ce4e5b9;
-  mixed = (mixed ^ (mixed >> 27)) * 0x94d049bb133111eb;
-  return mixed ^ (mixed >> 31);
+  return split_mix(state_ += kSplitMixIncrement);
 }
 
 Tensor rand(const Shape& shape, const Device& device, DType dtype, Generator& generator) {

@@ -11,8 +11,7 @@ using namespace detail;
 namespace {
 
 void check_scheme(std::string_view op, const QuantScheme& scheme) {
-  require(std::size_t(scheme.format) < kQuantFormatNames.size(), op, "there is no format ",
-          int(scheme.format));
+  require(int(scheme.format) < kQuantFormatCount, op, "there is no format ", int(scheme.format));
   require(scheme.block_size >= 0, op, "the block size ", scheme.block_size, " is negative");
 }
 

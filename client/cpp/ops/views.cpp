@@ -115,7 +115,7 @@ struct Selection {
   void take(std::int64_t axis, std::int64_t position) {
     const std::int64_t size = state.shape[axis];
     if (position < -size || position >= size)
-      throw Error(ErrorKind::kIndex, "index: an axis of size ", size, " has no index ", position);
+      throw Error(ErrorKind::kIndex, "index: ", describe_bad_index(size), " ", position);
     state.offset += (position < 0 ? position + size : position) * state.strides[axis];
     state.shape = without_axis(state.shape, axis);
     state.strides = without_axis(state.strides, axis);

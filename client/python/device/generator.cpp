@@ -6,23 +6,19 @@
 #include <cstring>
 
 #include "client/python/device/devices.h"
+#include "shared/base/split_mix.h"
 
 namespace teletensor::device {
 namespace {
-
-// SplitMix64's finaliser: a bijection in which every input bit affects every output bit.
-std::uint64_t mix(std::uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
 
 class RemoteGenerator final : public c10::GeneratorImpl {
  public:
   explicit RemoteGenerator(c10::DeviceIndex index)
       : GeneratorImpl({kRemote, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
-  std::uint64_t next() { return mix(mix(state_.seed) + (++state_.draws * 0x9e3779b97f4a7c15)); }
+  std::uint64_t next() {
+    return split_mix(split_mix(state_.seed) + (++state_.draws * kSplitMixIncrement));
+  }
 
   void set_current_seed(std::uint64_t seed) override { state_ = {.seed = seed}; }
   std::uint64_t current_seed() const override { return state_.seed; }

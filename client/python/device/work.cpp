@@ -72,8 +72,8 @@ bool Work::wait(std::chrono::milliseconds timeout) {
       const std::optional<client::Outcome> outcome = stream.await(*report, deadline);
       if (!outcome) {
         throw Error(ErrorKind::kPeer, c10d::opTypeToString(opType_), " did not end within ",
-                    std::chrono::duration<double>(timeout).count(),
-                    " s, and is still under way; see that every rank makes the call");
+                    format_duration(timeout),
+                    ", and is still under way; see that every rank makes the call");
       }
       if (!outcome->failure) continue;
       if (!blocks) stream.synchronize();  // Or the next wait would raise it again.

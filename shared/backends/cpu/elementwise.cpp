@@ -47,7 +47,7 @@ Index checked_index(const Frame& frame, std::string_view op, Index offset) {
   const Index index = static_cast<const Index*>(frame.array(2).data)[offset];
   const Index size = frame.array(0).sizes[frame.integer(1)];
   if (index >= 0 && index < size) return index;
-  throw Error(ErrorKind::kIndex, op, ": an axis of size ", size, " has no index ", index);
+  throw Error(ErrorKind::kIndex, op, ": ", describe_bad_index(size), " ", index);
 }
 
 // Gives each row's offset in `listed`, in the indices, and in `indexed` before its index is added.

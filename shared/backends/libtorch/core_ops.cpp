@@ -26,7 +26,7 @@ const at::Tensor& checked_indices(In in, std::string_view op) {
   const auto [lowest, highest] = at::aminmax(in[2]);
   for (const auto index : {lowest.item<std::int64_t>(), highest.item<std::int64_t>()}) {
     if (index < 0 || index >= size)
-      throw Error(ErrorKind::kIndex, op, ": an axis of size ", size, " has no index ", index);
+      throw Error(ErrorKind::kIndex, op, ": ", describe_bad_index(size), " ", index);
   }
   return in[2];
 }

@@ -1,6 +1,7 @@
 // How a group of peers is laid out, and which algorithms its collectives use.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <ostream>
@@ -22,6 +23,8 @@ enum class Reduction : std::uint8_t { kSum, kMean, kProduct, kMin, kMax, kAnd, k
 struct TELETENSOR_API Strategy {
   // Numbered as in the schema.
   enum class Kind : std::uint8_t { kCentralized, kTree, kRing, kAuto };
+  static constexpr std::array kKindNames = {"Centralized", "Tree", "Ring", "Auto"};
+  static constexpr Kind kLastKind = Kind(kKindNames.size() - 1);
 
   // One peer talks to all the others.
   static constexpr Strategy centralized() { return {Kind::kCentralized}; }

@@ -82,7 +82,7 @@ inline Codebook checked_codebook(const Arguments& call, std::size_t i, std::int6
   const std::int64_t format = call.integer(i);
   const std::int64_t block = call.integer(i + 1);
   const Layout& scales = call.tensor(1);
-  require(format >= 0 && format < std::ssize(kQuantFormatNames), "there is no format ", format);
+  require(format >= 0 && format < kQuantFormatCount, "there is no format ", format);
   require(block > 0, "the block size ", block, " is not positive");
   require_dtype(scales, {DType::kF32}, "the scales");
   const std::int64_t blocks = (count / block) + (count % block != 0 ? 1 : 0);

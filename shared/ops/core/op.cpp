@@ -14,8 +14,6 @@ void require_dtype(const Layout& tensor, DTypes allowed, std::string_view role) 
   throw Error(ErrorKind::kType, role, " must have ", describe(allowed), ", but is ", tensor);
 }
 
-std::ostream& operator<<(std::ostream& out, Listed list) { return out << format_list(list.values); }
-
 std::string describe(DTypes dtypes) {
   if (dtypes == kCoreDTypes) return "a float, integer or bool dtype";
   if (dtypes == kNumbers) return "a float or integer dtype";

@@ -89,12 +89,6 @@ void require(bool condition, const Parts&... why) {
 }
 void require_dtype(const Layout& tensor, DTypes allowed, std::string_view role);
 
-// Prints sizes in a message, without the cost of formatting them when there is no message.
-struct Listed {
-  Sizes values;
-};
-std::ostream& operator<<(std::ostream& out, Listed list);
-
 // "a float dtype", "int64".
 std::string describe(DTypes dtypes);
 

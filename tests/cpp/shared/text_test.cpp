@@ -7,7 +7,7 @@ namespace teletensor::testing {
 
 TEST(Sizes, AreReadAsPeopleTypeThem) {
   for (const char* text : {"8GiB", "8 gib", "8g", " '8G'\r\n", "8192MiB", "8Gi"}) {
-    EXPECT_EQ(parse_bytes(text), 8ULL << 30) << text;
+    EXPECT_EQ(parse_bytes(strip_pasted(text)), 8ULL << 30) << text;
   }
   EXPECT_EQ(parse_bytes("1.5GB"), 1'500'000'000U);
   EXPECT_EQ(parse_bytes("12b"), 12U);
