@@ -64,6 +64,7 @@ subdir('client')
 if have_server
   subdir('server')
 endif
+subdir('command')
 if not in_wheel
   subdir('examples')
 endif

@@ -28,16 +28,6 @@ user_commands = declare_dependency(
   dependencies: connection,
 )
 
-# Where there is a server, its program has these commands too, and this one is only for the tests.
-executable(
-  'teletensor',
-  'cli/main.cpp',
-  dependencies: [user_commands, cli11],
-  build_by_default: not (have_server and in_wheel),
-  install: not have_server,
-  install_dir: program_dir,
-)
-
 if in_wheel
   python.install_sources('python/_teletensor_command.py')
 endif

@@ -27,7 +27,7 @@ def main() -> None:
     if "not found" in listing:
         sys.exit(f"a library is missing:\n{listing}")
     files |= {Path(name).resolve() for name in re.findall(r"=> (/\S+)", listing)}
-    if (programs / "libteletensor-cuda.so").exists():
+    if (programs / "libteletensor-cuda-kernels.so").exists():
         # These load each other as they go.
         files |= {*PACKAGES.glob("nvidia/*/lib/*.so*"), *PACKAGES.glob("torch/lib/*cuda*.so")}
     own = {path for path in files if path.is_relative_to(PREFIX)}

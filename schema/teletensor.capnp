@@ -127,7 +127,7 @@ interface Entrance {
 struct Device {
   # Batches name a device by its position in the list that `attach` returns.
   kind @0 :Text;
-  # "cpu" or "cuda".
+  # "cpu", or the name of the plugin that serves it, such as "cuda".
   index @1 :UInt32;
   # Among the server's devices of that kind.
 }

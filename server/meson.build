@@ -50,23 +50,21 @@ server = declare_dependency(
     'worker/syscall_rules.cpp',
     'worker/worker.cpp',
     cpp_pch: '../tools/precompiled/rpc.h',
-    cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
     dependencies: server_dependencies,
   ),
   dependencies: server_dependencies,
 )
 
-server_program = executable(
-  'teletensor',
-  'cli/cache_commands.cpp',
-  'cli/doctor.cpp',
-  'cli/main.cpp',
-  'cli/operator_commands.cpp',
-  'cli/serve_settings.cpp',
-  'cli/status_views.cpp',
-  dependencies: [server, user_commands, cli11],
-  build_rpath: in_wheel ? '' : '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda:$ORIGIN/../shared/backends/libtorch',
-  install: true,
-  install_dir: program_dir,
-  install_rpath: program_rpath,
+# The commands of `teletensor` that are for operators.
+operator_commands = declare_dependency(
+  link_with: static_library(
+    'operator-commands',
+    'cli/cache_commands.cpp',
+    'cli/doctor.cpp',
+    'cli/operator_commands.cpp',
+    'cli/serve_settings.cpp',
+    'cli/status_views.cpp',
+    dependencies: server,
+  ),
+  dependencies: server,
 )

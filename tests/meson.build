@@ -49,6 +49,7 @@ if have_torch
       cpp_pch: '../tools/precompiled/aten_test.h',
       link_with: counting_backend,
       dependencies: [on_devices, torch],
+      build_rpath: in_wheel ? '' : plugin_rpath.replace('@', '$ORIGIN/..'),
       override_options: quick,
       install: in_wheel,
       install_dir: program_dir,
@@ -85,7 +86,7 @@ programs += {
     'cuda/backend_test.cpp',
     cpp_pch: '../tools/precompiled/unit_test.h',
     dependencies: [on_devices, collective, host_backend, net],
-    build_rpath: '$ORIGIN/../shared/backends/cpu:$ORIGIN/../shared/backends/cuda',
+    build_rpath: plugin_rpath.replace('@', '$ORIGIN/..'),
     override_options: quick,
   ),
 }

@@ -94,7 +94,7 @@ def enter(on_gpu: bool) -> Path:
         )
 
     os.environ["PATH"] += f":{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
-    prepend("PATH", build / "server", DEPS / "bin", Path(sys.executable).parent)
+    prepend("PATH", build / "command", DEPS / "bin", Path(sys.executable).parent)
     prepend("PYTHONPATH", build / "client/python")
     # The bundle's OpenSSL and libstdc++ may be newer than the machine's, which Python would load.
     prepend("LD_LIBRARY_PATH", DEPS / "lib")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CPP_FOLDERS = ("bench", "client", "examples", "server", "shared", "tests", "tools")
+CPP_FOLDERS = ("bench", "client", "command", "examples", "server", "shared", "tests", "tools")
 
 
 def passes(*command: str | Path) -> bool:

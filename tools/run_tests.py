@@ -102,12 +102,12 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
         options = f"log_path={reports}/report:allocator_may_return_null=1:print_stacktrace=1"
         suppressions = f"print_suppressions=0:suppressions={ROOT}/tests/cpp"
         # A sanitizer's dlopen ignores the run path of the library that calls it.
-        plugins = [build / "shared/backends" / name for name in ("cpu", "libtorch")]
+        plugins = [build / "shared/backends" / name for name in ("cpu", "cuda", "libtorch")]
         environment = (
             os.environ
             | variables
             | {
-                "PATH": f"{build / 'server'}:{os.environ['PATH']}",
+                "PATH": f"{build / 'command'}:{os.environ['PATH']}",
                 "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
                 "GTEST_FILTER": "-*AThousandAndTwentyFourPeers",
                 "TELETENSOR_SANITIZER_REPORTS": reports,

@@ -82,7 +82,7 @@ client_library = shared_library(
   link_args: linux ? ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'] : [],
   link_depends: 'exports.map',
   version: meson.project_version(),
-  build_rpath: '$ORIGIN/../../shared/backends/cpu:$ORIGIN/../../shared/backends/cuda:$ORIGIN/../../shared/backends/libtorch',
+  build_rpath: plugin_rpath.replace('@', '$ORIGIN/../..'),
   install: true,
   install_rpath: '$ORIGIN/teletensor',
 )

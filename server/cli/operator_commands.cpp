@@ -6,6 +6,7 @@
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "shared/backends/device_list.h"
 #include "shared/base/settings.h"
 #include "shared/net/link.h"
 
@@ -44,17 +45,18 @@ json ask_running_server(const StateFolder& state, const std::function<void(Reque
 // "cuda:1,3" or "cpu:0,2" are those devices, and "all" is none in particular.
 std::vector<std::string> parse_granted_devices(const std::string& text) {
   std::vector<std::string> names;
-  std::string kind = "cuda";
+  std::string kind = gpu_kinds().front();
   for (std::string item : split_list(lowercase(text))) {
     if (item == "all" || item == "auto" || item == "default") return {};
-    if (item.starts_with("cpu:") || item.starts_with("cuda:")) {
-      kind = item.substr(0, item.find(':'));
+    if (const std::size_t colon = item.find(':'); colon != std::string::npos) {
+      kind = item.substr(0, colon);
       item.erase(0, kind.size() + 1);
     }
     if (item.empty()) continue;
     const std::optional<std::uint64_t> index = parse_number(item);
     names.push_back(concat(kind, ":", index.value_or(0)));
-    if (!index || std::ranges::count(names, names.back()) > 1) names.clear();
+    if (!index || !is_device_kind(kind) || std::ranges::count(names, names.back()) > 1)
+      names.clear();
     if (names.empty()) break;
   }
   if (!names.empty()) return names;

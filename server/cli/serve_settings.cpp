@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "server/worker/sandbox.h"
+#include "shared/backends/device_list.h"
 #include "shared/base/settings.h"
 
 namespace teletensor::server {

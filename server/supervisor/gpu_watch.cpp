@@ -3,7 +3,7 @@
 #include <spdlog/fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
-#include "shared/backends/backend.h"
+#include "shared/backends/device_list.h"
 
 namespace teletensor::server {
 namespace {

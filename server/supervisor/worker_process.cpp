@@ -172,7 +172,7 @@ kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chro
           running_ ? "they gave no answer within " + format_duration(limit) : describe_exit();
       findings_.push_back(
           {Finding::kFailed, "devices",
-           cause + "; see whether nvidia-smi works, and what the server's log says"});
+           cause + "; see whether the GPUs' driver works, and what the server's log says"});
     }
     kill();
     return std::move(findings_);

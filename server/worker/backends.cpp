@@ -1,50 +1,72 @@
 #include "server/worker/backends.h"
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "shared/backends/device_list.h"
 #include "shared/backends/host/host_backend.h"
-#include "shared/backends/nvidia_driver.h"
 
 namespace teletensor::server {
 namespace {
 
-// The operator's own values stand.
-void configure_gpu_libraries() {
-  // NCCL works only within this host, and its sockets have no TLS.
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  setenv("NCCL_RAS_ENABLE", "0", 0);
-  // So GPUs that can't reach each other say so as they join, while there is still a way round.
-  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-  // Or cuBLAS may not repeat its results for a client that asks for that.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+template <class Action>
+void if_loadable(const std::string& name, const Action& action) {
+  try {
+    action(load_plugin(name));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Backends meets the same cause
+  }
+}
+
+// A broken plugin, or a PyTorch that was built for such GPUs, is meant to work on them.
+bool is_libtorch_required(const std::string& kind) {
+  Plugin* const libtorch = kind == "cpu" ? nullptr : find_plugin("libtorch");
+  return libtorch != nullptr && libtorch->has_kernels_for(kind);
 }
 
 }  // namespace
 
-Backends::Backends(const BackendOptions& options) try {
-  configure_gpu_libraries();
-  devices_ = choose_devices(options.devices);
-  const BackendOptions chosen{devices_, options.threads};
+SandboxNeeds load_plugins(const std::vector<DeviceName>& devices,
+                          const std::filesystem::path& kernel_folder) {
+  std::optional<SandboxNeeds> needs;
+  std::string native = "cpu";
+  for (const std::string& kind :
+       devices.empty() ? gpu_kinds() : std::vector{devices.front().kind}) {
+    if (needs || kind == "cpu") break;
+    if_loadable(kind, [&](Plugin& plugin) { needs = plugin.prepare_worker(kernel_folder); });
+    if (needs) native = kind;
+  }
+  if_loadable("libtorch", [&](Plugin& plugin) { plugin.prepare_worker(kernel_folder); });
+  if_loadable(native, [](Plugin& plugin) { plugin.load_libraries(); });
+  return needs.value_or(SandboxNeeds());
+}
+
+void load_late_libraries(const std::vector<DeviceName>& devices) {
+  for (const std::string& name : {std::string("libtorch"), devices.front().kind})
+    if_loadable(name, [](Plugin& plugin) { plugin.load_late_libraries(); });
+}
+
+Backends::Backends(const BackendOptions& options) try : devices_(choose_devices(options.devices)) {
   const std::string& kind = devices_.front().kind;
-  // First, so that the process gets the builds of NVIDIA's libraries that PyTorch expects.
+  const auto working_plugin = [&](const std::string& name) {
+    Plugin& plugin = load_plugin(name);
+    plugin.make_backend({devices_, options.threads});
+    return &plugin;
+  };
   try {
-    load_backend("libtorch", chosen);
+    libtorch_ = working_plugin("libtorch");
   } catch (const Error& error) {
-    // A PyTorch that was built for GPUs is meant to work on them.
-    if (kind != "cpu" && TELETENSOR_TORCH_CUDA != 0) throw;
+    if (is_libtorch_required(kind)) throw;
     why_no_libtorch_ = error.what();
   }
   try {
-    load_backend(kind, chosen);
-    native_ = kind;
+    native_ = working_plugin(kind);
   } catch (const Error&) {
     if (kind == "cpu") return;
-    // LibTorch can stand in on a GPU that lacks memory pools. Any other fault must be mended.
-    const auto has_pools = [](const DeviceName& gpu) {
-      return require_gpu(gpu.index).has_memory_pools;
+    // LibTorch can stand in on a device that doesn't suit its own backend. Any other fault must be
+    // mended.
+    const auto suits = [&](const DeviceName& device) {
+      return load_plugin(kind).describe_device(device.index).suits_backend;
     };
-    if (!why_no_libtorch_.empty() || std::ranges::all_of(devices_, has_pools)) throw;
+    if (libtorch_ == nullptr || std::ranges::all_of(devices_, suits)) throw;
   }
 } catch (const Error& error) {
   throw Error(error.kind(), error.what(),
@@ -52,13 +74,19 @@ Backends::Backends(const BackendOptions& options) try {
 }
 
 std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& options) const {
-  if (native && !native_.empty()) return load_backend(native_, options);
-  if (why_no_libtorch_.empty()) return load_backend("libtorch", options);
+  if (native && native_ != nullptr) return native_->make_backend(options);
+  if (libtorch_ != nullptr) return libtorch_->make_backend(options);
   // The plain loops are the last resort.
   if (native) return std::make_unique<host::HostBackend>(options.devices.size());
   throw Error(
       ErrorKind::kUnsupported,
       "it has no PyTorch, so it serves only the C++ library's native devices: ", why_no_libtorch_);
+}
+
+void Backends::run_checks(const ReportFinding& report) const {
+  for (Plugin* const plugin : {libtorch_, native_}) {
+    if (plugin != nullptr) plugin->run_checks(devices_.front().kind, report);
+  }
 }
 
 }  // namespace teletensor::server

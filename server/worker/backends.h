@@ -2,14 +2,22 @@
 // says which it wants only when it attaches.
 #pragma once
 
-#include "shared/backends/backend.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::server {
 
+// The first steps of a worker, which come before its sandbox and while it has one thread. They load
+// the plugins for those devices, and return what these need. One that can't be loaded is left for
+// Backends to report.
+SandboxNeeds load_plugins(const std::vector<DeviceName>& devices,
+                          const std::filesystem::path& kernel_folder);
+
+// Has the plugins for those devices open now the libraries that they would open later.
+void load_late_libraries(const std::vector<DeviceName>& devices);
+
 class Backends {
  public:
-  // Throws if none can serve the devices. It sets variables of the environment, so it must come
-  // before other threads.
+  // Throws if none can serve the devices.
   explicit Backends(const BackendOptions& options);
 
   const std::vector<DeviceName>& devices() const { return devices_; }
@@ -21,11 +29,15 @@ class Backends {
   // for the native one.
   std::unique_ptr<Backend> make(bool native, const BackendOptions& options) const;
 
+  // The plugins' own checks, for `doctor`.
+  void run_checks(const ReportFinding& report) const;
+
  private:
   std::vector<DeviceName> devices_;
-
+  // Each is null unless it can serve the devices.
+  Plugin* libtorch_ = nullptr;
+  Plugin* native_ = nullptr;
   std::string why_no_libtorch_;
-  std::string native_;  // The plugin's name, if there is one.
 };
 
 }  // namespace teletensor::server

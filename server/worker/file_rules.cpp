@@ -124,7 +124,7 @@ std::optional<fs::path> folder_that_hides_libraries() {
   return std::nullopt;
 }
 
-void restrict_files(bool gpus, const SandboxPaths& paths) {
+void restrict_files(const SandboxNeeds& needs, const SandboxPaths& paths) {
   const long version =
       syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
   if (version < 0) throw Error(ErrorKind::kRuntime, describe_errno(errno));
@@ -137,18 +137,15 @@ void restrict_files(bool gpus, const SandboxPaths& paths) {
     rules.allow(path, kRead);
   for (const fs::path& folder : library_folders()) rules.allow(folder, kRead);
   rules.allow("/dev/null", kUse);
-  if (gpus) {
-    for (const fs::path& device : children_of("/dev")) {
-      if (device.filename().native().starts_with("nvidia")) rules.allow(device, kUse);
-    }
-    for (const char* const path : {"/dev/dxg", "/dev/zero"}) rules.allow(path, kUse);
-    // The driver names its threads there, and fails if it can't. A rule belongs to an inode, and
-    // procfs makes a new one whenever the old one has left the kernel's cache. An open descriptor
-    // keeps it there.
-    static const Descriptor kThreads = rules.allow_tree("/proc/self/task", kUse);
-    rules.allow("/etc/nccl.conf", kRead);
-    rules.allow("/dev/shm", kOwn);  // For NCCL.
+  for (const fs::path& path : needs.readable) rules.allow(path, kRead);
+  for (const fs::path& path : needs.writable) {
+    // A rule belongs to an inode, and procfs makes a new one whenever the old one has left the
+    // kernel's cache. An open descriptor keeps it there.
+    static std::vector<Descriptor> pinned;
+    is_within(path, "/proc") ? pinned.push_back(rules.allow_tree(path, kUse))
+                             : rules.allow(path, kUse);
   }
+  for (const fs::path& folder : needs.scratch_folders) rules.allow(folder, kOwn);
   if (!paths.own_folder.empty()) {
     rules.allow_tree(paths.own_folder,
                      kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_REMOVE_DIR);

@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "shared/backends/plugin.h"
+
 namespace teletensor::server {
 
 struct SandboxPaths {
@@ -13,10 +15,10 @@ struct SandboxPaths {
 };
 
 // From now on this process may read only the system's libraries, the folders of those that it has
-// loaded, and what the kernel says of the machine, less the secrets. It may write only to a GPU's
-// devices and its own folder. Landlock also keeps it out of other processes' memory. Throws why it
-// can't.
-void restrict_files(bool gpus, const SandboxPaths& paths);
+// loaded, and what the kernel says of the machine, less the secrets. It may write only to what
+// its plugin needs, and to its own folder. Landlock also keeps it out of other processes' memory.
+// Throws why it can't.
+void restrict_files(const SandboxNeeds& needs, const SandboxPaths& paths);
 
 // A folder that other accounts may not enter, with libraries of this process below it.
 std::optional<std::filesystem::path> folder_that_hides_libraries();

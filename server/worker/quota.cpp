@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "server/worker/host_memory.h"
-#include "shared/backends/gpu_memory.h"
+#include "shared/backends/plugin.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -17,7 +17,12 @@ Quota::Quota(Ledger ledger, std::size_t row, std::vector<SessionDevice> devices,
       devices_(std::move(devices)),
       limit_bytes_(limit_bytes),
       peak_bytes_(devices_.size()),
-      is_on_host_(devices_.empty() || devices_.front().name.kind == "cpu") {}
+      device_bytes_(devices_.size()) {
+  if (devices_.empty() || devices_.front().name.kind == "cpu") return;
+  plugin_ = &load_plugin(devices_.front().name.kind);
+  for (std::size_t i = 0; i < devices_.size(); ++i)
+    device_bytes_[i] = plugin_->describe_device(devices_[i].name.index).memory_bytes;
+}
 
 std::uint64_t Quota::taken_bytes(DeviceId device) const {
   std::uint64_t total = 0;
@@ -36,7 +41,7 @@ bool Quota::has_room(DeviceId device, std::uint64_t size_bytes) const {
 
 void Quota::claim(DeviceId device, std::uint64_t size_bytes) const {
   if (size_bytes == 0) return;
-  if (is_on_host_ && has_room(device, size_bytes)) require_host_memory(size_bytes);
+  if (is_on_host(device) && has_room(device, size_bytes)) require_host_memory(size_bytes);
   if (limit_bytes_ == 0) return;
   // Of two sessions that claim at once, at least one sees the other's.
   std::atomic<std::uint64_t>& claimed = own_.claimed_bytes[column(device)];
@@ -136,15 +141,16 @@ bool Quota::others_owe_trim() const {
 }
 
 Quota::Memory Quota::physical_memory(DeviceId device, std::uint64_t freed_bytes) const {
-  if (is_on_host_) {
+  if (is_on_host(device)) {
     const HostMemory host = limit_host_memory(own_.total_bytes());
     return {host.free_bytes, host.total_bytes};
   }
-  const GpuInfo& gpu = require_gpu(devices_[std::size_t(device)].name.index);
-  const std::optional<std::uint64_t> unused = free_gpu_bytes(gpu);
-  return {unused ? std::min(*unused + freed_bytes, gpu.memory_bytes)
-                 : gpu.memory_bytes - std::min(taken_bytes(device), gpu.memory_bytes),
-          gpu.memory_bytes};
+  const std::uint64_t total_bytes = device_bytes_[std::size_t(device)];
+  const std::optional<std::uint64_t> unused =
+      plugin_->free_memory_bytes(devices_[std::size_t(device)].name.index);
+  return {unused ? std::min(*unused + freed_bytes, total_bytes)
+                 : total_bytes - std::min(taken_bytes(device), total_bytes),
+          total_bytes};
 }
 
 Quota::Memory Quota::memory(DeviceId device, std::uint64_t freed_bytes) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/ipc/ledger.h"
-#include "shared/backends/backend.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::server {
 
@@ -53,6 +53,7 @@ class Quota {
 
  private:
   std::size_t column(DeviceId device) const { return devices_[std::size_t(device)].position; }
+  bool is_on_host(DeviceId device) const { return device_bytes_[std::size_t(device)] == 0; }
   std::uint64_t taken_bytes(DeviceId device) const;
   Memory physical_memory(DeviceId device, std::uint64_t freed_bytes) const;
   void require_host_memory(std::uint64_t size_bytes) const;
@@ -63,8 +64,9 @@ class Quota {
   std::vector<SessionDevice> devices_;
   std::uint64_t limit_bytes_;
   mutable std::vector<std::atomic<std::uint64_t>> peak_bytes_;
-  bool is_on_host_;  // The devices are CPUs.
-  // What may be allocated there before the host's memory is looked at again.
+  Plugin* plugin_ = nullptr;                 // Null for CPU devices.
+  std::vector<std::uint64_t> device_bytes_;  // 0 for a device that uses the host's memory.
+  // What may be allocated on the host before its memory is looked at again.
   mutable std::atomic<std::uint64_t> unexamined_bytes_ = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "server/worker/sandbox.h"
 
-#include <dlfcn.h>
 #include <grp.h>
 #include <linux/capability.h>
 #include <spdlog/fmt/ranges.h>
@@ -21,31 +20,6 @@ namespace {
 // Far above what systems hand out. Each worker adds its process id.
 constexpr uid_t kFirstUid = 2'000'000'000;
 
-// This loads the driver, so that its folder stays readable. It doesn't start it, which makes
-// threads.
-bool may_use_gpus(const std::vector<DeviceName>& devices) {
-  if (!devices.empty() && devices.front().kind != "cuda") return false;
-  return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr;
-}
-
-// In the order of Backends, which reports those that are missing.
-void load_plugins(bool gpus) {
-  for (const char* const name : {"libtorch", gpus ? "cuda" : "cpu"}) {
-    try {
-      plugin_symbol(name, "teletensor_make_backend");
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    }
-  }
-}
-
-// While this process can still reach them. NVIDIA's can't be loaded ahead like this.
-void load_late_libraries() {
-  try {
-    reinterpret_cast<void (*)()>(plugin_symbol("libtorch", "teletensor_load_late_libraries"))();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is no such backend
-  }
-}
-
 bool keep_only_capabilities(std::uint32_t kept) {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, 2> sets{{{kept, kept, 0}}};
@@ -62,14 +36,11 @@ Isolation parse_isolation(std::string_view text) {
   throw Error(ErrorKind::kValue, "'", printable(typed), "' is not auto, uid or off");
 }
 
-Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
-                 const SandboxPaths& paths) {
+Sandbox::Sandbox(Isolation isolation, const SandboxNeeds& needs, const SandboxPaths& paths) {
   if (isolation == Isolation::kOff) {
     weaknesses_.emplace_back("it is turned off, so a link is as good as a login");
     return;
   }
-  const bool gpus = may_use_gpus(devices);
-  load_plugins(gpus);
   const auto attempt = [this](const char* name, std::string_view otherwise, const auto& step) {
     try {
       step();
@@ -91,14 +62,15 @@ Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
     attempt("Landlock",
             "workers can read this account's files, the server's key among them; use Linux 5.13 or "
             "later with Landlock on, or start the server as root",
-            [&] { restrict_files(gpus, paths); });
+            [&] { restrict_files(needs, paths); });
     needs_uid_ = weaknesses_.size() > before && geteuid() == 0;
     if (needs_uid_) weaknesses_.pop_back();
     // Landlock would have kept other workers out of its memory.
     can_read_key_ = weaknesses_.size() > before;
     if (can_read_key_) prctl(PR_SET_DUMPABLE, 0);
   }
-  if (const auto folder = needs_uid_ && gpus ? folder_that_hides_libraries() : std::nullopt) {
+  if (const auto folder =
+          needs_uid_ && needs.opens_libraries_late ? folder_that_hides_libraries() : std::nullopt) {
     needs_uid_ = false;
     can_read_key_ = true;
     prctl(PR_SET_DUMPABLE, 0);
@@ -112,12 +84,11 @@ Sandbox::Sandbox(Isolation isolation, const std::vector<DeviceName>& devices,
   attempt("no capabilities", "a worker keeps the server's",
           [&] { check(keep_only_capabilities(kept)); });
   attempt("seccomp", "workers can start programs, signal other processes and open sockets",
-          [&] { restrict_syscalls(gpus); });
+          [&] { restrict_syscalls(needs.opens_sockets); });
 }
 
 void Sandbox::close() {
   if (!std::exchange(needs_uid_, false)) return;
-  load_late_libraries();
   const uid_t uid = kFirstUid + getpid();
   if (setgroups(0, nullptr) != 0 || setresgid(uid, uid, uid) != 0 ||
       setresuid(uid, uid, uid) != 0) {

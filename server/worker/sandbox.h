@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "server/worker/file_rules.h"
-#include "shared/backends/backend.h"
 
 namespace teletensor::server {
 
@@ -20,9 +19,11 @@ Isolation parse_isolation(std::string_view text);
 
 class Sandbox {
  public:
-  // Loads the plugins for those devices, and confines this process, which must have one thread.
-  Sandbox(Isolation isolation, const std::vector<DeviceName>& devices, const SandboxPaths& paths);
+  // Confines this process, which must have one thread, and must have loaded its plugins.
+  Sandbox(Isolation isolation, const SandboxNeeds& needs, const SandboxPaths& paths);
 
+  // Whether `close` will change this process's uid.
+  bool changes_uid() const { return needs_uid_; }
   // Takes the last step, once the backends have started.
   void close();
 

@@ -1,6 +1,5 @@
 #include "server/worker/self_test.h"
 
-#include "shared/backends/nvidia_driver.h"
 #include "shared/base/error.h"
 #include "shared/ops/call_writer.h"
 #include "shared/ops/core/table.h"
@@ -10,12 +9,12 @@ namespace {
 
 std::string describe_devices(const std::vector<DeviceName>& devices) {
   if (devices.front().kind == "cpu") return concat("cpu:", devices.size(), ", and no GPU");
-  std::string text = concat("the NVIDIA driver supports CUDA ",
-                            format_cuda_version(find_nvidia_driver()->cuda_version));
-  for (const DeviceName& device : devices) {
-    const GpuInfo& gpu = require_gpu(device.index);
-    text += concat("\n        cuda:", device.index, " is ", printable(gpu.name), ", sm_",
-                   gpu.architecture, ", with ", format_bytes(gpu.memory_bytes));
+  Plugin& plugin = load_plugin(devices.front().kind);
+  std::string text = printable(plugin.describe_driver());
+  for (const auto& [kind, index] : devices) {
+    const DeviceInfo device = plugin.describe_device(index);
+    text += concat("\n        ", kind, ":", index, " is ", printable(device.description));
+    if (device.memory_bytes > 0) text += ", with " + format_bytes(device.memory_bytes);
   }
   return text;
 }
@@ -38,26 +37,11 @@ void try_device(Backend& backend) {
     throw Error(ErrorKind::kRuntime, "a matrix product came out wrong; don't use this device");
 }
 
-// A CPU server needs none of them, so there they only get a warning.
-void try_gpu_libraries(const Backends& backends, const ReportFinding& report) {
-  if (TELETENSOR_TORCH_CUDA == 0 || !backends.why_no_libtorch().empty()) return;
-  const std::string subject = "PyTorch's GPU libraries";
-  try {
-    std::string names;
-    reinterpret_cast<void (*)(std::string&)>(
-        plugin_symbol("libtorch", "teletensor_load_gpu_libraries"))(names);
-    report(Finding::kOk, subject, "a worker loads " + names);
-  } catch (const std::exception& error) {
-    report(backends.devices().front().kind == "cpu" ? Finding::kWarning : Finding::kFailed, subject,
-           printable(error.what()));
-  }
-}
-
 }  // namespace
 
 void run_self_test(const Backends& backends, const ReportFinding& report) {
   report(Finding::kOk, "devices", describe_devices(backends.devices()));
-  try_gpu_libraries(backends, report);
+  backends.run_checks(report);
   for (const bool native : {true, false}) {
     // The supervisor already knows of a missing PyTorch.
     if (!native && !backends.why_no_libtorch().empty()) return;

@@ -3,11 +3,8 @@
 #pragma once
 
 #include "server/worker/backends.h"
-#include "shared/base/findings.h"
 
 namespace teletensor::server {
-
-using ReportFinding = std::function<void(Finding, const std::string& subject, const std::string&)>;
 
 // Describes the devices, and runs an op with each backend on each of them. That opens a context on
 // every GPU, so the process should exit afterwards.

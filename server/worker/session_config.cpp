@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shared/backends/gpu_memory.h"
+#include "shared/backends/plugin.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
@@ -15,11 +15,11 @@ constexpr std::uint64_t kLoadStepBytes = std::uint64_t{64} << 20;
 
 // A GPU's load counts other programs too, where the driver tells.
 std::uint64_t load_of(const DeviceName& device, std::uint64_t sessions_bytes) {
-  if (device.kind != "cuda") return sessions_bytes;
-  const GpuInfo& gpu = require_gpu(device.index);
-  const std::uint64_t free_bytes =
-      std::min(free_gpu_bytes(gpu).value_or(gpu.memory_bytes), gpu.memory_bytes);
-  return std::max(sessions_bytes, gpu.memory_bytes - free_bytes);
+  if (device.kind == "cpu") return sessions_bytes;
+  Plugin& plugin = load_plugin(device.kind);
+  const std::uint64_t total_bytes = plugin.describe_device(device.index).memory_bytes;
+  const std::uint64_t free_bytes = plugin.free_memory_bytes(device.index).value_or(total_bytes);
+  return std::max(sessions_bytes, total_bytes - std::min(free_bytes, total_bytes));
 }
 
 std::vector<SessionDevice> order_devices(wire::SessionStart::Reader start,

@@ -1,5 +1,5 @@
-// It lists what is refused rather than what is allowed, since NVIDIA doesn't say what its libraries
-// need.
+// It lists what is refused rather than what is allowed, since the makers of GPUs don't say what
+// their libraries need.
 
 #include "server/worker/syscall_rules.h"
 
@@ -37,7 +37,7 @@ void check(int status) {
 
 }  // namespace
 
-void restrict_syscalls(bool gpus) {
+void restrict_syscalls(bool allows_sockets) {
   const std::unique_ptr<void, void (*)(void*)> filter(seccomp_init(SCMP_ACT_ALLOW),
                                                       seccomp_release);
   check(filter ? 0 : -ENOMEM);
@@ -65,7 +65,7 @@ void restrict_syscalls(bool gpus) {
   for (const int command : {F_SETOWN, F_SETOWN_EX}) refuse("fcntl", {int_is(1, command)});
   for (const int request : {FIOSETOWN, SIOCSPGRP, TIOCSTI, TIOCLINUX})
     refuse("ioctl", {int_is(1, request)});
-  if (!gpus) {
+  if (!allows_sockets) {
     for (const char* const name : {"socket", "connect", "bind"}) refuse(name);
     refuse("socketpair",
            {{1, SCMP_CMP_MASKED_EQ, 0xf, SOCK_DGRAM}});  // That kind can send anywhere.

@@ -13,7 +13,7 @@
 #include "server/worker/self_test.h"
 #include "server/worker/session.h"
 #include "server/worker/session_config.h"
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/device_list.h"
 #include "shared/collective/wire.h"
 #include "shared/net/mailbox.h"
 
@@ -377,12 +377,6 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 }
 
-// The driver and PyTorch each keep the kernels that they compile at run time.
-void keep_kernels_in(const std::filesystem::path& folder) {
-  setenv("CUDA_CACHE_PATH", (folder / kKernelFolder / "cuda").c_str(), 1);
-  setenv("PYTORCH_KERNEL_CACHE_PATH", (folder / kKernelFolder).c_str(), 1);
-}
-
 }  // namespace
 
 void run_gpu_probe(const std::vector<DeviceName>& devices) {
@@ -405,8 +399,9 @@ void run_worker(const BackendOptions& options, Isolation isolation, const Sandbo
   std::signal(SIGXFSZ, SIG_IGN);     // A cache that may not grow is only full.
   keep_freed_memory();
   volunteer_for_oom_killer();
-  if (!paths.own_folder.empty()) keep_kernels_in(paths.own_folder);
-  Sandbox sandbox(isolation, options.devices, paths);
+  const auto kernel_folder =
+      paths.own_folder.empty() ? std::filesystem::path() : paths.own_folder / kKernelFolder;
+  Sandbox sandbox(isolation, load_plugins(options.devices, kernel_folder), paths);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;
@@ -417,6 +412,7 @@ void run_worker(const BackendOptions& options, Isolation isolation, const Sandbo
         [&](wire::FromWorker::Builder message) { message.setFailed(error.what()); });
     std::_Exit(1);
   }
+  if (sandbox.changes_uid()) load_late_libraries(backends->devices());
   sandbox.close();
   Worker worker(loop, supervisor, *backends, options.threads, sandbox);
   loop.run(worker.obey_supervisor().catch_([](kj::Exception&&) {}));

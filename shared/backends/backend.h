@@ -22,7 +22,7 @@
 namespace teletensor {
 
 struct DeviceName {
-  std::string kind;  // "cpu" or "cuda".
+  std::string kind;  // "cpu", or the name of its plugin.
   std::uint32_t index = 0;
 };
 
@@ -225,20 +225,5 @@ struct BackendOptions {
   std::vector<DeviceName> devices;  // If none, one CPU device.
   unsigned threads = 0;             // For ops on the CPU; 0 leaves it to the backend.
 };
-
-// A plugin is a shared library that exports a function of this type as `teletensor_make_backend`.
-using MakeBackend = Backend*(const BackendOptions&);
-
-// Loads the plugin of that name for the life of the process, and finds one of its exports. It looks
-// in the folder $TELETENSOR_PLUGIN_PATH first.
-void* plugin_symbol(std::string_view name, const char* symbol);
-
-std::unique_ptr<Backend> load_backend(std::string_view name, const BackendOptions& options);
-
-// An index that `choose_devices` replaces.
-inline constexpr std::uint32_t kEveryGpu = UINT32_MAX;
-
-// "cpu:N" for N devices, "cuda:0,1" for those GPUs, or "cuda:all". "auto" gives none.
-std::vector<DeviceName> parse_devices(std::string_view text);
 
 }  // namespace teletensor

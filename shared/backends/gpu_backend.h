@@ -1,4 +1,4 @@
-// What the backends that compute on GPUs have in common: copies, waits and collectives. The cuda
+// What the backends that compute on GPUs have in common: copies, waits and collectives. A GPU's
 // plugin does those for any memory, so the LibTorch backend gets the same ones.
 #pragma once
 
@@ -38,8 +38,8 @@ class Gpu {
   virtual void read(const char* from, std::span<char> into) = 0;
   virtual void write_unordered(char* to, std::string_view from) = 0;
   virtual void read_unordered(const char* from, std::span<char> into) = 0;
-  // Zeroes the bytes, in the order of the ops. CUDA does not promise to clear what it allocates, so
-  // new memory may hold what another user's program left there.
+  // Zeroes the bytes, in the order of the ops. A driver may not promise to clear what it allocates,
+  // so new memory may hold what another user's program left there.
   virtual void clear(char* data, std::size_t size_bytes) = 0;
   virtual void synchronize() = 0;
   virtual std::unique_ptr<Fence> fence() = 0;
@@ -52,16 +52,13 @@ class Gpu {
   // Throws kSessionEnded if an error has ruined the GPU's context.
   virtual void require_healthy() = 0;
 
-  // Hold this, with a std::shared_lock, around whatever may make CUDA wait for a whole GPU. That is
-  // any op, allocation or release. It keeps those out of the middle of a collective's launch.
+  // Hold this, with a std::shared_lock, around whatever may make the driver wait for a whole GPU.
+  // That is any op, allocation or release. It keeps those out of the middle of a collective's
+  // launch.
   virtual void lock_shared() = 0;
   virtual void unlock_shared() = 0;
 };
 
-// The cuda plugin exports these as `teletensor_check_gpu` and `teletensor_open_gpu`. The first
-// throws unless the plugin can use that GPU. The second makes a context there, and gives the GPU
-// with CUDA's default stream.
-using CheckGpu = void(std::uint32_t index);
 using OpenGpu = Gpu*(std::uint32_t index);
 
 class GpuBackend : public Backend {

@@ -1,20 +1,21 @@
-host_backend = declare_dependency(
-  link_with: static_library(
-    'host',
-    'host/host_backend.cpp',
-    'host/launch.cpp',
-    # The kernels never read errno, and setting it would keep sqrt and its kin from being inlined.
-    cpp_args: '-fno-math-errno',
-    dependencies: core,
-  ),
+host_library = static_library(
+  'host',
+  'host/host_backend.cpp',
+  'host/launch.cpp',
+  # The kernels never read errno, and setting it would keep sqrt and its kin from being inlined.
+  cpp_args: '-fno-math-errno',
   dependencies: core,
 )
+host_backend = declare_dependency(link_with: host_library, dependencies: core)
 
-# Each folder adds its plugin, if it can be built.
+# Each folder adds its plugin, if it can be built. In the run path that finds them in the build
+# folder, @ stands for the way up to its root.
 plugins = []
-subdir('cpu')
-subdir('cuda')
-subdir('libtorch')
+plugin_rpath = ''
+foreach folder : ['cpu'] + gpu_kinds + ['libtorch']
+  subdir(folder)
+  plugin_rpath += (plugin_rpath == '' ? '' : ':') + '@/shared/backends' / folder
+endforeach
 
 capture_backend = declare_dependency(
   link_with: static_library(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <iostream>
 
 #include "shared/base/text.h"

@@ -7,6 +7,8 @@
 #include <thread>
 
 #include "shared/backends/backend.h"
+#include "shared/backends/device_list.h"
+#include "shared/backends/plugin.h"
 #include "tests/cpp/library/groups.h"
 #include "tests/cuda/simulator/faults.h"
 
@@ -209,7 +211,7 @@ TEST_F(CudaMemory, RunningOutIsAnErrorOfThatOpAlone) {
 
 TEST_F(CudaMemory, NewMemoryHasNoEarlierBytes) {
   const std::unique_ptr<Backend> backend =
-      load_backend("cuda", {.devices = parse_devices("cuda:0")});
+      load_plugin("cuda").make_backend({.devices = parse_devices("cuda:0")});
   std::string bytes(1000, 'x');
   backend->write(*backend->allocate({}, bytes.size()), 0, bytes);
   backend->read(*backend->allocate({}, bytes.size()), 0, bytes);
@@ -297,7 +299,7 @@ class CudaFaults : public CudaOps {
 };
 
 TEST_F(CudaFaults, FreedMemoryIsWaitedForWhenTheGpuIsFull) {
-  const std::unique_ptr<Backend> backend = load_backend("cuda", {{{"cuda", 5}}});
+  const std::unique_ptr<Backend> backend = load_plugin("cuda").make_backend({{{"cuda", 5}}});
   constexpr std::uint64_t kOverHalf = simulator::kMemoryBytes / 2;
   backend->allocate({}, kOverHalf);
   const std::unique_ptr<Buffer> held = backend->allocate({}, kOverHalf);

@@ -24,7 +24,11 @@ def test_every_link_has_a_target():
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [path for top in ("client", "server", "shared") for path in (ROOT / top).rglob("*")]
+    files = [
+        path
+        for top in ("client", "command", "server", "shared")
+        for path in (ROOT / top).rglob("*")
+    ]
     source = "".join(path.read_text() for path in files if path.suffix in (".cpp", ".py", ".in"))
     source = re.sub(r'"\s+f?"', "", source)
     rows = re.findall(

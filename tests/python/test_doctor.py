@@ -24,7 +24,7 @@ from harness import (
     worker_of,
 )
 
-PLUGIN = BUILD / "shared/backends/cuda/libteletensor-cuda.so"
+PLUGIN = BUILD / "shared/backends/cuda/libteletensor-cuda-kernels.so"
 needs_plugin = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA")
 needs_no_driver = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="there is a driver")
 

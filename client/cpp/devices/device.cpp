@@ -4,8 +4,9 @@
 
 #include "client/cpp/devices/remote.h"
 #include "shared/backends/capture/capture_backend.h"
+#include "shared/backends/device_list.h"
 #include "shared/backends/host/host_backend.h"
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor {
 
@@ -37,7 +38,7 @@ Device Device::host() {
 
 Device Device::cpu(unsigned index) {
   return local_device(DeviceKind::kCpu, index == 0 ? "cpu" : concat("cpu:", index),
-                      [] { return load_backend("cpu", {}); });
+                      [] { return load_plugin("cpu").make_backend({}); });
 }
 
 Device Device::cuda(unsigned index) { return plugin("cuda", index); }
@@ -47,27 +48,24 @@ Device Device::libtorch(std::string_view where) {
   const std::vector<DeviceName> names = typed == "cpu" || typed.starts_with("cuda")
                                             ? parse_devices(typed)
                                             : std::vector<DeviceName>();
-  if (names.size() != 1 || names[0].index == kEveryGpu)
+  if (names.size() != 1 || names[0].index == kEveryDevice)
     throw Error(ErrorKind::kValue, "'", printable(where),
                 "' is not a LibTorch device; write cpu or cuda:N");
   const std::string name =
       typed == "cpu" ? "libtorch:cpu" : concat("libtorch:cuda:", names[0].index);
   return local_device(DeviceKind::kLibTorch, name,
-                      [&] { return load_backend("libtorch", {names}); });
+                      [&] { return load_plugin("libtorch").make_backend({names}); });
 }
 
 Device Device::plugin(std::string_view name, unsigned index) {
   const std::string typed = lowercase(strip_pasted(name));
-  if (typed.empty() ||
-      typed.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+  if (!is_plugin_name(typed)) {
     throw Error(ErrorKind::kValue, "'", printable(name),
                 "' is not a backend's name, which has only letters, digits and _");
   }
-  return local_device(typed == "cuda" ? DeviceKind::kCuda : DeviceKind::kPlugin,
-                      concat(typed, ":", index), [&] {
-                        // This also says what is wrong without loading NVIDIA's libraries.
-                        return load_backend(typed, {choose_devices({{typed, index}})});
-                      });
+  return local_device(
+      typed == "cuda" ? DeviceKind::kCuda : DeviceKind::kPlugin, concat(typed, ":", index),
+      [&] { return load_plugin(typed).make_backend({choose_devices({{typed, index}})}); });
 }
 
 Device Device::capture() {

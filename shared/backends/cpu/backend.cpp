@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "shared/backends/cpu/routines.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::cpu {
 namespace {
@@ -35,10 +36,13 @@ class CpuBackend final : public host::HostBackend {
   int threads_;
 };
 
+struct CpuPlugin final : Plugin {
+  std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
+    return std::make_unique<CpuBackend>(options);
+  }
+};
+
 }  // namespace
 }  // namespace teletensor::cpu
 
-extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
-    const teletensor::BackendOptions& options) {
-  return new teletensor::cpu::CpuBackend(options);
-}
+TELETENSOR_PLUGIN(teletensor::cpu::CpuPlugin)

@@ -1,10 +1,11 @@
-// The cuda backend, and the plugin's exports.
+// The cuda backend. It is built as the plugin cuda-kernels, which driver/plugin.cpp loads.
 
 #include <map>
 
+#include "shared/backends/cuda/driver/nvidia_driver.h"
 #include "shared/backends/cuda/routines.h"
 #include "shared/backends/frame_plan.h"
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::cuda {
 namespace {
@@ -133,7 +134,7 @@ class CudaBackend final : public GpuBackend {
   }
 };
 
-void check_gpu(std::uint32_t index) {
+void require_code_for(std::uint32_t index) {
   const GpuInfo& gpu = require_gpu(index);
   // Within a major version, a driver runs what a later toolkit has compiled.
   const int supported = find_nvidia_driver()->cuda_version;
@@ -158,30 +159,32 @@ void require_memory_pools(std::uint32_t index) {
               "its host enable unified memory, or else use the LibTorch backend");
 }
 
+class KernelsPlugin final : public Plugin {
+ public:
+  std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
+    for (const DeviceName& device : options.devices) {
+      check_gpu(device.index);
+      require_memory_pools(device.index);
+    }
+    return std::make_unique<CudaBackend>(options.devices);
+  }
+
+  void check_gpu(std::uint32_t index) override { require_code_for(index); }
+
+  Gpu& open_gpu(std::uint32_t index) override {
+    const std::scoped_lock lock(mutex_);
+    BlockingCalls calls;
+    const std::shared_lock may_block(calls);
+    const OnGpu current(index);
+    return by_index_.try_emplace(index, index, nullptr).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int, CudaGpu> by_index_;
+};
+
 }  // namespace
 }  // namespace teletensor::cuda
 
-extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
-    const teletensor::BackendOptions& options) {
-  for (const auto& device : options.devices) {
-    teletensor::cuda::check_gpu(device.index);
-    teletensor::cuda::require_memory_pools(device.index);
-  }
-  return new teletensor::cuda::CudaBackend(options.devices);
-}
-
-extern "C" [[gnu::visibility("default")]] void teletensor_check_gpu(std::uint32_t index) {
-  teletensor::cuda::check_gpu(index);
-}
-
-extern "C" [[gnu::visibility("default")]] teletensor::Gpu* teletensor_open_gpu(
-    std::uint32_t index) {
-  using namespace teletensor::cuda;
-  static std::mutex mutex;
-  static auto& by_index = *new std::map<int, CudaGpu>;  // A tensor may outlive any static object.
-  const std::scoped_lock lock(mutex);
-  BlockingCalls calls;
-  const std::shared_lock may_block(calls);
-  const OnGpu current(index);
-  return &by_index.try_emplace(index, index, nullptr).first->second;
-}
+TELETENSOR_PLUGIN(teletensor::cuda::KernelsPlugin)

@@ -1,7 +1,27 @@
 have_cuda = false
-if get_option('cuda').disabled() or host_machine.system() != 'linux' or (in_wheel and not have_server)
+if host_machine.system() != 'linux' or (in_wheel and not have_server)
   subdir_done()
 endif
+
+# This plugin is built with or without the toolkit, so a server that lacks the kernels still finds
+# the GPUs and says what is missing.
+nvidia_driver = static_library('nvidia-driver', 'driver/nvidia_driver.cpp', dependencies: core)
+cuda_plugin = shared_module(
+  'teletensor-cuda',
+  'driver/gpu_memory.cpp',
+  'driver/plugin.cpp',
+  link_with: nvidia_driver,
+  dependencies: core,
+  build_rpath: '$ORIGIN',
+  install: true,
+  install_dir: plugin_dir,
+  install_rpath: '$ORIGIN',
+)
+plugins += cuda_plugin
+if get_option('cuda').disabled()
+  subdir_done()
+endif
+
 found = run_command(python.found() ? python : get_option('python'), files('find_cuda.py'), check: false)
 have_cuda = get_option('cuda').require(found.returncode() == 0, error_message: found.stderr()).allowed()
 if not have_cuda
@@ -70,6 +90,7 @@ cuda_host_code = static_library(
   'runtime/pool.cpp',
   'runtime/staging.cpp',
   'runtime/status.cpp',
+  link_whole: nvidia_driver,
   dependencies: cuda_headers,
 )
 
@@ -119,7 +140,7 @@ foreach source : cuda_kernel_sources + files('kernels/radix_sort.cu')
 endforeach
 
 plugins += shared_module(
-  'teletensor-cuda',
+  'teletensor-cuda-kernels',
   cuda_kernels,
   link_whole: cuda_host_code,
   link_args: '-Wl,--no-undefined,--exclude-libs=libcudart_static.a',

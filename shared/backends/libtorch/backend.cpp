@@ -1,4 +1,4 @@
-// The LibTorch backend on the CPU, and the plugin's exports.
+// The LibTorch backend on the CPU, and its plugin.
 
 #include "shared/backends/backend.h"
 
@@ -8,6 +8,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "shared/backends/libtorch/gpu_backend.h"
@@ -15,6 +16,7 @@
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/types.h"
+#include "shared/backends/plugin.h"
 #include "shared/base/huge_pages.h"
 
 namespace teletensor::libtorch {
@@ -61,15 +63,49 @@ class TorchBackend final : public Backend {
   std::vector<DeviceName> names_;
 };
 
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
-  if (options.threads > 0) at::set_num_threads(static_cast<int>(options.threads));
-  if (options.devices.empty()) return std::make_unique<TorchBackend>(parse_devices("cpu"));
-  if (options.devices.front().kind == "cpu") return std::make_unique<TorchBackend>(options.devices);
-  std::unique_ptr<Backend> backend = make_gpu_backend(options.devices);
-  // The core ops are exact on every backend, and ATen's default for convolution is not.
-  at::globalContext().setAllowTF32CuDNN(false);
-  return backend;
-}
+class TorchPlugin final : public Plugin {
+ public:
+  std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
+    return translating_errors([&]() -> std::unique_ptr<Backend> {
+      if (options.threads > 0) at::set_num_threads(static_cast<int>(options.threads));
+      if (options.devices.empty())
+        return std::make_unique<TorchBackend>(std::vector<DeviceName>{{"cpu"}});
+      if (options.devices.front().kind == "cpu")
+        return std::make_unique<TorchBackend>(options.devices);
+      std::unique_ptr<Backend> backend = make_gpu_backend(options.devices);
+      // The core ops are exact on every backend, and ATen's default for convolution is not.
+      at::globalContext().setAllowTF32CuDNN(false);
+      return backend;
+    });
+  }
+
+  bool has_kernels_for(const std::string& kind) override {
+    return kind == "cpu" || (kind == "cuda" && TELETENSOR_TORCH_CUDA != 0);
+  }
+
+  std::optional<SandboxNeeds> prepare_worker(const std::filesystem::path& kernel_folder) override {
+    if (!kernel_folder.empty()) setenv("PYTORCH_KERNEL_CACHE_PATH", kernel_folder.c_str(), 1);
+    return SandboxNeeds{};
+  }
+
+  // MKL opens its libraries for this CPU at the first product and the first vector function.
+  void load_late_libraries() override {
+    const at::Tensor ones = at::ones({64, 64});
+    ones.mm(ones).erf();
+  }
+
+  // A CPU server needs none of these libraries, so there a fault is only a warning.
+  void run_checks(const std::string& kind, const ReportFinding& report) override {
+    if (!has_kernels_for("cuda")) return;
+    const std::string subject = "PyTorch's GPU libraries";
+    try {
+      report(Finding::kOk, subject, "a worker loads " + translating_errors(load_gpu_libraries));
+    } catch (const std::exception& error) {
+      report(kind == "cpu" ? Finding::kWarning : Finding::kFailed, subject,
+             printable(error.what()));
+    }
+  }
+};
 
 }  // namespace
 
@@ -97,20 +133,4 @@ std::uint64_t last_seed(c10::Device device) {
 
 }  // namespace teletensor::libtorch
 
-extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
-    const teletensor::BackendOptions& options) {
-  using namespace teletensor::libtorch;
-  return translating_errors([&] { return make_backend(options).release(); });
-}
-
-// Only for a CUDA build of PyTorch.
-extern "C" [[gnu::visibility("default")]] void teletensor_load_gpu_libraries(std::string& names) {
-  using namespace teletensor::libtorch;
-  names = translating_errors(load_gpu_libraries);
-}
-
-// MKL opens its libraries for this CPU at the first product and the first vector function.
-extern "C" [[gnu::visibility("default")]] void teletensor_load_late_libraries() {
-  const at::Tensor ones = at::ones({64, 64});
-  ones.mm(ones).erf();
-}
+TELETENSOR_PLUGIN(teletensor::libtorch::TorchPlugin)

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "shared/backends/libtorch/device_schema.h"
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -18,7 +18,7 @@ at::Tensor read_clock(c10::Device device) {
 }
 
 std::int64_t architecture(c10::Device device) {
-  return device.is_cpu() ? 0 : require_gpu(device.index()).architecture;
+  return device.is_cpu() ? 0 : load_plugin("cuda").describe_device(device.index()).architecture;
 }
 
 }  // namespace

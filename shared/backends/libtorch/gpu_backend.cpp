@@ -11,18 +11,19 @@
 #include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/types.h"
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::libtorch {
 namespace {
 
+Plugin& cuda_plugin() {
+  static Plugin& loaded = load_plugin("cuda");
+  return loaded;
+}
+
 c10::Device cuda_device(std::uint32_t index) { return {at::kCUDA, c10::DeviceIndex(index)}; }
 
-Gpu* open_gpu(std::uint32_t index) {
-  static auto* const kOpen =
-      reinterpret_cast<OpenGpu*>(plugin_symbol("cuda", "teletensor_open_gpu"));
-  return kOpen(index);
-}
+Gpu* open_gpu(std::uint32_t index) { return &cuda_plugin().open_gpu(index); }
 
 GpuAddress locate(Buffer& buffer) {
   const c10::Storage& storage = static_cast<TorchBuffer&>(buffer).storage;
@@ -130,8 +131,8 @@ class TorchGpuBackend final : public GpuBackend {
   void cap_memory([[maybe_unused]] Gpu& gpu, [[maybe_unused]] std::uint32_t index,
                   [[maybe_unused]] std::uint64_t size_bytes) override {
 #if TELETENSOR_TORCH_CUDA
-    const double share =
-        std::min(1.0, double(size_bytes) / double(require_gpu(index).memory_bytes));
+    const double share = std::min(
+        1.0, double(size_bytes) / double(cuda_plugin().describe_device(index).memory_bytes));
     on_gpu(gpu, cuda_device(index), [&] {
       c10::cuda::CUDACachingAllocator::setMemoryFraction(share, c10::DeviceIndex(index));
     });
@@ -148,19 +149,20 @@ class TorchGpuBackend final : public GpuBackend {
 }  // namespace
 
 std::unique_ptr<Backend> make_gpu_backend(std::vector<DeviceName> devices) {
-  for (const DeviceName& device : devices) {
-    require_gpu(device.index);
-    reinterpret_cast<CheckGpu*>(plugin_symbol("cuda", "teletensor_check_gpu"))(device.index);
+  if (const std::string& kind = devices.front().kind; kind != "cuda") {
+    throw Error(ErrorKind::kUnsupported, "PyTorch has no kernels for ", kind,
+                " devices; serve cpu or cuda devices for its clients");
   }
+  for (const DeviceName& device : devices) cuda_plugin().check_gpu(device.index);
   if (TELETENSOR_TORCH_CUDA == 0) {
     throw Error(ErrorKind::kUnsupported,
                 "this teletensor was built against a PyTorch without CUDA; build it against a "
                 "CUDA build of PyTorch");
   }
   if (at::detail::getCUDAHooks().deviceCount() == 0) {
-    throw Error(ErrorKind::kUnsupported, "PyTorch finds no GPU, though the driver does; install a ",
-                "build of it for CUDA ", format_cuda_version(find_nvidia_driver()->cuda_version),
-                " or earlier");
+    throw Error(ErrorKind::kUnsupported,
+                "PyTorch finds no GPU, though the driver does: ", cuda_plugin().describe_driver(),
+                "; install a build of PyTorch for that or earlier");
   }
   translating_errors(load_runtime_compiler);
   return std::make_unique<TorchGpuBackend>(std::move(devices));

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <map>
 
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::testing {
 namespace {
@@ -23,12 +23,12 @@ const LocalServer& shared_server() {
   return kServer;
 }
 
-unsigned gpu_count() {
-  const NvidiaDriver* const driver = TELETENSOR_CUDA ? find_nvidia_driver() : nullptr;
-  return driver != nullptr ? driver->gpus.size() : 0;
-}
+unsigned gpu_count() { return TELETENSOR_CUDA ? load_plugin("cuda").count_devices() : 0; }
 
-bool gpus_are_simulated() { return gpu_count() > 0 && require_gpu(0).name == "Simulated GPU"; }
+bool gpus_are_simulated() {
+  return gpu_count() > 0 &&
+         load_plugin("cuda").describe_device(0).description.starts_with("Simulated GPU");
+}
 
 const LocalServer& gpu_server() {
   static const LocalServer kServer({.devices = "auto"});

@@ -47,7 +47,7 @@ int main(int argc, char** argv) try {
   sockaddr_un desk{AF_UNIX};
   (state + "/operator.sock").copy(desk.sun_path, sizeof desk.sun_path - 1);
 
-  tt::server::Sandbox sandbox(tt::server::parse_isolation(words.at(0)), {{"cpu"}}, {{state}});
+  tt::server::Sandbox sandbox(tt::server::parse_isolation(words.at(0)), {}, {{state}});
   sandbox.close();
   std::cout << sandbox.protections() << '\n';
   // On a thread that starts afterwards, as the executor does.

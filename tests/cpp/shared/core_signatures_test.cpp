@@ -5,6 +5,7 @@
 #include <random>
 
 #include "shared/backends/host/host_backend.h"
+#include "shared/backends/plugin.h"
 #include "tests/cpp/library/devices.h"
 
 namespace teletensor::testing {
@@ -167,14 +168,15 @@ void run_arbitrary_calls(const std::vector<std::unique_ptr<Backend>>& backends) 
 TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafely) {
   std::vector<std::unique_ptr<Backend>> backends;
   backends.push_back(std::make_unique<host::HostBackend>());
-  if (std::ranges::count(device_names(), "Cpu") > 0) backends.push_back(load_backend("cpu", {}));
+  if (std::ranges::count(device_names(), "Cpu") > 0)
+    backends.push_back(load_plugin("cpu").make_backend({}));
   run_arbitrary_calls(backends);
 }
 
 TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnCuda) {
   TT_SKIP_WITHOUT_GPU("Cuda");
   std::vector<std::unique_ptr<Backend>> backends;
-  backends.push_back(load_backend("cuda", {{{"cuda", 0}}}));
+  backends.push_back(load_plugin("cuda").make_backend({{{"cuda", 0}}}));
   run_arbitrary_calls(backends);
 }
 

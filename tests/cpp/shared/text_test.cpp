@@ -1,6 +1,6 @@
 #include "shared/base/text.h"
 
-#include "shared/backends/backend.h"
+#include "shared/backends/device_list.h"
 #include "tests/cpp/expect_error.h"
 
 namespace teletensor::testing {

@@ -1,7 +1,7 @@
 simulated_driver = shared_library('cuda', 'driver.cpp', dependencies: cuda_headers, soversion: '1')
 
 simulated_plugin = shared_module(
-  'teletensor-cuda',
+  'teletensor-cuda-kernels',
   cuda_kernel_sources,
   'dnn.cpp',
   'libraries.cpp',

@@ -8,6 +8,7 @@
 
 #include "shared/backends/host/host_backend.h"
 #include "shared/backends/libtorch/allowlist.h"
+#include "shared/backends/plugin.h"
 #include "shared/base/error.h"
 
 namespace teletensor::simulator {
@@ -50,14 +51,13 @@ class RecordingBackend final : public host::HostBackend {
   }
 };
 
+struct RecordingPlugin final : Plugin {
+  std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
+    return std::make_unique<RecordingBackend>(options.devices.size());
+  }
+};
+
 }  // namespace
 }  // namespace teletensor::simulator
 
-extern "C" [[gnu::visibility("default")]] teletensor::Backend* teletensor_make_backend(
-    const teletensor::BackendOptions& options) {
-  return new teletensor::simulator::RecordingBackend(options.devices.size());
-}
-
-extern "C" [[gnu::visibility("default")]] void teletensor_load_gpu_libraries(std::string& names) {
-  names = "none";
-}
+TELETENSOR_PLUGIN(teletensor::simulator::RecordingPlugin)

@@ -7,8 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "shared/backends/cuda/driver/nvidia_driver.h"
 #include "shared/backends/cuda/kernels/steps.h"
-#include "shared/backends/nvidia_driver.h"
 #include "teletensor/collective_config.h"
 
 namespace teletensor::cuda {

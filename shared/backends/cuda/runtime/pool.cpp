@@ -1,6 +1,6 @@
 #include "shared/backends/cuda/runtime/pool.h"
 
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/cuda/driver/nvidia_driver.h"
 
 namespace teletensor::cuda {
 

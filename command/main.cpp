@@ -1,4 +1,5 @@
-// The `teletensor` command: turns its arguments into checked values, and errors into one line.
+// The `teletensor` command. It turns its arguments into checked values, and errors into one line.
+// It is the only place that joins the server's commands and the client's.
 
 #include <kj/exception.h>
 
@@ -9,13 +10,14 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
-#include "client/cli/usage_error.h"
+#include "command/usage_error.h"
 #include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
 #include "server/cli/status_views.h"
 #include "server/supervisor/log.h"
 #include "server/worker/worker.h"
+#include "shared/backends/device_list.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -34,7 +36,7 @@ class CommandLine {
     app_.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
     app_.require_subcommand(0, 1);
     app_.failure_message(
-        [](const CLI::App*, const CLI::Error& error) { return client::usage_error(error.what()); });
+        [](const CLI::App*, const CLI::Error& error) { return usage_error(error.what()); });
     add_serve();
     add_user_management();
     add_monitoring();
@@ -59,7 +61,8 @@ class CommandLine {
                     bool has_state = true) {
     CLI::App& added = *parent.add_subcommand(name, help);
     if (has_state)
-      option(added, "--state", state_, "DIR", "The server's folder [~/.local/state/teletensor]");
+      path_option(added, "--state", state_, "DIR",
+                  "The server's folder [~/.local/state/teletensor]");
     added.callback([this, action] {
       action_ = [action] {
         if constexpr (std::is_void_v<decltype(action())>) {
@@ -73,10 +76,19 @@ class CommandLine {
     return added;
   }
 
+  // For a value that may have been pasted, with quotes or a line end around it.
   template <class Value>
-  static void option(CLI::App& to, const std::string& flag, Value& value, const std::string& form,
-                     const std::string& help) {
-    to.add_option(flag, value, help)->option_text(form);
+  static CLI::Option& option(CLI::App& to, const std::string& flag, Value& value,
+                             const std::string& form = {}, const std::string& help = {}) {
+    return *path_option(to, flag, value, form, help).transform([](const std::string& text) {
+      return std::string(strip_pasted(text));
+    });
+  }
+
+  template <class Value>
+  static CLI::Option& path_option(CLI::App& to, const std::string& flag, Value& value,
+                                  const std::string& form, const std::string& help) {
+    return *to.add_option(flag, value, help)->option_text(form);
   }
 
   // With no keys, all of them.
@@ -88,8 +100,8 @@ class CommandLine {
   }
 
   void config_option(CLI::App& to) {
-    option(to, "--config", config_, "FILE",
-           "A TOML file of the server's settings [config.toml in its folder]");
+    path_option(to, "--config", config_, "FILE",
+                "A TOML file of the server's settings [config.toml in its folder]");
   }
 
   StateFolder state() const {
@@ -130,7 +142,7 @@ class CommandLine {
     CLI::App& inviting = command(
         app_, "invite", "Print a new link for a user, and set the user's limits",
         [this] { invite(state(), parse_user_name(name_), settings_, config_file(), expires_); });
-    inviting.add_option("NAME", name_)->required();
+    option(inviting, "NAME", name_).required();
     config_option(inviting);
     settings(inviting, {"advertise"});
     for (const LimitField& field : kLimitFields) settings(inviting, {field.key});
@@ -138,13 +150,11 @@ class CommandLine {
            "Those that the user gets, such as cuda:0,2 [all]");
     option(inviting, "--expires", expires_, "TIME",
            "When all of the user's links end, such as 30d [never]");
-    command(app_, "revoke", "End a user's links and sessions",
-            [this] { revoke(state(), parse_user_name(name_)); })
-        .add_option("NAME", name_)
-        ->required();
-    command(app_, "kick", "End a session", [this] { kick(state(), name_); })
-        .add_option("SESSION", name_, "Its id, or the start of that")
-        ->required();
+    CLI::App& revoking = command(app_, "revoke", "End a user's links and sessions",
+                                 [this] { revoke(state(), parse_user_name(name_)); });
+    option(revoking, "NAME", name_).required();
+    CLI::App& kicking = command(app_, "kick", "End a session", [this] { kick(state(), name_); });
+    option(kicking, "SESSION", name_, {}, "Its id, or the start of that").required();
   }
 
   void add_monitoring() {

@@ -7,7 +7,7 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
-#include "client/cli/usage_error.h"
+#include "command/usage_error.h"
 #include "shared/base/error.h"
 
 namespace teletensor::client {
@@ -39,7 +39,7 @@ int run(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
   if (doctor->parsed()) return check_link(link) ? 0 : 1;
   bench->parsed() ? bench_link(net::Link::parse(link))
-                  : print_sessions(net::Link::parse(link), end);
+                  : print_sessions(net::Link::parse(link), std::string(strip_pasted(end)));
   return 0;
 }
 

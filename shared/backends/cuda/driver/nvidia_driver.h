@@ -28,8 +28,8 @@ const GpuInfo& require_gpu(std::uint32_t index);
 // A function of the driver, which must have been found.
 void* nvidia_driver_symbol(const char* name);
 
-// Checks that the devices exist. For none, it gives every GPU, or else one CPU device.
-std::vector<DeviceName> choose_devices(std::vector<DeviceName> wanted);
+// Loads the driver without starting it, and says whether the machine has one.
+bool load_nvidia_driver();
 
 // "13.0".
 std::string format_cuda_version(int version);

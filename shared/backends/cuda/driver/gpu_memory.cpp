@@ -1,4 +1,4 @@
-#include "shared/backends/gpu_memory.h"
+#include "shared/backends/cuda/driver/gpu_memory.h"
 
 #include <dlfcn.h>
 

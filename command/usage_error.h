@@ -3,7 +3,7 @@
 
 #include "shared/base/text.h"
 
-namespace teletensor::client {
+namespace teletensor {
 
 // Some of CLI11's messages already start with the command's name.
 inline std::string usage_error(std::string_view what) {
@@ -11,4 +11,4 @@ inline std::string usage_error(std::string_view what) {
   return concat(what.starts_with(kPrefix) ? "" : kPrefix, printable(what), "; see --help\n");
 }
 
-}  // namespace teletensor::client
+}  // namespace teletensor

@@ -2,7 +2,7 @@
 // context on the GPU.
 #pragma once
 
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/cuda/driver/nvidia_driver.h"
 
 namespace teletensor {
 

@@ -1,4 +1,4 @@
-#include "shared/backends/nvidia_driver.h"
+#include "shared/backends/cuda/driver/nvidia_driver.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -110,21 +110,7 @@ const GpuInfo& require_gpu(std::uint32_t index) {
                   : "; check nvidia-smi");
 }
 
-std::vector<DeviceName> choose_devices(std::vector<DeviceName> wanted) {
-  if (!wanted.empty() && wanted.front().index == kEveryGpu) {
-    require_gpu(0);
-    wanted.clear();
-  }
-  for (const DeviceName& device : wanted) {
-    if (device.kind == "cuda") require_gpu(device.index);
-  }
-  if (!wanted.empty()) return wanted;
-  const NvidiaDriver* const driver = find_nvidia_driver();
-  if (driver == nullptr || driver->gpus.empty()) return {{"cpu", 0}};
-  wanted.resize(driver->gpus.size(), {"cuda"});
-  for (std::uint32_t i = 0; i < wanted.size(); ++i) wanted[i].index = i;
-  return wanted;
-}
+bool load_nvidia_driver() { return library() != nullptr; }
 
 std::string format_cuda_version(int version) {
   return concat(version / 1000, ".", version % 1000 / 10);

@@ -1,0 +1,91 @@
+// The cuda plugin. It needs only NVIDIA's driver, so it is built without the CUDA toolkit and is
+// cheap to load on any machine. The backend and NVIDIA's large libraries are in a second plugin,
+// cuda-kernels, which this one loads once it is sure of a GPU.
+
+#include "shared/backends/plugin.h"
+
+#include <cstdlib>
+
+#include "shared/backends/cuda/driver/gpu_memory.h"
+
+namespace teletensor::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+Plugin& kernels() {
+  static Plugin& loaded = load_plugin("cuda-kernels");
+  return loaded;
+}
+
+// The operator's own values stand.
+void configure_libraries() {
+  // NCCL works only within this host, and its sockets have no TLS.
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_RAS_ENABLE", "0", 0);
+  // So GPUs that can't reach each other say so as they join, while there is still a way round.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+  // Or cuBLAS may not repeat its results for a client that asks for that.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+}
+
+class CudaPlugin final : public Plugin {
+ public:
+  std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
+    for (const DeviceName& device : options.devices) require_gpu(device.index);
+    return kernels().make_backend(options);
+  }
+
+  std::uint32_t count_devices() override {
+    const NvidiaDriver* const driver = find_nvidia_driver();
+    return driver != nullptr ? driver->gpus.size() : 0;
+  }
+
+  DeviceInfo describe_device(std::uint32_t index) override {
+    const GpuInfo& gpu = require_gpu(index);
+    return {concat(gpu.name, ", sm_", gpu.architecture), gpu.memory_bytes, gpu.architecture,
+            gpu.has_memory_pools};
+  }
+
+  std::string describe_driver() override {
+    require_gpu(0);
+    return "the NVIDIA driver supports CUDA " +
+           format_cuda_version(find_nvidia_driver()->cuda_version);
+  }
+
+  std::optional<std::uint64_t> free_memory_bytes(std::uint32_t index) override {
+    return free_gpu_bytes(require_gpu(index));
+  }
+
+  std::optional<SandboxNeeds> prepare_worker(const fs::path& kernel_folder) override {
+    configure_libraries();
+    if (!kernel_folder.empty()) setenv("CUDA_CACHE_PATH", (kernel_folder / "cuda").c_str(), 1);
+    if (!load_nvidia_driver()) return std::nullopt;
+    // The driver names its threads in /proc, and fails if it can't. The shared memory and the
+    // sockets are NCCL's.
+    SandboxNeeds needs{.readable = {"/etc/nccl.conf"},
+                       .writable = {"/dev/dxg", "/dev/zero", "/proc/self/task"},
+                       .scratch_folders = {"/dev/shm"},
+                       .opens_sockets = true,
+                       .opens_libraries_late = true};
+    std::error_code ignored;
+    for (const fs::path& device : fs::directory_iterator("/dev", ignored)) {
+      if (device.filename().native().starts_with("nvidia")) needs.writable.push_back(device);
+    }
+    return needs;
+  }
+
+  void load_libraries() override { kernels(); }
+
+  void check_gpu(std::uint32_t index) override {
+    require_gpu(index);
+    kernels().check_gpu(index);
+  }
+
+  Gpu& open_gpu(std::uint32_t index) override { return kernels().open_gpu(index); }
+};
+
+}  // namespace
+}  // namespace teletensor::cuda
+
+TELETENSOR_PLUGIN(teletensor::cuda::CudaPlugin)
