@@ -42,27 +42,25 @@ void CacheFiller::note_upload(Storage& storage, std::uint64_t offset_bytes, std:
 
 void CacheFiller::before_free(Storage& storage) {
   if (!storage.uploaded) return;
-  before_change(storage);
+  before_change(storage, 0);
   uploaded_bytes_ -= storage.size_bytes;
   if (high_bytes_ - uploaded_bytes_ > kModelBytes) high_bytes_ = uploaded_bytes_;
 }
 
 // This thread does the work itself, since the other may get no time on a busy machine.
-void CacheFiller::finish(Storage* storage) {
-  if (storage != nullptr) storage->uncached_end_bytes = 0;
+void CacheFiller::finish(Storage& storage) {
+  storage.uncached_end_bytes = 0;
   if (is_idle()) return;
-  const auto is_due = [storage](const Buffer* buffer) {
-    return buffer != nullptr && (storage == nullptr || buffer == storage->buffer.get());
-  };
+  const Buffer* const buffer = storage.buffer.get();
   std::unique_lock lock(mutex_);
   for (;;) {
-    const auto next = std::ranges::find_if(waiting_, is_due, &Region::buffer);
+    const auto next = std::ranges::find(waiting_, buffer, &Region::buffer);
     if (next == waiting_.end()) break;
     const Region chunk = *next;
     waiting_.erase(next);
     save(chunk, lock, false);
   }
-  changed_.wait(lock, [&] { return !is_due(being_read_); });
+  changed_.wait(lock, [&] { return being_read_ != buffer; });
 }
 
 void CacheFiller::work() {

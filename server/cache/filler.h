@@ -27,17 +27,15 @@ class CacheFiller {
   void note_readback() { loading_ = false; }
 
   // Before the storage changes, from that byte on.
-  void before_change(Storage& storage, std::uint64_t offset_bytes = 0) {
-    if (offset_bytes < storage.uncached_end_bytes) finish(&storage);
+  void before_change(Storage& storage, std::uint64_t offset_bytes) {
+    if (offset_bytes < storage.uncached_end_bytes) finish(storage);
   }
   void before_free(Storage& storage);
-  // Before any storage may change.
-  void finish_all() { finish(nullptr); }
 
   bool is_idle() const { return unfinished_ == 0; }
 
  private:
-  void finish(Storage* storage);
+  void finish(Storage& storage);
   void work();
   void save(const Region& chunk, std::unique_lock<std::mutex>& lock, bool in_background);
 

@@ -67,7 +67,7 @@ kj::Promise<bool> PeerLink::shake_hands(Descriptor socket) {
             [&attempt] { return attempt.stream->read(&attempt.answer, 1); });
       })
       .then([this, &attempt] {
-        silence_ = {};
+        timer_.restart();
         if (attempt.answer == kWelcome) open(dialled_, kj::mv(attempt.stream));
         return attempt.answer == kWelcome;
       })
@@ -161,14 +161,13 @@ void PeerLink::tick(std::chrono::milliseconds elapsed) {
     send({}, {});
     flush();
   }
-  const std::uint64_t heard =
-      accepted_.stream ? accepted_.stream->traffic().received_bytes.load() : 0;
-  silence_ = std::exchange(heard_bytes_, heard) == heard ? silence_ + elapsed : 0ms;
+  timer_.tick(elapsed, accepted_.stream ? accepted_.stream->traffic().received_bytes.load() : 0);
   age_ += elapsed;
   // Until it is up, a supervisor's own limits apply first, since it can say more.
-  if (silence_ >= (is_up() ? silence_limit_
-                           : std::max<std::chrono::milliseconds>(silence_limit_, kAttemptTime))) {
-    lose(concat("has been silent for ", format_duration(silence_),
+  if (timer_.silence() >=
+      (is_up() ? silence_limit_
+               : std::max<std::chrono::milliseconds>(silence_limit_, kAttemptTime))) {
+    lose(concat("has been silent for ", format_duration(timer_.silence()),
                 "; check its server, and the network between the servers"));
   } else if (!is_up() &&
              age_ >= std::max<std::chrono::milliseconds>(roster_.timeout, kAttemptTime)) {

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "shared/collective/fabric.h"
+#include "shared/net/silence_timer.h"
 #include "shared/net/tls_stream.h"
 
 namespace teletensor::server {
@@ -95,8 +96,7 @@ class PeerLink {
   mutable bool was_full_ = false;
   std::chrono::milliseconds age_{};
   std::chrono::milliseconds since_heartbeat_{};
-  std::chrono::milliseconds silence_{};
-  std::uint64_t heard_bytes_ = 0;
+  net::SilenceTimer timer_;
   net::Tasks tasks_;
 };
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 
 #include "shared/collective/wire.h"
 #include "shared/net/rpc_connection.h"
@@ -15,7 +14,6 @@ namespace {
 
 constexpr std::size_t kMaxUnendedRequests = 4096;
 constexpr std::size_t kMaxReasonChars = 1024;
-constexpr std::uint64_t kEverything = std::numeric_limits<std::uint64_t>::max();
 
 bool covers(const Loan& loan, const Storage& storage) {
   return loan.begin_bytes == 0 && loan.end_bytes >= storage.size_bytes;
@@ -24,12 +22,14 @@ bool covers(const Loan& loan, const Storage& storage) {
 }  // namespace
 
 Collectives::Collectives(Cluster& cluster, Backend& backend, StorageTable& storages,
-                         Failures& failures, PendingChecks& checks, Settle settle)
+                         Failures& failures, PendingChecks& checks, StorageAccess& access,
+                         Settle settle)
     : cluster_(cluster),
       backend_(backend),
       storages_(storages),
       failures_(failures),
       checks_(checks),
+      access_(access),
       settle_(std::move(settle)) {}
 
 // The cluster ends every request within its group's timeout, which is the deadline of this wait.
@@ -105,13 +105,11 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
   call.reduces = request.call.reduces();
   call.may_need_stream = !call.in_stream && report != 0;
   try {
-    const std::vector<Use> uses =
-        request.call.failure ? std::vector<Use>() : find_uses(request.call, asked);
-    if (const Cause cause = blocks(uses)) {
+    const std::vector<StorageUse> uses =
+        request.call.failure ? std::vector<StorageUse>() : find_uses(request.call, asked);
+    if (const Cause cause = access_.acquire(uses, StorageAccess::Purpose::kTransfer).refusal) {
       // To its own stream it is a skipped op, whose cause has been or will be reported.
-      for (const auto& [storage, loan] : uses) {
-        if (loan.writes) failures_.skip_update(*storage, cause);
-      }
+      access_.skip(uses, cause);
       call.in_stream = false;
       throw poisoned_by(cause);
     }
@@ -123,53 +121,38 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
   cluster_.start(std::move(peer), std::move(request));
 }
 
-std::vector<Collectives::Use> Collectives::find_uses(const collective::Declaration& call,
-                                                     wire::GroupRequest::Call::Reader asked) {
-  std::vector<Use> uses;
-  const auto add = [&](Places places, const Shape& counts, bool writes) {
+std::vector<Collectives::StorageUse> Collectives::find_uses(
+    const collective::Declaration& call, wire::GroupRequest::Call::Reader asked) {
+  std::vector<StorageUse> uses;
+  const auto add = [&](Places places, const Shape& counts, Access access) {
     if (places.size() != counts.size())
       throw Error(ErrorKind::kValue, "its tensors are not as many as it declares");
     for (unsigned i = 0; i < places.size(); ++i) {
       Storage& storage = storages_.at(StorageId(places[i].getStorage()));
       const std::uint64_t offset = places[i].getOffset();
       const std::uint64_t size = checked_multiply(counts[i], std::int64_t(call.item_bytes()));
-      wait_for(storage, offset, size, writes);
-      check_range(storage, offset, size);
       if (offset % info(call.dtype).size_bytes != 0)
         throw Error(ErrorKind::kValue, "a tensor is not aligned for ", call.dtype);
-      uses.push_back({&storage, {nullptr, offset, offset + size, writes}});
+      uses.push_back({&storage, offset, size, access});
     }
   };
-  add(asked.getInputs(), call.inputs, false);
-  add(asked.getOutputs(), call.outputs, true);
+  add(asked.getInputs(), call.inputs, Access::kRead);
+  add(asked.getOutputs(), call.outputs, Access::kOverwrite);
   if (call.discovers_outputs) {
     Storage& storage = storages_.at(StorageId(asked.getDiscovered()));
     if (asked.getDiscovered() == 0 || storage.size_bytes > 0 || !storage.loans.empty())
       throw Error(ErrorKind::kValue,
                   "the storage for the outputs that it discovers is not a new one");
-    uses.push_back({&storage, {nullptr, 0, kEverything, true}});
+    uses.push_back({.storage = &storage, .access = Access::kOverwrite});
   }
   return uses;
 }
 
-Cause Collectives::blocks(const std::vector<Use>& uses) {
-  for (const auto& [storage, loan] : uses)
-    checks_.settle(loan.writes ? checks_.due_before_changing(*storage)
-                               : checks_.blocking(*storage));
-  for (const auto& [storage, loan] : uses) {
-    Cause cause =
-        loan.writes && covers(loan, *storage) ? nullptr : failures_.blocks_reading(*storage);
-    if (!cause && loan.writes) cause = failures_.blocks_writing(*storage);
-    if (cause) return cause;
-  }
-  return nullptr;
-}
-
-void Collectives::lend(const std::vector<Use>& uses, GroupCall& call,
+void Collectives::lend(const std::vector<StorageUse>& uses, GroupCall& call,
                        collective::Request& request) {
-  for (const Use& use : uses) storages_.provide_memory(*use.storage);  // If it is being cured.
-  for (auto [storage, loan] : uses) {
-    if (loan.end_bytes == kEverything) {
+  for (const StorageUse& use : uses) {
+    Storage* const storage = use.storage;
+    if (use.size_bytes == StorageUse::kAllBytes) {
       call.discovered = storage;
       request.allocate = [this, &call, device = storage->device](std::uint64_t size_bytes) {
         call.discovered_memory = storages_.new_memory(device, size_bytes);
@@ -177,27 +160,25 @@ void Collectives::lend(const std::vector<Use>& uses, GroupCall& call,
         return Region{call.discovered_memory.get(), 0, size_bytes};
       };
     } else {
-      (loan.writes ? request.operands.outputs : request.operands.inputs)
-          .push_back({storage->buffer.get(), loan.begin_bytes, loan.end_bytes - loan.begin_bytes});
+      (use.writes() ? request.operands.outputs : request.operands.inputs)
+          .push_back({storage->buffer.get(), use.offset_bytes, use.size_bytes});
     }
-    if (loan.begin_bytes == loan.end_bytes) continue;
-    if (loan.writes && storage->buffer) ++storage->buffer->version;
+    if (use.size_bytes == 0) continue;
     // This call's loans are the storage's latest.
     if (storage->loans.empty() || storage->loans.back().borrower != &call)
       call.storages.push_back(storage);
-    loan.borrower = &call;
-    storage->loans.push_back(loan);
+    storage->loans.push_back(
+        {&call, use.offset_bytes, use.offset_bytes + use.size_bytes, use.writes()});
   }
 }
 
-void Collectives::wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
-                           bool writes) {
-  if (storage.loans.empty()) return;
-  const std::uint64_t end_bytes = offset_bytes + std::min(size_bytes, kEverything - offset_bytes);
+void Collectives::wait_for(const StorageUse& use) {
+  const std::uint64_t end_bytes =
+      use.offset_bytes + std::min(use.size_bytes, UINT64_MAX - use.offset_bytes);
   wait_until([&] {
-    return std::ranges::none_of(storage.loans, [&](const Loan& loan) {
-      return (writes || loan.writes) &&
-             std::max(offset_bytes, loan.begin_bytes) < std::min(end_bytes, loan.end_bytes);
+    return std::ranges::none_of(use.storage->loans, [&](const Loan& loan) {
+      return (use.writes() || loan.writes) &&
+             std::max(use.offset_bytes, loan.begin_bytes) < std::min(end_bytes, loan.end_bytes);
     });
   });
 }
@@ -222,8 +203,7 @@ void Collectives::wait_for_orphans(DeviceId device, std::uint64_t size_bytes) {
   });
 }
 
-void Collectives::free(Storage& storage) {
-  if (storage.loans.empty()) return storages_.free(storage);
+void Collectives::free_after_calls(Storage& storage) {
   const auto orphan = std::make_shared<Storage>(std::exchange(storage, {}));
   for (const Loan& loan : orphan->loans) {
     GroupCall& call = *loan.borrower;

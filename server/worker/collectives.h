@@ -7,7 +7,7 @@
 
 #include "schema/teletensor.capnp.h"
 #include "server/cluster/cluster.h"
-#include "server/worker/pending_checks.h"
+#include "server/worker/storage_access.h"
 
 namespace teletensor::server {
 
@@ -16,7 +16,8 @@ struct GroupCall {
   std::uint64_t thread = 0;
   bool in_stream = false;
   bool reduces = false;
-  // Whether it may need a call that is later in this stream, so that waiting for it could not end.
+  // It may be unable to end until a later call of this stream has started, as a receive may be
+  // whose send is yet to come. The executor must not wait for such a call just to free memory.
   bool may_need_stream = false;
   // Each once. One that the client has freed is in `orphans` too.
   std::vector<Storage*> storages;
@@ -35,19 +36,18 @@ class Collectives {
   using Settle = std::function<void(std::uint64_t report, const collective::Completion&)>;
 
   Collectives(Cluster& cluster, Backend& backend, StorageTable& storages, Failures& failures,
-              PendingChecks& checks, Settle settle);
+              PendingChecks& checks, StorageAccess& access, Settle settle);
 
   // The `start` instruction. It throws only protocol errors.
   void start(std::uint64_t report, std::string_view message);
 
-  // Returns once no call stands in the way of that use of those bytes.
-  void wait_for(Storage& storage, std::uint64_t offset_bytes, std::uint64_t size_bytes,
-                bool writes);
+  // These two are for StorageAccess. The first returns once no call stands in the way of that use.
+  void wait_for(const StorageUse& use);
+  void free_after_calls(Storage& storage);
+
   // For the current thread's calls that are part of the stream, or only for the reductions among
   // them.
   void wait_for_thread(bool only_reductions = false);
-  // Frees the storage's id now, and its memory when no call is using it.
-  void free(Storage& storage);
 
   // Waits for freed memory that calls are still using, if the device's limit leaves no room without
   // it.
@@ -61,17 +61,11 @@ class Collectives {
  private:
   using Places = capnp::List<wire::GroupRequest::Place>::Reader;
 
-  struct Use {
-    Storage* storage;
-    Loan loan;
-  };
-
   void dispatch(std::uint64_t report, wire::GroupRequest::Reader request);
   void call(std::uint64_t report, Cluster::Peer peer, wire::GroupRequest::Call::Reader asked);
-  std::vector<Use> find_uses(const collective::Declaration& call,
-                             wire::GroupRequest::Call::Reader asked);
-  Cause blocks(const std::vector<Use>& uses);
-  void lend(const std::vector<Use>& uses, GroupCall& call, collective::Request& request);
+  std::vector<StorageUse> find_uses(const collective::Declaration& call,
+                                    wire::GroupRequest::Call::Reader asked);
+  void lend(const std::vector<StorageUse>& uses, GroupCall& call, collective::Request& request);
   GroupCall& new_call();
   Done ending(std::uint64_t report, GroupCall& call);
 
@@ -85,6 +79,7 @@ class Collectives {
   StorageTable& storages_;
   Failures& failures_;
   PendingChecks& checks_;
+  StorageAccess& access_;
   Settle settle_;
   std::map<GroupCall*, std::unique_ptr<GroupCall>> calls_;
 

@@ -1,20 +1,15 @@
 #include "server/worker/interpreter.h"
 
 #include <limits>
-#include <new>
-
-#include "shared/ops/relative_ids.h"
 
 namespace teletensor::server {
 namespace {
 
+using Purpose = StorageAccess::Purpose;
+
 constexpr std::uint64_t kMaxSizeBytes = std::numeric_limits<std::int64_t>::max();
 constexpr std::size_t kMaxWarnings = 16;
 constexpr std::size_t kMaxWarningBytes = 1024;
-
-StorageId plain_id(ByteReader& code) {
-  return StorageId(code.get_below(kMaxStorages, "storage id"));
-}
 
 std::uint64_t output_bytes(const Signature& signature) {
   std::uint64_t total = 0;
@@ -22,6 +17,17 @@ std::uint64_t output_bytes(const Signature& signature) {
     if (output) total = std::min(total + output->extent_bytes(), kMaxSizeBytes);
   }
   return total;
+}
+
+StorageUse use_of(Storage& storage, const Argument& argument, std::uint64_t offset) {
+  const Layout& layout = argument.layout();
+  const Access access = argument.flags.access;
+  StorageUse use{&storage, 0, layout.extent_bytes(),
+                 access == Access::kOverwrite && !layout.dense() ? Access::kUpdate : access};
+  if (use.size_bytes > 0 &&
+      __builtin_mul_overflow(offset, info(layout.dtype()).size_bytes, &use.offset_bytes))
+    use.offset_bytes = UINT64_MAX;  // That lies outside any storage.
+  return use;
 }
 
 }  // namespace
@@ -32,14 +38,8 @@ Interpreter::Interpreter(Backend& backend, const Quota& quota, CacheFile* cache,
       device_count_(backend.devices().size()),
       storages_(backend, quota),
       budget_(backend, quota),
-      collectives_(cluster, backend, storages_, failures_, checks_, std::move(settle)),
+      collectives_(cluster, backend, storages_, failures_, checks_, access_, std::move(settle)),
       filler_(backend, cache) {}
-
-bool Interpreter::TensorOperand::replaces_all() const {
-  const Layout& layout = argument->layout();
-  return argument->flags.access == Access::kOverwrite && layout.dense() &&
-         layout.extent_bytes() == storage->size_bytes;
-}
 
 template <class Action>
 Cause Interpreter::attempt(const Action& action) {
@@ -54,6 +54,117 @@ Cause Interpreter::attempt(const Action& action) {
   }
 }
 
+template <>
+void Interpreter::run(const instruction::Allocate& decoded) {
+  const auto& [id, device, size_bytes] = decoded;
+  if (size_bytes >= kMaxSizeBytes)
+    throw Error(ErrorKind::kProtocol, "size ", size_bytes, " is out of range");
+  collectives_.make_room(device, size_bytes);
+  Storage& storage = create(id.value, device, size_bytes);
+  storage.poison = attempt([&] {
+    storages_.quota().claim(storage.device, storage.size_bytes);
+    budget_.make_room(storage.device, storage.size_bytes);
+    storages_.provide_memory(storage);
+  });
+}
+
+template <>
+void Interpreter::run(const instruction::Free& decoded) {
+  attempt([&] { access_.free(storages_.at(decoded.id.value)); });
+}
+
+// Even one that covers its storage counts as an update, since only `revive` cures poison.
+template <>
+void Interpreter::run(const instruction::Write& decoded) {
+  attempt([&] {
+    Storage& storage = storages_.at(decoded.id);
+    const StorageUse use{&storage, decoded.offset_bytes, decoded.size_bytes, Access::kUpdate};
+    if (const Cause cause = access_.acquire(use, Purpose::kTransfer).refusal) {
+      access_.skip({&use, 1}, cause);
+    } else if (!decoded.bytes.empty()) {
+      backend_.write(*storage.buffer, decoded.offset_bytes, decoded.bytes);
+      storage.written = true;
+      filler_.note_upload(storage, decoded.offset_bytes, decoded.size_bytes, data_is_cached_,
+                          ops());
+    }
+  });
+}
+
+template <>
+void Interpreter::run(const instruction::Revive& decoded) {
+  attempt([&] {
+    Storage& storage = storages_.at(decoded.id);
+    if (access_.acquire({.storage = &storage, .access = Access::kOverwrite}, Purpose::kTransfer)
+            .refusal)
+      return;
+    storage.poison = nullptr;
+    storage.held_in_incident = 0;
+  });
+}
+
+template <>
+void Interpreter::run(const instruction::Abandon& decoded) {
+  attempt([&] {
+    Storage& storage = storages_.at(decoded.id);
+    access_.acquire({.storage = &storage, .access = Access::kUpdate}, Purpose::kTransfer);
+    if (storage.size_bytes == 0) return;
+    storage.poison = failures_.new_cause(
+        Error(ErrorKind::kRuntime, "its upload was interrupted; copy it again"));
+  });
+}
+
+template <>
+void Interpreter::run(const instruction::Define& decoded) {
+  decoder_.define(decoded.signature);
+}
+
+template <>
+void Interpreter::run(const instruction::Forget& /*decoded*/) {
+  checks_.settle_all();  // They refer to their signatures.
+  decoder_.forget();
+}
+
+template <>
+void Interpreter::run(const instruction::Thread& decoded) {
+  failures_.enter_thread(decoded.number);
+}
+
+template <>
+void Interpreter::run(const instruction::Start& decoded) {
+  collectives_.start(decoded.report, decoded.request);
+}
+
+template <>
+void Interpreter::run(const instruction::Relative& /*decoded*/) {
+  decoder_.use_relative_ids();
+}
+
+template <>
+void Interpreter::run(const instruction::Trim& /*decoded*/) {
+  attempt([&] { budget_.trim(); });
+}
+
+template <>
+void Interpreter::run(const instruction::ResetPeak& decoded) {
+  attempt([&] { budget_.reset_peak(decoded.device); });
+}
+
+template <>
+void Interpreter::run(const instruction::Hold& /*decoded*/) {
+  failures_.hold();
+}
+
+template <>
+void Interpreter::run(const instruction::Recover& decoded) {
+  checks_.settle_all();  // Those that the incident has overtaken must not start another.
+  failures_.recover(decoded.incident);
+}
+
+template <>
+void Interpreter::run(const instruction::Commit& /*decoded*/) {
+  collectives_.wait_for_thread(/*only_reductions=*/true);
+}
+
 void Interpreter::execute(std::string_view code, std::string_view data, bool data_is_cached) {
   data_is_cached_ = data_is_cached;
   collectives_.retire_ended();
@@ -61,7 +172,13 @@ void Interpreter::execute(std::string_view code, std::string_view data, bool dat
   ByteReader payload(data);
   code_bytes_ += code.size();
   while (!instructions.done()) {
-    step(instructions.get_uint(), instructions, payload);
+    const auto decoded = decoder_.next(instructions, payload);
+    if (OpCall* const* const op = std::get_if<OpCall*>(&decoded)) {
+      run(**op);
+    } else {
+      std::visit([this](const auto& each) { this->run(each); },
+                 std::get<instruction::Any>(decoded));
+    }
     failures_.move_to(code_bytes_ - instructions.remaining() + 1);
   }
   budget_.publish();
@@ -72,251 +189,36 @@ Interpreter::Status Interpreter::take_status() {
           std::exchange(warnings_, {})};
 }
 
-void Interpreter::step(std::uint64_t opcode, ByteReader& code, ByteReader& data) {
-  if (opcode >= std::uint64_t(Opcode::kFirstSignature)) {
-    run(definition(opcode - std::uint64_t(Opcode::kFirstSignature)), code);
-    return;
-  }
-  switch (Opcode(opcode)) {
-    case Opcode::kAllocate: {
-      const StorageId id = decode_id(code, last_allocated_);
-      const auto device = DeviceId(code.get_below(device_count_, "device"));
-      allocate(id, device, code.get_below(kMaxSizeBytes, "size"));
-      return;
-    }
-    case Opcode::kFree:
-      attempt([&] {
-        Storage& storage = storages_.at(decode_id(code, last_freed_));
-        filler_.before_free(storage);
-        collectives_.free(storage);
-      });
-      return;
-    case Opcode::kWrite: {
-      const StorageId id = plain_id(code);
-      const std::uint64_t offset = code.get_uint();
-      write(id, offset, data.get_raw(code.get_uint()));
-      return;
-    }
-    case Opcode::kRevive:
-      attempt([&] { revive(exclusive(plain_id(code))); });
-      return;
-    case Opcode::kAbandon:
-      attempt([&] {
-        Storage& storage = exclusive(plain_id(code));
-        if (storage.size_bytes == 0) return;
-        storage.poison = failures_.new_cause(
-            Error(ErrorKind::kRuntime, "its upload was interrupted; copy it again"));
-      });
-      return;
-    case Opcode::kDefine:
-      define(code.get_bytes());
-      return;
-    case Opcode::kForget:
-      checks_.settle_all();
-      definitions_.clear();
-      definition_bytes_ = 0;
-      return;
-    case Opcode::kThread:
-      failures_.enter_thread(code.get_uint());
-      return;
-    case Opcode::kStart: {
-      const std::uint64_t report = code.get_uint();
-      filler_.finish_all();
-      collectives_.start(report, code.get_bytes());
-      return;
-    }
-    case Opcode::kRelative:
-      ids_are_relative_ = true;
-      return;
-    case Opcode::kTrim:
-      attempt([&] { budget_.trim(); });
-      return;
-    case Opcode::kResetPeak:
-      attempt([&] { budget_.reset_peak(DeviceId(code.get_below(device_count_, "device"))); });
-      return;
-    case Opcode::kHold:
-      failures_.hold();
-      return;
-    case Opcode::kRecover:
-      checks_.settle_all();  // Those that the incident has overtaken must not start another.
-      failures_.recover(code.get_uint());
-      return;
-    case Opcode::kCommit:
-      collectives_.wait_for_thread(/*only_reductions=*/true);
-      return;
-    default:
-      throw Error(ErrorKind::kProtocol, "there is no instruction ", opcode);
-  }
-}
-
 Storage& Interpreter::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
   Storage& storage = storages_.create(id, device, size_bytes);
   storage.born_at = failures_.position();
   return storage;
 }
 
-Storage& Interpreter::exclusive(StorageId id) {
-  Storage& storage = storages_.at(id);
-  collectives_.wait_for(storage, 0, kMaxSizeBytes, /*writes=*/true);
-  checks_.settle(checks_.due_before_changing(storage));
-  return storage;
-}
-
-void Interpreter::allocate(StorageId id, DeviceId device, std::uint64_t size_bytes) {
-  collectives_.make_room(device, size_bytes);
-  Storage& storage = create(id, device, size_bytes);
-  storage.poison = attempt([&] {
-    storages_.quota().claim(device, size_bytes);
-    budget_.make_room(device, size_bytes);
-    storages_.provide_memory(storage);
-  });
-}
-
-void Interpreter::revive(Storage& storage) {
-  if (failures_.blocks_writing(storage)) return;
-  storages_.provide_memory(storage);
-  storage.poison = nullptr;
-  storage.held_in_incident = 0;
-}
-
-void Interpreter::write(StorageId id, std::uint64_t offset_bytes, std::string_view bytes) {
-  attempt([&] {
-    Storage& storage = storages_.at(id);
-    collectives_.wait_for(storage, offset_bytes, bytes.size(), /*writes=*/true);
-    check_range(storage, offset_bytes, bytes.size());
-    checks_.settle(checks_.due_before_changing(storage));
-    Cause cause = failures_.blocks_reading(storage);
-    if (!cause) cause = failures_.blocks_writing(storage);
-    if (cause) {
-      failures_.skip_update(storage, cause);
-    } else if (!bytes.empty()) {
-      filler_.before_change(storage, offset_bytes);
-      ++storage.buffer->version;
-      backend_.write(*storage.buffer, offset_bytes, bytes);
-      storage.written = true;
-      filler_.note_upload(storage, offset_bytes, bytes.size(), data_is_cached_, ops());
-    }
-  });
-}
-
-void Interpreter::define(std::string_view bytes) {
-  definition_bytes_ += bytes.size();
-  if (definitions_.size() == kMaxSignatures || definition_bytes_ > kMaxSignatureTableBytes) {
-    throw Error(ErrorKind::kProtocol, "the table of signatures is full");
+// Gives the call its operands, each view with its buffer.
+Cause Interpreter::bind_tensors(OpCall& op) {
+  for (const auto& [id, operand] : op.tensors) {
+    uses_.push_back(use_of(storages_.at(id), *op.definition->operand_arguments[operand],
+                           std::get<View>(op.operands[operand]).offset));
   }
-  Definition& added = definitions_.emplace_back(Definition{Signature::decode(bytes)});
-  if (std::size_t(added.signature.device) >= device_count_) {
-    throw Error(ErrorKind::kProtocol, "a signature names a device that this session lacks");
-  }
-  added.operand_arguments = added.signature.operand_arguments();
-  added.last_ids.resize(added.operand_arguments.size() + added.signature.outputs.size());
-}
-
-Interpreter::Definition& Interpreter::definition(std::uint64_t number) {
-  if (number >= definitions_.size()) {
-    throw Error(ErrorKind::kProtocol, "signature ", number, " is not defined");
-  }
-  return definitions_[number];
-}
-
-StorageId Interpreter::decode_id(ByteReader& code, StorageId& last) const {
-  return ids_are_relative_ ? apply_difference(last, code.get_uint()) : plain_id(code);
-}
-
-void Interpreter::decode_operands(Definition& definition, ByteReader& code, bool relative) {
-  tensors_.clear();
-  call_.outputs.clear();
-  call_.results.clear();
-  call_.check = nullptr;
-  call_.warnings.clear();
-  call_.operands.resize(definition.operand_arguments.size());
-  for (std::size_t i = 0; i < call_.operands.size(); ++i) {
-    const Argument& argument = *definition.operand_arguments[i];
-    Operand& operand = call_.operands[i];
-    if (argument.kind == ArgumentKind::kTensor) {
-      const std::uint64_t tagged =
-          relative ? code.get_uint() : code.get_below(2 * kMaxStorages, "storage id");
-      const StorageId id =
-          relative ? apply_difference(definition.last_ids[i], tagged / 2) : StorageId(tagged / 2);
-      View& view = operand.emplace<View>(View{nullptr, tagged % 2 == 1 ? code.get_uint() : 0});
-      tensors_.push_back({id, &argument, &view});
-    } else if (argument.kind == ArgumentKind::kHostTensor) {
-      operand = code.get_raw(argument.layout().extent_bytes());
-    } else if (argument.kind == ArgumentKind::kBoolScalar) {
-      operand = code.get_below(2, "boolean") != 0;
-    } else if (argument.kind == ArgumentKind::kIntScalar) {
-      operand = code.get_int();
-    } else if (const auto real = code.get_fixed<double>(); argument.kind == ArgumentKind::kReal) {
-      operand = real;
-    } else {
-      operand = std::complex(real, code.get_fixed<double>());
-    }
-  }
-  if (definition.signature.seeded) call_.seed = code.get_fixed<std::uint64_t>();
-  ops_.store(ops() + 1, std::memory_order_relaxed);
-}
-
-Cause Interpreter::bind_tensors() {
-  for (auto& [id, argument, view, storage] : tensors_) {
-    storage = &storages_.at(id);
-    if (storage->loans.empty()) continue;
-    const Layout& layout = argument->layout();
-    collectives_.wait_for(*storage, view->offset * info(layout.dtype()).size_bytes,
-                          layout.extent_bytes(), argument->flags.access != Access::kRead);
-  }
-  settle_checks_for_updates();
-  for (const TensorOperand& tensor : tensors_) {
-    const auto& [id, argument, view, storage] = tensor;
-    const Layout& layout = argument->layout();
-    if (!layout.fits(view->offset, storage->size_bytes)) {
-      throw Error(ErrorKind::kValue, "the view ", layout, " with strides ",
-                  format_list(layout.strides()), " at offset ", view->offset,
-                  " lies outside its storage of ", storage->size_bytes, " bytes");
-    }
-    Cause cause = tensor.replaces_all() ? nullptr : failures_.blocks_reading(*storage);
-    if (!cause && tensor.is_written()) cause = failures_.blocks_writing(*storage);
-    if (cause) return cause;
-  }
-  for (const auto& [id, argument, view, storage] : tensors_) {
-    storages_.provide_memory(*storage);  // Only one that is being cured can lack it.
-    if (argument->flags.access != Access::kRead && storage->buffer) {
-      filler_.before_change(*storage);
-      ++storage->buffer->version;
-    }
-    const bool empty = argument->layout().extent_bytes() == 0;
-    *view = empty ? View{} : View{storage->buffer.get(), view->offset};
+  Lease lease = access_.acquire(uses_, Purpose::kOp);
+  if (lease.refusal) return std::move(lease.refusal);
+  depends_on_ = lease.depends_on;
+  call_.operands.swap(op.operands);
+  call_.seed = op.seed;
+  for (std::size_t i = 0; i < uses_.size(); ++i) {
+    View& view = std::get<View>(call_.operands[op.tensors[i].operand]);
+    view = uses_[i].size_bytes == 0 ? View{} : View{uses_[i].storage->buffer.get(), view.offset};
   }
   return nullptr;
-}
-
-// It also finds the checks that the op goes on to depend on.
-void Interpreter::settle_checks_for_updates() {
-  depends_on_ = 0;
-  if (checks_.empty()) return;
-  checks_.make_room();
-  const auto find_dependencies = [this] {
-    PendingChecks::Set found = 0;
-    for (const TensorOperand& tensor : tensors_) {
-      if (!tensor.replaces_all()) found |= checks_.blocking(*tensor.storage);
-    }
-    return found;
-  };
-  depends_on_ = find_dependencies();
-  PendingChecks::Set due = 0;
-  for (const TensorOperand& tensor : tensors_) {
-    if (tensor.is_written()) due |= checks_.due_before_writing(*tensor.storage, depends_on_);
-  }
-  if (due == 0) return;
-  checks_.settle(due);
-  depends_on_ = find_dependencies();
 }
 
 void Interpreter::note_updates(const Signature& signature) {
   const PendingChecks::Set own = call_.check ? 1 : 0;
   if (call_.check) depends_on_ = checks_.add(std::move(call_.check), signature, depends_on_);
-  for (const TensorOperand& tensor : tensors_) {
-    if (!tensor.is_written()) continue;
-    Storage& storage = *tensor.storage;
+  for (const StorageUse& use : uses_) {
+    if (!use.writes()) continue;
+    Storage& storage = *use.storage;
     // If the op's own check fails, the storage has what it had before, which may be no values.
     const PendingChecks::Set holding = storage.written && !storage.poison ? own : 0;
     if (storage.size_bytes > 0) checks_.mark(storage, depends_on_ | (own & ~holding), holding);
@@ -326,12 +228,19 @@ void Interpreter::note_updates(const Signature& signature) {
   depends_on_ |= own;
 }
 
-Cause Interpreter::invoke(Definition& definition) {
+Cause Interpreter::invoke(OpCall& op) {
+  ops_.store(ops() + 1, std::memory_order_relaxed);
+  uses_.clear();
+  call_.outputs.clear();
+  call_.results.clear();
+  call_.check = nullptr;
+  call_.warnings.clear();
+  Definition& definition = *op.definition;
   const Signature& signature = definition.signature;
   const std::uint64_t size_bytes = output_bytes(signature);
   collectives_.make_room(signature.device, size_bytes);
   try {
-    if (Cause cause = bind_tensors()) return cause;
+    if (Cause cause = bind_tensors(op)) return cause;
     if (!definition.kernel) definition.kernel = backend_.prepare(signature);
     storages_.quota().claim(signature.device, size_bytes);
     budget_.make_room(signature.device, size_bytes);
@@ -358,35 +267,22 @@ void Interpreter::keep_warnings(const Signature& signature) {
   }
 }
 
-void Interpreter::skip_updates(const Cause& cause) {
-  for (const TensorOperand& tensor : tensors_) {
-    if (tensor.storage == nullptr || !tensor.is_written()) continue;
-    checks_.settle_all();  // One of those may be the first failure.
-    failures_.skip_update(*tensor.storage, cause);
-  }
-}
-
-void Interpreter::run(Definition& definition, ByteReader& code) {
-  const Signature& signature = definition.signature;
-  if (!signature.declares_outputs) {
-    throw Error(ErrorKind::kProtocol, "a signature without outputs can only be asked");
-  }
-  decode_operands(definition, code, ids_are_relative_);
+void Interpreter::run(OpCall& op) {
   Cause cause;
-  if (Cause failure = attempt([&] { cause = invoke(definition); })) cause = std::move(failure);
-  if (cause) skip_updates(cause);
+  if (Cause failure = attempt([&] { cause = invoke(op); })) cause = std::move(failure);
+  if (cause) access_.skip(uses_, cause);
 
+  const Signature& signature = op.definition->signature;
   std::size_t next = 0;
-  std::size_t role = definition.operand_arguments.size();
   for (const auto& layout : signature.outputs) {
     if (!layout) continue;
-    const StorageId id = decode_id(code, definition.last_ids[role++]);
-    Storage& storage = create(id, signature.device, layout->extent_bytes());
+    const std::size_t place = next++;
+    Storage& storage = create(op.outputs[place], signature.device, layout->extent_bytes());
     storage.poison = cause;
     storage.written = !cause;
     if (cause) continue;
     checks_.mark(storage, depends_on_);
-    storages_.give_memory(storage, std::move(call_.outputs.at(next++)));
+    storages_.give_memory(storage, std::move(call_.outputs.at(place)));
   }
 }
 
@@ -405,10 +301,9 @@ void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char>
   filler_.note_readback();
   throw_pending_failure();
   Storage& storage = storages_.at(id);
-  collectives_.wait_for(storage, offset_bytes, into.size(), /*writes=*/false);
-  throw_pending_failure();
-  if (storage.poison) throw poisoned_by(storage.poison);
-  check_range(storage, offset_bytes, into.size());
+  const Lease lease = access_.acquire({&storage, offset_bytes, into.size()}, Purpose::kReadback);
+  throw_pending_failure();  // Of a collective that it has waited for.
+  if (lease.refusal) throw poisoned_by(lease.refusal);
   if (!into.empty()) backend_.read(*storage.buffer, offset_bytes, into);
 }
 
@@ -419,28 +314,21 @@ std::vector<Result> Interpreter::memory(DeviceId device) {
   return budget_.report(device);
 }
 
-std::vector<Result> Interpreter::ask(std::string_view instruction) {
-  ByteReader code(instruction);
-  Definition& asked = definition(code.get_uint());
-  if (asked.signature.declares_outputs) {
-    throw Error(ErrorKind::kProtocol, "a signature with outputs can't be asked");
-  }
-  decode_operands(asked, code, /*relative=*/false);
-  const DeviceId device = asked.signature.device;
-  outputs_.resize(code.get_below(code.remaining(), "id count"));
-  for (Storage*& storage : outputs_) {
-    storage = &create(plain_id(code), device, 0);
-    --storage->born_at;  // It is older than the next instruction.
-  }
+std::vector<Result> Interpreter::ask(std::string_view bytes) {
+  OpCall& op = decoder_.asked(bytes);
+  const Signature& signature = op.definition->signature;
+  const DeviceId device = signature.device;
+  // They are older than the next instruction.
+  for (const StorageId id : op.outputs) --create(id, device, 0).born_at;
 
   throw_pending_failure();
-  if (const Cause cause = invoke(asked)) {
+  if (const Cause cause = invoke(op)) {
     throw_pending_failure();  // Of a collective that it has waited for.
     throw poisoned_by(cause);
   }
   std::vector<std::unique_ptr<Buffer>> buffers = std::move(call_.outputs);
-  if (buffers.size() > outputs_.size()) {
-    throw Error(ErrorKind::kUnsupported, asked.signature.describe(), " returned ", buffers.size(),
+  if (buffers.size() > op.outputs.size()) {
+    throw Error(ErrorKind::kUnsupported, signature.describe(), " returned ", buffers.size(),
                 " tensors, more than the client made room for; run it on the CPU");
   }
   std::size_t next = 0;
@@ -448,7 +336,7 @@ std::vector<Result> Interpreter::ask(std::string_view instruction) {
     const auto* const layout = std::get_if<Layout>(&result);
     if (layout == nullptr) continue;
     storages_.quota().claim(device, layout->extent_bytes());
-    Storage& storage = *outputs_[next];
+    Storage& storage = storages_.at(op.outputs[next]);
     storage.size_bytes = layout->extent_bytes();
     storage.written = true;
     storages_.give_memory(storage, std::move(buffers.at(next++)));

@@ -5,12 +5,10 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 
-#include "server/cache/filler.h"
 #include "server/worker/collectives.h"
+#include "server/worker/decoder.h"
 #include "server/worker/memory_budget.h"
-#include "shared/ops/bytes.h"
 
 namespace teletensor::server {
 
@@ -37,7 +35,7 @@ class Interpreter {
   // The waits.
   void synchronize();
   void read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
-  std::vector<Result> ask(std::string_view instruction);
+  std::vector<Result> ask(std::string_view bytes);
   std::vector<Result> memory(DeviceId device);
 
   // Comes after each batch, and its wait.
@@ -52,43 +50,17 @@ class Interpreter {
   bool is_caching() const { return !filler_.is_idle(); }
 
  private:
-  struct Definition {
-    Signature signature;
-    std::vector<const Argument*> operand_arguments;
-    std::unique_ptr<Kernel> kernel;   // Prepared on first use.
-    std::vector<StorageId> last_ids;  // Of its operands and then its outputs.
-  };
+  // There is one of these for each instruction.
+  template <class Instruction>
+  void run(const Instruction& decoded);
+  void run(OpCall& op);
 
-  struct TensorOperand {
-    StorageId id{};
-    const Argument* argument = nullptr;
-    View* view = nullptr;
-    Storage* storage = nullptr;  // Null until it is found.
-
-    bool is_written() const { return argument->flags.access != Access::kRead; }
-    bool replaces_all() const;
-  };
-
-  void step(std::uint64_t opcode, ByteReader& code, ByteReader& data);
-  void allocate(StorageId id, DeviceId device, std::uint64_t size_bytes);
-  void write(StorageId id, std::uint64_t offset_bytes, std::string_view bytes);
-  void revive(Storage& storage);
-  void define(std::string_view bytes);
-  void run(Definition& definition, ByteReader& code);
-
-  Definition& definition(std::uint64_t number);
-  StorageId decode_id(ByteReader& code, StorageId& last) const;
-  void decode_operands(Definition& definition, ByteReader& code, bool relative);
-  // Checks the decoded call and runs it. If poison stops it, returns the cause.
-  Cause invoke(Definition& definition);
-  Cause bind_tensors();
-  void settle_checks_for_updates();
+  // Runs the op's kernel. If an earlier failure stops that, it returns the cause.
+  Cause invoke(OpCall& op);
+  Cause bind_tensors(OpCall& op);
   void note_updates(const Signature& signature);
   void keep_warnings(const Signature& signature);
-  void skip_updates(const Cause& cause);
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
-  // Once no collective is using any of it, and no unsettled check bears on it.
-  Storage& exclusive(StorageId id);
   void throw_pending_failure();
 
   // Runs the action. A failure starts an incident, and is returned.
@@ -97,26 +69,22 @@ class Interpreter {
 
   Backend& backend_;
   std::size_t device_count_;
+  Decoder decoder_{device_count_};
   StorageTable storages_;
   Failures failures_;
   PendingChecks checks_{storages_, failures_};
   MemoryBudget budget_;
   Collectives collectives_;
   CacheFiller filler_;
+  StorageAccess access_{storages_, failures_, checks_, filler_, collectives_};
   bool data_is_cached_ = false;
   std::uint64_t code_bytes_ = 0;  // Of all the batches so far.
   std::vector<std::string> warnings_;
-  std::deque<Definition> definitions_;
-  std::size_t definition_bytes_ = 0;
-  bool ids_are_relative_ = false;
-  StorageId last_allocated_{};
-  StorageId last_freed_{};
   std::atomic<std::uint64_t> ops_ = 0;
 
-  // The call in hand, kept for their capacity.
+  // These are of the op in hand, and are kept for their capacity.
   Call call_;
-  std::vector<TensorOperand> tensors_;
-  std::vector<Storage*> outputs_;
+  std::vector<StorageUse> uses_;
   PendingChecks::Set depends_on_ = 0;
 };
 

@@ -1,85 +1,38 @@
-// The schema's `Session`: it checks each batch against the sequence and the credit, has the
-// executor run it once, and keeps its receipt until the client has that. Lives on the network
-// thread.
+// The lasting part of a session: its devices and its tensors. It knows nothing of the client that
+// uses them, which is an Attachment's job. Lives on the network thread.
 #pragma once
-
-#include <functional>
 
 #include "server/worker/executor.h"
 #include "server/worker/interpreter.h"
-#include "server/worker/outbox.h"
-#include "server/worker/read_buffers.h"
-#include "shared/net/compression.h"
-#include "shared/net/rpc_connection.h"
+#include "server/worker/session_config.h"
 
 namespace teletensor::server {
 
 class Session {
  public:
-  struct Hooks {
-    std::function<void(const std::string& reason)> end;
-    std::function<void()> close;
-    // Runs the function on the network thread. It is called on the executor's.
-    std::function<void(std::function<void()>)> post;
-  };
-
   // The cache may be null.
-  Session(net::EventLoop& loop, Interpreter& interpreter, Executor& executor, Outbox& outbox,
-          CacheFile* cache, Hooks hooks);
-  ~Session();
+  Session(const SessionConfig& config, std::unique_ptr<Backend> backend, CacheFile* cache,
+          Cluster& cluster, Executor& executor, Collectives::Settle settle);
 
-  // The capability for a new connection, whose client has the receipts up to that batch. Earlier
-  // ones stop working.
-  wire::Session::Client connect(net::RpcConnection& client, std::uint64_t acknowledged);
-  void disconnect();
-  void acknowledge(std::uint64_t number);
-  // No further batch runs.
-  void stop() { stopped_ = true; }
+  const SessionConfig& config() const { return config_; }
+  CacheFile* cache() const { return cache_; }
+  Executor& executor() const { return executor_; }
+  Interpreter& interpreter() { return interpreter_; }
 
-  std::uint64_t received() const { return received_; }
-  bool is_busy() const;
+  // Counts the time for which it has had no work, and gives back freed memory when that is due.
+  // Returns why the session must end, if it must.
+  std::optional<std::string> tick(std::chrono::seconds elapsed, bool has_worked);
 
  private:
-  using Submission = capnp::CallContext<wire::Session::SubmitParams, wire::Session::SubmitResults>;
-  class Server;
-  struct Call;
-  struct Job;
+  void run_between_batches(std::function<void()> work);
 
-  kj::Promise<void> submit(Submission context);
-  void admit(Job& job, wire::Batch::Reader batch);
-
-  void start_jobs();
-  kj::Promise<void> start_jobs_as_replies_leave();
-  void run(Job& job);
-  bool load_cached(const Job& job);
-  void answer_jobs();
-  void finish(Job& job);
-  void refuse(const std::string& why);
-
-  net::EventLoop& loop_;
-  Interpreter& interpreter_;
-  Executor& executor_;
-  Outbox& outbox_;
+  const SessionConfig& config_;
+  std::unique_ptr<Backend> backend_;
   CacheFile* cache_;
-  Hooks hooks_;
-
-  net::RpcConnection* client_ = nullptr;
-  std::uint64_t connections_ = 0;
-  // On this connection.
-  std::uint64_t submitted_ = 0;
-  net::Decompressor decompressor_;
-  kj::Promise<void> watching_replies_ = nullptr;
-
-  std::deque<std::unique_ptr<Job>> jobs_;  // Those that are not acknowledged.
-  std::uint64_t received_ = 0;
-  std::uint64_t started_ = 0;
-  std::deque<Job*> unanswered_;  // They have run, but the devices may still be at the first one.
-  bool watching_devices_ = false;
-  std::uint64_t queued_bytes_ = 0;
-  std::uint64_t reading_bytes_ = 0;  // What the running jobs will reply with.
-  ReadBuffers reads_;
-  std::string chunk_;  // The executor's, for a batch's cached data.
-  std::atomic<bool> stopped_ = false;
+  Executor& executor_;
+  Interpreter interpreter_;
+  std::chrono::seconds idleness_{};
+  std::size_t chores_ = 0;  // That the executor has yet to finish.
   net::Tasks tasks_;
 };
 

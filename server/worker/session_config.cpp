@@ -69,4 +69,11 @@ void SessionConfig::keep_to_cores() const {
   sched_setaffinity(0, sizeof cores, &cores);
 }
 
+void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices) {
+  for (unsigned i = 0; i < out.size(); ++i) {
+    out[i].setKind(devices[i].kind);
+    out[i].setIndex(devices[i].index);
+  }
+}
+
 }  // namespace teletensor::server

@@ -28,4 +28,6 @@ struct SessionConfig {
   std::chrono::seconds idle;  // 0 for no limit.
 };
 
+void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices);
+
 }  // namespace teletensor::server

@@ -2,12 +2,6 @@
 
 namespace teletensor::server {
 
-void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t length) {
-  if (offset <= storage.size_bytes && length <= storage.size_bytes - offset) return;
-  throw Error(ErrorKind::kValue, length, " bytes at offset ", offset, " lie outside a storage of ",
-              storage.size_bytes, " bytes");
-}
-
 StorageTable::StorageTable(Backend& backend, const Quota& quota)
     : backend_(backend), quota_(quota), by_id_(1) {
   by_id_.front().live = true;

@@ -52,9 +52,6 @@ struct Storage {
   std::uint64_t uncached_end_bytes = 0;
 };
 
-// Throws unless those bytes are inside the storage.
-void check_range(const Storage& storage, std::uint64_t offset, std::uint64_t length);
-
 class StorageTable {
  public:
   StorageTable(Backend& backend, const Quota& quota);

@@ -7,12 +7,11 @@
 #include <cstdlib>
 
 #include "server/ipc/channel.h"
+#include "server/worker/attachment.h"
 #include "server/worker/backends.h"
 #include "server/worker/client_listener.h"
 #include "server/worker/host_memory.h"
 #include "server/worker/self_test.h"
-#include "server/worker/session.h"
-#include "server/worker/session_config.h"
 #include "shared/backends/device_list.h"
 #include "shared/collective/wire.h"
 #include "shared/net/mailbox.h"
@@ -22,26 +21,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kAttachTime = 30s;
 constexpr auto kHeartbeatInterval = 1s;
-// A client that has been silent this long counts as disconnected, and later gets no more
-// heartbeats.
-constexpr auto kAbsentTime = 10s;
-constexpr auto kHeartbeatsTime = 60s;
-constexpr auto kAnswerTime = 15min;
 constexpr auto kFarewellTime = 500ms;
 // For the cache to catch up, when a client closes right after an upload.
 constexpr std::chrono::milliseconds kCachingTime = 3s;
-// A session that has been idle this long gives back the freed memory that it keeps.
-constexpr auto kTrimTime = 5s;
 constexpr std::size_t kMaxUnansweredCalls = 65536;
-
-void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices) {
-  for (unsigned i = 0; i < out.size(); ++i) {
-    out[i].setKind(devices[i].kind);
-    out[i].setIndex(devices[i].index);
-  }
-}
 
 void send_finding(Channel& supervisor, Finding grade, const std::string& subject,
                   const std::string& text) {
@@ -122,8 +106,8 @@ class Worker {
         context.getResults().setRefusal(error.what());
         return kj::READY_NOW;
       }
-      context.getResults().setSession(worker_.connect(*connection, request.getListener(), 0));
-      worker_.describe_session(context.getResults());
+      worker_.attachment_->attach(worker_.admit(*connection), request.getListener(),
+                                  context.getResults());
       return kj::READY_NOW;
     }
 
@@ -132,10 +116,7 @@ class Worker {
       const std::shared_ptr<ClientListener::Connection> connection =
           connection_with(request.getSecret());
       if (!connection || !worker_.session_) return invalid();
-      worker_.client_knows_ = true;
-      context.getResults().setSession(
-          worker_.connect(*connection, request.getListener(), request.getAcknowledged()));
-      context.getResults().setReceived(worker_.session_->received());
+      worker_.attachment_->resume(worker_.admit(*connection), request, context.getResults());
       return kj::READY_NOW;
     }
 
@@ -172,110 +153,42 @@ class Worker {
   void open_session(bool native) {
     const BackendOptions options{config_->device_names(),
                                  config_->threads != 0 ? config_->threads : threads_};
-    backend_ = backends_.make(native, options);
-    interpreter_ = std::make_unique<Interpreter>(*backend_, config_->quota, cache_.get(), cluster_,
-                                                 std::bind_front(&Worker::settle, this));
-    tasks_.add(executor_.run([this] { config_->keep_to_cores(); }));
-    // A GPU's context opens while the client is still starting. It takes memory, so it is left for
-    // the first op where this may be a rank of a job, which will use another GPU.
-    if (config_->devices.size() == 1 || config_->quota.is_users_only_session())
-      run_between_batches([this] { backend_->warm_up({}); });
-    session_ = std::make_unique<Session>(
-        loop_, *interpreter_, executor_, outbox_, cache_.get(),
-        Session::Hooks{
+    session_ =
+        std::make_unique<Session>(*config_, backends_.make(native, options), cache_.get(), cluster_,
+                                  executor_, std::bind_front(&Worker::settle, this));
+    attachment_ = std::make_unique<Attachment>(
+        loop_, *session_, outbox_,
+        BatchQueue::Hooks{
             std::bind_front(&Worker::end, this), std::bind_front(&Worker::close, this),
             [this](std::function<void()> function) { mailbox_.post(std::move(function)); }});
-    tasks_.add(beat());
+    tasks_.add(tick());
   }
 
-  // For work that no client has asked for. If it fails, the next op will meet the same cause and
-  // report it.
-  void run_between_batches(std::function<void()> work) {
-    ++chores_;
-    tasks_.add(executor_
-                   .run([work = std::move(work)] {
-                     try {
-                       work();
-                     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-                     }
-                   })
-                   .then([this] { --chores_; }));
-  }
-
-  void describe_session(wire::Entrance::AttachResults::Builder out) {
-    write_devices(out.initDevices(config_->devices.size()), config_->device_names());
-    out.setPeerAddress(config_->peer_address);
-    out.setPeerName(config_->peer_name);
-    out.setLingerSeconds(config_->linger.count());
-    out.setHost(net::host_name());
-    out.setClientPort(client_->stream().peer_port());
-    write_ceilings(out.initCeilings(config_->devices.size()));
-    if (cache_) out.setCacheIndex(net::as_data(cache_->take_index()));
-  }
-
-  void write_ceilings(capnp::List<std::uint64_t>::Builder out) const {
-    for (unsigned i = 0; i < out.size(); ++i) out.set(i, config_->quota.ceiling_bytes(DeviceId(i)));
-  }
-
-  wire::Session::Client connect(ClientListener::Connection& connection,
-                                wire::Listener::Client listener, std::uint64_t acknowledged) {
-    client_ = &connection.rpc.value();  // NOLINT(*-optional-access): a call has come on it
-    heard_bytes_ = 0;
-    silence_ = 0s;
+  net::RpcConnection& admit(ClientListener::Connection& connection) {
     listener_.admit(connection);
-    outbox_.connect(kj::mv(listener));
-    return session_->connect(*client_, acknowledged);
+    return connection.rpc.value();  // NOLINT(*-optional-access): a call has come on it
   }
 
   void lose_client() {
-    client_ = nullptr;
-    session_->disconnect();
+    attachment_->lose_connection();
     report_usage();
   }
 
-  // Time is counted in beats, so that what this process spent stopped is not included.
-  kj::Promise<void> beat() {
+  kj::Promise<void> tick() {
     return loop_.after(kHeartbeatInterval).then([this] {
-      const std::uint64_t bytes =
-          client_ != nullptr ? client_->stream().received_bytes() : heard_bytes_;
-      silence_ = std::exchange(heard_bytes_, bytes) == bytes ? silence_ + kHeartbeatInterval : 0s;
-      const bool active = std::exchange(batches_, session_->received()) != session_->received() ||
-                          session_->is_busy();
-      idleness_ = active ? 0s : idleness_ + kHeartbeatInterval;
-      client_knows_ |= batches_ > 0;
-      if (chores_ == 0 && (idleness_ == kTrimTime || config_->quota.owes_trim()))
-        run_between_batches([this] { interpreter_->trim_memory(); });
-      if (silence_ >= config_->linger) {
-        end(concat("session expired, after ", format_duration(config_->linger),
-                   " with no word from its client"));
-      } else if (!client_knows_ && silence_ >= 2 * kAttachTime) {
-        end("the client did not finish attaching");
-      } else if (config_->idle != 0s && idleness_ >= config_->idle) {
-        end(concat("it was idle for ", format_duration(config_->idle), ", which is your limit"));
-      }
+      if (const auto reason = attachment_->tick(kHeartbeatInterval)) end(*reason);
+      if (const auto reason = session_->tick(kHeartbeatInterval, attachment_->has_worked()))
+        end(*reason);
       report_usage();
-      if (client_ != nullptr && silence_ < kHeartbeatsTime) send_heartbeat();
-      return beat();
+      return tick();
     });
-  }
-
-  void send_heartbeat() {
-    auto request = outbox_.listener().heartbeatRequest();
-    write_ceilings(request.initCeilings(config_->devices.size()));
-    if (cache_) request.setCacheIndex(net::as_data(cache_->take_index()));
-    tasks_.add(loop_.within(
-        kAnswerTime,
-        request.send().then([this](capnp::Response<wire::Listener::HeartbeatResults> answer) {
-          client_knows_ = true;
-          session_->acknowledge(answer.getAcknowledged());
-        })));
   }
 
   void report_usage() {
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto usage = message.initUsage();
-      usage.setOps(interpreter_->ops());
-      usage.setConnected(client_ != nullptr && silence_ < kAbsentTime);
+      usage.setOps(session_->interpreter().ops());
+      usage.setConnected(attachment_->is_connected());
       usage.setSentBytes(listener_.traffic().sent_bytes);
       usage.setReceivedBytes(listener_.traffic().received_bytes);
     });
@@ -323,7 +236,7 @@ class Worker {
     supervisor_.send<wire::FromWorker>(
         [&](wire::FromWorker::Builder message) { message.setEnding(reason); });
     if (!session_) std::_Exit(0);
-    session_->stop();
+    attachment_->stop();
     auto farewell = outbox_.listener().endedRequest();
     farewell.setReason(reason);
     tasks_.add(loop_.within(kFarewellTime, farewell.send().ignoreResult())
@@ -333,7 +246,7 @@ class Worker {
 
   kj::Promise<void> exit_once_cached(std::chrono::milliseconds time_left) {
     constexpr auto kStep = 20ms;
-    if (time_left <= 0ms || !interpreter_->is_caching()) std::_Exit(0);
+    if (time_left <= 0ms || !session_->interpreter().is_caching()) std::_Exit(0);
     return loop_.after(kStep).then(
         [this, rest = time_left - kStep] { return exit_once_cached(rest); });
   }
@@ -355,17 +268,8 @@ class Worker {
 
   std::unique_ptr<CacheFile> cache_;
   std::unique_ptr<SessionConfig> config_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Interpreter> interpreter_;
   std::unique_ptr<Session> session_;
-
-  net::RpcConnection* client_ = nullptr;
-  bool client_knows_ = false;  // That it has a session, and so can come back to it.
-  std::uint64_t heard_bytes_ = 0;
-  std::chrono::seconds silence_{};
-  std::uint64_t batches_ = 0;
-  std::chrono::seconds idleness_{};
-  std::size_t chores_ = 0;  // That the executor has yet to finish.
+  std::unique_ptr<Attachment> attachment_;
   bool ending_ = false;
   net::Tasks tasks_;
 };

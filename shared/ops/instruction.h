@@ -1,8 +1,12 @@
-// The numbers and limits of the instruction stream, as `Batch.code` in the schema specifies them.
+// The instructions that a client sends and their limits, as `Batch.code` in the schema specifies
+// them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
+#include <tuple>
+#include <variant>
 
 namespace teletensor {
 
@@ -12,24 +16,128 @@ enum class StorageId : std::uint32_t { kEmpty = 0 };  // NOLINT(performance-enum
 // A device's position in its session's list.
 enum class DeviceId : std::uint32_t {};
 
-enum class Opcode : std::uint8_t {
-  kAllocate,
-  kFree,
-  kWrite,
-  kRevive,
-  kAbandon,
-  kDefine,
-  kForget,
-  kThread,
-  kStart,
-  kRelative,
-  kTrim,
-  kResetPeak,
-  kHold,
-  kRecover,
-  kCommit,
-  kFirstSignature = 16,
+// An id that may cross the wire as a difference from the last one in the same kind of instruction.
+struct RelativeId {
+  StorageId value{};
 };
+
+// Each instruction but `run` is a struct here. The client's Encoder and the server's Decoder both
+// work from its `kFormat` and its `fields`, so a new one needs no code in either.
+namespace instruction {
+
+struct Format {
+  std::uint8_t opcode;
+  std::uint16_t since = 1;  // The first version of the protocol that has it.
+};
+
+// The opcodes from here on run the signatures of the table, in their order.
+inline constexpr std::uint8_t kFirstSignature = 16;
+
+struct Allocate {
+  static constexpr Format kFormat{.opcode = 0};
+  auto fields() { return std::tie(id, device, size_bytes); }
+
+  RelativeId id{};
+  DeviceId device{};
+  std::uint64_t size_bytes{};
+};
+
+struct Free {
+  static constexpr Format kFormat{.opcode = 1};
+  auto fields() { return std::tie(id); }
+
+  RelativeId id{};
+};
+
+struct Write {
+  static constexpr Format kFormat{.opcode = 2};
+  auto fields() { return std::tie(id, offset_bytes, size_bytes); }
+
+  StorageId id{};
+  std::uint64_t offset_bytes{};
+  std::uint64_t size_bytes{};
+  std::string_view bytes{};  // The server takes these from the batch's data.
+};
+
+struct Revive {
+  static constexpr Format kFormat{.opcode = 3};
+  auto fields() { return std::tie(id); }
+
+  StorageId id{};
+};
+
+struct Abandon {
+  static constexpr Format kFormat{.opcode = 4};
+  auto fields() { return std::tie(id); }
+
+  StorageId id{};
+};
+
+struct Define {
+  static constexpr Format kFormat{.opcode = 5};
+  auto fields() { return std::tie(signature); }
+
+  std::string_view signature{};
+};
+
+struct Forget {
+  static constexpr Format kFormat{.opcode = 6};
+  auto fields() { return std::tie(); }
+};
+
+struct Thread {
+  static constexpr Format kFormat{.opcode = 7};
+  auto fields() { return std::tie(number); }
+
+  std::uint64_t number{};
+};
+
+struct Start {
+  static constexpr Format kFormat{.opcode = 8};
+  auto fields() { return std::tie(report, request); }
+
+  std::uint64_t report{};
+  std::string_view request{};
+};
+
+struct Relative {
+  static constexpr Format kFormat{.opcode = 9};
+  auto fields() { return std::tie(); }
+};
+
+struct Trim {
+  static constexpr Format kFormat{.opcode = 10, .since = 2};
+  auto fields() { return std::tie(); }
+};
+
+struct ResetPeak {
+  static constexpr Format kFormat{.opcode = 11, .since = 2};
+  auto fields() { return std::tie(device); }
+
+  DeviceId device{};
+};
+
+struct Hold {
+  static constexpr Format kFormat{.opcode = 12, .since = 3};
+  auto fields() { return std::tie(); }
+};
+
+struct Recover {
+  static constexpr Format kFormat{.opcode = 13, .since = 3};
+  auto fields() { return std::tie(incident); }
+
+  std::uint64_t incident{};
+};
+
+struct Commit {
+  static constexpr Format kFormat{.opcode = 14, .since = 3};
+  auto fields() { return std::tie(); }
+};
+
+using Any = std::variant<Allocate, Free, Write, Revive, Abandon, Define, Forget, Thread, Start,
+                         Relative, Trim, ResetPeak, Hold, Recover, Commit>;
+
+}  // namespace instruction
 
 inline constexpr std::size_t kMaxStorages = std::size_t{1} << 22;
 inline constexpr std::size_t kMaxSignatures = 4096;

@@ -37,13 +37,14 @@ std::string seed_for(std::string_view op, int tensors, std::optional<std::int64_
   for (int i = 0; i < tensors; ++i) call.tensor(layout.view(), {}, StorageId{1}, 0);
   if (axis) call.integer(*axis);
   ByteWriter code;
-  for (const int number :
-       {int(Opcode::kAllocate), 1, 0, 16, int(Opcode::kWrite), 1, 0, 16, int(Opcode::kDefine)})
+  for (const int number : {int(instruction::Allocate::kFormat.opcode), 1, 0, 16,
+                           int(instruction::Write::kFormat.opcode), 1, 0, 16,
+                           int(instruction::Define::kFormat.opcode)})
     code.put_uint(number);
   code.put_bytes(call.signature({layout}));
-  code.put_enum(Opcode::kFirstSignature);
+  code.put_uint(instruction::kFirstSignature);
   code.put_raw(call.operands().bytes.view());
-  for (const int number : {2, int(Opcode::kFree), 1}) code.put_uint(number);
+  for (const int number : {2, int(instruction::Free::kFormat.opcode), 1}) code.put_uint(number);
   return std::string(code.view());
 }
 
@@ -58,7 +59,7 @@ std::string group_seed() {
   call.initOutputs(1)[0].setStorage(2);
   const auto words = capnp::messageToFlatArray(message);
   ByteWriter code;
-  code.put_enum(Opcode::kStart);
+  code.put_uint(instruction::Start::kFormat.opcode);
   code.put_uint(0);
   code.put_bytes({words.asChars().begin(), words.asChars().size()});
   return seed_for("core::exp", 1, {}) + std::string(code.view());
