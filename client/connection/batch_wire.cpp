@@ -62,7 +62,7 @@ Receipt read_receipt(wire::Receipt::Reader in) {
 }
 
 void write_batch(wire::Batch::Builder out, const Batch& batch, net::Compressor* compressor) {
-  const std::string_view code = batch.code.view();
+  const std::string_view code = batch.code;
   out.setCode(net::as_data(compressor != nullptr ? compressor->pack(code) : code));
   if (compressor != nullptr) out.setPackedLength(code.size());
   out.setPaced(batch.paced);

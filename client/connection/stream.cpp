@@ -5,38 +5,17 @@
 #include "client/connection/uninterrupted.h"
 #include "schema/teletensor.capnp.h"
 #include "shared/base/huge_pages.h"
-#include "shared/ops/relative_ids.h"
 
 namespace teletensor::client {
 namespace {
 
 constexpr std::size_t kFullCodeBytes = std::size_t{16} << 10;
-// How many small ops a program may run ahead of its server, which is enough to hide any link's
-// delay. For large ones the Backlog is the limit.
-constexpr std::size_t kMaxQueuedOps = 32768;
 constexpr std::size_t kChunkBytes = wire::CHUNK_BYTES;
 
 void check_call_size(const EncodedSignature& signature, const Operands& operands) {
   if (std::max(signature.bytes.size(), operands.bytes.size()) <= kMaxCallBytes) return;
   throw Error(ErrorKind::kValue, "an op's arguments take more than ", format_bytes(kMaxCallBytes),
               " to describe; pass it fewer tensors at a time");
-}
-
-void put_relative_call(ByteWriter& code, const Operands& operands,
-                       std::span<const StorageId> outputs, std::vector<StorageId>& last_ids) {
-  std::size_t role = 0;
-  const auto difference = [&](StorageId id) {
-    if (role == last_ids.size()) last_ids.emplace_back();
-    return difference_from(last_ids[role++], id);
-  };
-  ByteReader rest(operands.bytes.view());
-  for (ByteReader starts(operands.view_starts.view()); !starts.done();) {
-    code.put_raw(rest.get_raw(starts.get_uint() - (operands.bytes.size() - rest.remaining())));
-    const std::uint64_t tagged = rest.get_uint();
-    code.put_uint((2 * difference(StorageId(tagged / 2))) + (tagged % 2));
-  }
-  code.put_raw(rest.get_raw(rest.remaining()));
-  for (const StorageId id : outputs) code.put_uint(difference(id));
 }
 
 // Runs an action that blocks, unless the thread is in an Uninterrupted scope that has been
@@ -82,51 +61,47 @@ class Stream::Lock : public std::unique_lock<std::mutex> {
 // when it goes.
 class Stream::Waiter {
  public:
-  explicit Waiter(Stream& stream) : stream_(stream) { reply_->thread = stream.current_thread(); }
+  explicit Waiter(Stream& stream)
+      : stream_(stream), completion_(std::make_shared<Completion>(stream.current_thread())) {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
 
-  Reply& reply() { return *reply_; }
+  Completion& completion() { return *completion_; }
 
   ~Waiter() {
     std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
     const Lock lock(stream_);
-    reply_->abandoned = true;
-    if (reply_->failure) stream_.failures_.keep(reply_->thread, *reply_->failure);
+    completion_->stop_writing();
+    stream_.leave_unattended(*completion_);
     auto& lenders = stream_.lenders_;
-    for (; !lenders.empty() && lenders.front().first <= stream_.last_acknowledged_;
-         lenders.pop_front()) {
+    for (; !lenders.empty() && stream_.window_.find(lenders.front().first) == nullptr;
+         lenders.pop_front())
       owners.push_back(std::move(lenders.front().second));
-    }
   }
 
-  void send(Batch::Wait wait) { stream_.send_wait(wait, reply_); }
-
-  bool failed() const { return reply_->failure.has_value(); }
+  void send(Batch::Wait wait) { stream_.send_wait(wait, completion_); }
 
   std::vector<Result> finish(Lock& lock) {
     ++stream_.round_trips_;
-    stream_.block_until(lock, [this] { return reply_->missing_receipts == 0; });
-    if (const auto failure = stream_.claim_failure(*reply_)) throw Error(*failure);
-    return std::move(reply_->results);
+    stream_.block_until(lock, [this] { return completion_->is_done(); });
+    if (const auto failure = stream_.claim_failure(*completion_)) throw Error(*failure);
+    return std::move(completion_->results);
   }
 
  private:
   Stream& stream_;
-  std::shared_ptr<Reply> reply_ = std::make_shared<Reply>();
+  std::shared_ptr<Completion> completion_;
 };
 
 Stream::Stream(Blocker blocker, bool shares_failures)
-    : blocker_(std::move(blocker)), shares_failures_(shares_failures) {
-  open_->code.put_enum(Opcode::kRelative);
-}
+    : blocker_(std::move(blocker)), shares_failures_(shares_failures) {}
 
 void Stream::begin(std::uint16_t protocol, const std::vector<DeviceName>& devices) {
   const Lock lock(*this);
   devices_ = devices;
   while (accounts_.size() < devices.size()) accounts_.emplace_back();
-  holds_incidents_ = protocol >= 3;
-  if (holds_incidents_) open_->code.put_enum(Opcode::kHold);
+  encoder_.set_protocol(protocol);
+  encoder_.put(instruction::Hold());
 }
 
 void Stream::set_ceiling(DeviceId device, std::uint64_t size_bytes) {
@@ -151,31 +126,27 @@ void Stream::block_until(Lock& lock, const Condition& condition) {
 
 Stream::Lock Stream::lock_with_credit() {
   Lock lock(*this);
-  const auto has_credit = [this] {
-    return !ended_ && queued_bytes_ < wire::CREDIT_BYTES && queued_ops_ < kMaxQueuedOps &&
-           !backlog_.is_full();
-  };
+  const auto has_credit = [this] { return !ended_ && window_.has_room() && !backlog_.is_full(); };
   if (!has_credit()) {
     unless_interrupted([&] { block_until(lock, has_credit); });
     if (!lock.owns_lock()) lock.lock();
     if (ended_) throw Error(*ended_);
   }
-  enter_thread(current_thread());
+  encoder_.enter_thread(current_thread());
   return lock;
 }
 
 void Stream::wait_for_credit() { lock_with_credit(); }
 
-void Stream::enter_thread(std::uint64_t thread) {
-  if (std::exchange(thread_, thread) != thread) {
-    open_->code.put_enum(Opcode::kThread);
-    open_->code.put_uint(thread);
-  }
+void Stream::append(const std::function<void()>& encode) {
+  const Lock lock = lock_with_credit();
+  encode();
+  appended();
 }
 
 std::uint64_t Stream::current_thread() const {
   // An older server tells of no other thread's incidents.
-  if (shares_failures_ && !holds_incidents_) return 0;
+  if (shares_failures_ && !holds_incidents()) return 0;
   // Never reused, so a new thread can't inherit an old one's failure.
   static std::atomic<std::uint64_t> next = 0;
   thread_local const std::uint64_t thread = next++;
@@ -183,31 +154,41 @@ std::uint64_t Stream::current_thread() const {
 }
 
 // Sends the open batch, whose wait's details are already set.
-void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply) {
+void Stream::send_wait(Batch::Wait wait, const std::shared_ptr<Completion>& completion) {
   open_->wait = wait;
-  open_->reply = reply;
-  ++reply->missing_receipts;
+  open_->completion = completion;
+  completion->expect_receipt();
   seal();
   head_start_.note_wait();
   covering_wait_ =
-      wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? last_sealed_ : 0;
+      wait == Batch::Wait::kRead || wait == Batch::Wait::kSynchronize ? window_.last_pushed() : 0;
 }
 
-// The reply's own failure, unless its thread has an earlier one.
-std::optional<Error> Stream::claim_failure(Reply& reply) {
-  const std::optional<Failure> own = std::exchange(reply.failure, std::nullopt);
-  if (const std::optional<Failure> earlier = failures_.take_kept(reply.thread))
-    return claim(*earlier, reply.thread);
-  return own ? std::optional(claim(*own, reply.thread)) : std::nullopt;
+// Nobody will hear of it, so its failure goes to its thread's next wait. `owner` is kept for as
+// long as the completion is.
+void Stream::leave_unattended(Completion& completion, std::shared_ptr<void> owner) {
+  const auto keep_failure = [this, owner = std::move(owner)](const Completion& ended) {
+    if (ended.failure) failures_.keep(ended.thread, *ended.failure);
+  };
+  keep_failure(completion);
+  completion.failure.reset();
+  if (!completion.is_done()) completion.on_done = keep_failure;
+}
+
+// The wait's own failure, unless its thread has an earlier one.
+std::optional<Error> Stream::claim_failure(Completion& completion) {
+  const std::optional<Failure> own = std::exchange(completion.failure, std::nullopt);
+  if (const std::optional<Failure> earlier = failures_.take_kept(completion.thread))
+    return claim(*earlier, completion.thread);
+  return own ? std::optional(claim(*own, completion.thread)) : std::nullopt;
 }
 
 // The program is about to be told, so what it sends from here on takes effect again.
 Error Stream::claim(const Failure& failure, std::uint64_t thread) {
   const auto whose = shares_failures_ ? std::nullopt : std::optional(thread);
-  for (const std::uint64_t number : failures_.recover(failure.cause, whose, position())) {
-    enter_thread(thread);
-    open_->code.put_enum(Opcode::kRecover);
-    open_->code.put_uint(number);
+  for (const std::uint64_t number : failures_.recover(failure.cause, whose, encoder_.position())) {
+    encoder_.enter_thread(thread);
+    encoder_.put(instruction::Recover{number});
     appended();
   }
   if (failure.error.kind() == ErrorKind::kOutOfMemory)
@@ -218,13 +199,13 @@ Error Stream::claim(const Failure& failure, std::uint64_t thread) {
 }
 
 void Stream::note_fallible() {
-  last_fallible_ = position();
+  last_fallible_ = encoder_.position();
   covering_wait_ = 0;
 }
 
 Stream::Place Stream::here() const {
   const Lock lock(*this);
-  return {current_thread(), position()};
+  return {current_thread(), encoder_.position()};
 }
 
 bool Stream::is_unsettled() const {
@@ -236,7 +217,7 @@ Verdicts Stream::take_verdicts() {
   const Lock lock(*this);
   Verdicts verdicts = failures_.take_verdicts();
   if (ended_) return {UINT64_MAX, {}, verdicts.recovered};
-  if (last_fallible_ <= verdicts.settled) verdicts.settled = position();
+  if (last_fallible_ <= verdicts.settled) verdicts.settled = encoder_.position();
   return verdicts;
 }
 
@@ -244,16 +225,16 @@ std::vector<Error> Stream::take_untold_failures() {
   const Lock lock(*this);
   std::vector<Error> errors;
   while (const std::optional<Failure> kept = failures_.take_kept(std::nullopt))
-    errors.push_back(claim(*kept, thread_));
+    errors.push_back(claim(*kept, encoder_.thread()));
   while (const std::optional<Failure> failure = failures_.find_incident(std::nullopt)) {
-    failures_.recover(failure->cause, std::nullopt, position());
+    failures_.recover(failure->cause, std::nullopt, encoder_.position());
     errors.push_back(failure->error);
   }
   return errors;
 }
 
 void Stream::appended() {
-  if (open_->code.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes ||
+  if (encoder_.size() >= kFullCodeBytes || open_->data.size() >= kChunkBytes ||
       backlog_.ends_stretch()) {
     seal();
   } else if (!std::exchange(ticking_, true)) {
@@ -265,43 +246,20 @@ void Stream::seal() {
   Batch& batch = *open_;
   // Cap'n Proto sends external data in whole words.
   batch.data.resize((batch.data.size() + 7) / 8 * 8);
-  batch.number = ++last_sealed_;
-  batch.end_position = sealed_position_ += batch.code.size();
+  batch.code = encoder_.take();
+  batch.end_position = encoder_.position();
   const bool drains = batch.wait == Batch::Wait::kRead || batch.wait == Batch::Wait::kSynchronize;
   batch.paced = !drains && backlog_.ends_stretch();
   backlog_.note_sealed(drains, Backlog::Clock::now());
-  batch.cost_bytes = wire::BATCH_OVERHEAD_BYTES + batch.code.size() + batch.payload().size() +
-                     batch.ask.size() + batch.read_into.size();
-  queued_bytes_ += batch.cost_bytes;
-  queued_ops_ += batch.ops;
-  unacknowledged_.push_back(std::exchange(open_, std::make_unique<Batch>()));
+  window_.push(std::exchange(open_, std::make_unique<Batch>()));
   wake_due_ = true;
-}
-
-StorageId Stream::new_id() {
-  if (free_ids_.empty()) {
-    if (highest_id_ + 1 < kMaxStorages) return StorageId(++highest_id_);
-    throw Error(ErrorKind::kOutOfMemory, "a session can hold at most ", kMaxStorages - 1,
-                " tensors; free some");
-  }
-  const StorageId id = free_ids_.top();
-  free_ids_.pop();
-  return id;
-}
-
-void Stream::put_storage_instruction(Opcode opcode, StorageId id) {
-  open_->code.put_enum(opcode);
-  open_->code.put_enum(id);
 }
 
 StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
   const Lock lock = lock_with_credit();
-  const StorageId id = new_id();
-  open_->code.put_enum(Opcode::kAllocate);
-  open_->code.put_uint(difference_from(last_allocated_, id));
-  open_->code.put_enum(device);
-  open_->code.put_uint(size_bytes);
-  last_fallible_ = position();
+  const StorageId id = encoder_.new_id();
+  encoder_.put(instruction::Allocate{{id}, device, size_bytes});
+  last_fallible_ = encoder_.position();
   appended();
   return id;
 }
@@ -309,15 +267,7 @@ StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
 void Stream::release(StorageId id) noexcept {
   const Lock lock(*this);
   if (ended_ || id == StorageId::kEmpty) return;
-  open_->code.put_enum(Opcode::kFree);
-  open_->code.put_uint(difference_from(last_freed_, id));
-  free_ids_.push(id);
-  appended();
-}
-
-void Stream::revive(StorageId id) {
-  const Lock lock = lock_with_credit();
-  put_storage_instruction(Opcode::kRevive, id);
+  encoder_.free(id);
   appended();
 }
 
@@ -326,40 +276,21 @@ double Stream::upload_bytes_per_second() const {
   return backlog_.upload_bytes_per_second();
 }
 
-std::uint32_t Stream::define(EncodedSignature& signature) {
-  if (signature.table == table_) return signature.number;
-  if (defined_count_ == kMaxSignatures ||
-      defined_bytes_ + signature.bytes.size() > kMaxSignatureTableBytes) {
-    // Those still in use are sent again as they come up, which costs less than tracking their ages.
-    open_->code.put_enum(Opcode::kForget);
-    ++table_;
-    defined_count_ = 0;
-    defined_bytes_ = 0;
-  }
-  open_->code.put_enum(Opcode::kDefine);
-  open_->code.put_bytes(signature.bytes);
-  defined_bytes_ += signature.bytes.size();
-  signature.table = table_;
-  signature.last_ids.clear();
-  signature.number = defined_count_++;
-  backlog_.define(signature.number, signature.guessed_seconds);
-  return signature.number;
+void Stream::define(EncodedSignature& signature) {
+  if (encoder_.define(signature)) backlog_.define(signature.number, signature.guessed_seconds);
 }
 
 void Stream::run(EncodedSignature& signature, const Operands& operands,
                  std::span<StorageId> outputs) {
   check_call_size(signature, operands);
   const Lock lock = lock_with_credit();
-  for (StorageId& id : outputs) id = new_id();
-  const std::uint32_t number = define(signature);
-  ByteWriter& code = open_->code;
-  code.put_uint(std::uint64_t(Opcode::kFirstSignature) + number);
-  put_relative_call(code, operands, outputs, signature.last_ids);
+  define(signature);
+  encoder_.put_call(signature, operands, outputs);
   note_fallible();
-  backlog_.add_op(number);
+  backlog_.add_op(signature.number);
   ++open_->ops;
   ++ops_;
-  if (head_start_.is_due() && unacknowledged_.empty()) return seal();
+  if (head_start_.is_due() && window_.batches().empty()) return seal();
   appended();
 }
 
@@ -370,13 +301,8 @@ std::vector<Result> Stream::ask(EncodedSignature& signature, const Operands& ope
   try {
     Waiter waiter(*this);
     Lock lock = lock_with_credit();
-    for (StorageId& id : outputs) id = new_id();
-    ByteWriter instruction;
-    instruction.put_uint(define(signature));
-    instruction.put_raw(operands.bytes.view());
-    instruction.put_uint(outputs.size());
-    for (const StorageId id : outputs) instruction.put_enum(id);
-    open_->ask = instruction.view();
+    define(signature);
+    open_->ask = encoder_.encode_ask(signature, operands, outputs);
     ++ops_;
     waiter.send(Batch::Wait::kAsk);
     sent = true;
@@ -396,9 +322,7 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
   if (open_->data.size() + (cached ? kChunkBytes : chunk.size()) > kChunkBytes) seal();
   open_->cached = cached;
   open_->cached_bytes = cached ? chunk.size() : 0;
-  put_storage_instruction(Opcode::kWrite, id);
-  open_->code.put_uint(offset_bytes);
-  open_->code.put_uint(chunk.size());
+  encoder_.put(instruction::Write{id, offset_bytes, chunk.size()});
   note_fallible();
   if (!cached) backlog_.add_upload(chunk.size());
   if (borrow) {
@@ -423,7 +347,7 @@ void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view b
       owner && bytes.size() > kTailBytes && reinterpret_cast<std::uintptr_t>(bytes.data()) % 8 == 0;
   const auto keep_owner = [&] {
     const Lock lock(*this);
-    if (std::exchange(lends, false)) lenders_.emplace_back(last_sealed_, std::move(owner));
+    if (std::exchange(lends, false)) lenders_.emplace_back(window_.last_pushed(), std::move(owner));
   };
   const Uninterrupted* const scope = Uninterrupted::current();
   try {
@@ -454,19 +378,17 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
                       bool all_or_nothing) {
   prefer_huge_pages(into.data(), into.size());
   Waiter waiter(*this);
-  Reply& reply = waiter.reply();
-  reply.keeps_overwritten = all_or_nothing;
+  Completion& completion = waiter.completion();
+  if (all_or_nothing) completion.keep_overwritten();
   std::size_t done = 0;
   const auto go_on = [&] {
     for (bool is_asked = done > 0 && done == into.size(); !is_asked;) {
-      decltype(reply.overwritten) dropped;  // Freed without the lock, while the link is still busy.
+      Completion::Overwritten dropped;  // Freed without the lock, while the link is still busy.
       const Lock lock = lock_with_credit();
-      if (waiter.failed()) break;
+      if (completion.failure) break;
       const bool is_nearly_asked = done > wire::CREDIT_BYTES && into.size() - done <= kChunkBytes;
-      if (is_nearly_asked || backlog_.download_bytes_per_second() >= kFastBytesPerSecond) {
-        reply.keeps_overwritten = false;
-        dropped = std::exchange(reply.overwritten, {});
-      }
+      if (is_nearly_asked || backlog_.download_bytes_per_second() >= kFastBytesPerSecond)
+        dropped = completion.drop_overwritten();
       done += prepare_read(id, offset_bytes + done, into.subspan(done));
       backlog_.add_download(open_->read_into.size());
       waiter.send(Batch::Wait::kRead);
@@ -477,10 +399,7 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
   };
   const auto take_back = [&] {
     const Lock lock(*this);
-    if (!reply.keeps_overwritten) return false;
-    reply.abandoned = true;
-    for (const auto& [place, bytes] : reply.overwritten) std::ranges::copy(bytes, place);
-    return true;
+    return completion.take_back();
   };
   try {
     go_on();
@@ -496,10 +415,10 @@ void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> 
 // All its batches are queued at once, ahead of whatever changes the storage next. They hold no
 // data, and later calls wait for the credit that they take.
 void Stream::send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
-                        const std::shared_ptr<Reply>& reply) {
+                        const std::shared_ptr<Completion>& completion) {
   do {
     const std::size_t size = prepare_read(id, offset_bytes, into);
-    send_wait(Batch::Wait::kRead, reply);
+    send_wait(Batch::Wait::kRead, completion);
     offset_bytes += size;
     into = into.subspan(size);
   } while (!into.empty());
@@ -508,32 +427,38 @@ void Stream::send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char
 void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                             std::function<void(std::exception_ptr)> done) {
   const Lock lock = lock_with_credit();
-  send_reads(id, offset_bytes, into,
-             std::make_shared<Reply>(Reply{.thread = thread_, .done = std::move(done)}));
+  const auto completion = std::make_shared<Completion>(encoder_.thread());
+  completion->on_loss = std::move(done);
+  completion->on_done = [this](Completion& ended) {
+    const std::optional<Error> failure = claim_failure(ended);
+    std::exchange(ended.on_loss, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
+  };
+  send_reads(id, offset_bytes, into, completion);
   ++round_trips_;
 }
 
 std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                                      std::shared_ptr<void> owner) {
   const Lock lock = lock_with_credit();
-  send_reads(id, offset_bytes, into,
-             std::make_shared<Reply>(
-                 Reply{.thread = thread_, .unattended = true, .memory = std::move(owner)}));
-  return last_read_ahead_ = last_sealed_;
+  const auto completion = std::make_shared<Completion>(encoder_.thread());
+  send_reads(id, offset_bytes, into, completion);
+  leave_unattended(*completion, std::move(owner));
+  return last_read_ahead_ = window_.last_pushed();
 }
 
 bool Stream::can_skip_read() const {
   const Lock lock(*this);
-  return !ended_ && last_answered_ >= last_read_ahead_;
+  return !ended_ && window_.last_acknowledged() >= last_read_ahead_;
 }
 
 std::uint64_t Stream::synchronize_ahead() {
   const Lock lock(*this);
   if (ended_) throw Error(*ended_);
-  enter_thread(current_thread());
+  encoder_.enter_thread(current_thread());
   if (covering_wait_ == 0) {
-    send_wait(Batch::Wait::kSynchronize,
-              std::make_shared<Reply>(Reply{.thread = thread_, .unattended = true}));
+    const auto completion = std::make_shared<Completion>(encoder_.thread());
+    send_wait(Batch::Wait::kSynchronize, completion);
+    leave_unattended(*completion);
   }
   return covering_wait_;
 }
@@ -552,24 +477,26 @@ void Stream::throw_unclaimed(std::uint64_t batch) {
 
 bool Stream::has_answered(std::uint64_t batch) {
   const Lock lock(*this);
-  if (last_answered_ < batch && ended_) throw Error(*ended_);
-  if (last_answered_ < batch) return false;
+  if (window_.last_acknowledged() < batch && ended_) throw Error(*ended_);
+  if (window_.last_acknowledged() < batch) return false;
   throw_unclaimed(batch);
   return true;
 }
 
 void Stream::await_answer(std::uint64_t batch) {
   Lock lock(*this);
-  if (last_answered_ < batch) ++round_trips_;
-  block_until(lock, [&] { return last_answered_ >= batch; });
+  if (window_.last_acknowledged() < batch) ++round_trips_;
+  block_until(lock, [&] { return window_.last_acknowledged() >= batch; });
   throw_unclaimed(batch);
 }
 
 void Stream::fail_later_downloads(const Error& why) {
-  for (const auto& batch : unacknowledged_) {
-    if (!batch->reply || !batch->reply->done) continue;
-    batch->reply->abandoned = true;
-    std::exchange(batch->reply->done, nullptr)(std::make_exception_ptr(why));
+  for (const auto& batch : window_.batches()) {
+    Completion* const completion = batch->completion.get();
+    if (completion == nullptr || !completion->on_loss) continue;
+    completion->stop_writing();
+    leave_unattended(*completion);
+    std::exchange(completion->on_loss, nullptr)(std::make_exception_ptr(why));
   }
 }
 
@@ -597,9 +524,9 @@ void Stream::confirm_allocation(DeviceId device) {
 
 void Stream::commit() {
   const Lock lock(*this);
-  if (ended_ || !holds_incidents_ || !std::exchange(is_reducing_, false)) return;
-  enter_thread(current_thread());
-  open_->code.put_enum(Opcode::kCommit);
+  if (ended_ || !holds_incidents() || !std::exchange(is_reducing_, false)) return;
+  encoder_.enter_thread(current_thread());
+  encoder_.put(instruction::Commit());
   note_fallible();
   appended();
 }
@@ -622,26 +549,17 @@ Stream::Memory Stream::memory(DeviceId device) {
 // It takes no credit. What bounds it is that a second one with nothing in between is left out.
 void Stream::trim_memory() {
   const Lock lock(*this);
-  if (ended_ || position() == last_trim_) return;
-  open_->code.put_enum(Opcode::kTrim);
-  last_trim_ = position();
+  if (ended_ || !encoder_.can_put<instruction::Trim>() || encoder_.position() == last_trim_) return;
+  encoder_.put(instruction::Trim());
+  last_trim_ = encoder_.position();
   seal();  // Another program may be waiting for that memory.
-}
-
-void Stream::reset_peak_memory(DeviceId device) {
-  const Lock lock = lock_with_credit();
-  open_->code.put_enum(Opcode::kResetPeak);
-  open_->code.put_enum(device);
-  appended();
 }
 
 void Stream::start(std::string_view request, const Report* report) {
   const Lock lock(*this);
   if (ended_) return;
-  enter_thread(current_thread());
-  open_->code.put_enum(Opcode::kStart);
-  open_->code.put_uint(report != nullptr ? report->number : 0);
-  open_->code.put_bytes(request);
+  encoder_.enter_thread(current_thread());
+  encoder_.put(instruction::Start{report != nullptr ? report->number : 0, request});
   note_fallible();
   is_reducing_ = true;
   // Its caller may next wait for another server, which waits for this one.
@@ -683,7 +601,7 @@ void Stream::settle(std::uint64_t report, Outcome outcome) {
 
 void Stream::flush() {
   const Lock lock(*this);
-  if (!ended_ && open_->code.size() > 0) seal();
+  if (!ended_ && encoder_.size() > 0) seal();
 }
 
 std::optional<Error> Stream::ended() const {
@@ -698,29 +616,23 @@ void Stream::set_wake(std::function<void()> wake) {
 
 std::vector<const Batch*> Stream::take_batches() {
   const Lock lock(*this);
-  std::vector<const Batch*> taken;
-  while (!ended_ && sent_count_ < unacknowledged_.size() && sent_bytes_ < wire::CREDIT_BYTES) {
-    taken.push_back(unacknowledged_[sent_count_++].get());
-    sent_bytes_ += taken.back()->cost_bytes;
-  }
-  return taken;
+  return ended_ ? std::vector<const Batch*>() : window_.take();
 }
 
 void Stream::rewind() {
   const Lock lock(*this);
-  sent_count_ = 0;
-  sent_bytes_ = 0;
+  window_.rewind();
 }
 
 std::uint64_t Stream::last_acknowledged() const {
   const Lock lock(*this);
-  return last_acknowledged_;
+  return window_.last_acknowledged();
 }
 
 std::string_view Stream::payload_of(std::uint64_t number) const {
   const Lock lock(*this);
-  const std::uint64_t place = number - last_acknowledged_ - 1;
-  return place < unacknowledged_.size() ? unacknowledged_[place]->payload() : std::string_view();
+  const Batch* const batch = window_.find(number);
+  return batch != nullptr ? batch->payload() : std::string_view();
 }
 
 bool Stream::needs_ticks() const {
@@ -730,9 +642,9 @@ bool Stream::needs_ticks() const {
 
 bool Stream::tick() {
   const Lock lock(*this);
-  ticking_ = !ended_ && open_->code.size() > 0;
+  ticking_ = !ended_ && encoder_.size() > 0;
   // Behind a backlog the open batch may as well keep growing.
-  if (ticking_ && sent_count_ == unacknowledged_.size()) seal();
+  if (ticking_ && !window_.has_untaken()) seal();
   return ticking_;
 }
 
@@ -740,47 +652,18 @@ void Stream::acknowledge(std::uint64_t number, Receipt receipt) {
   std::unique_ptr<Batch> batch;
   {
     const Lock lock(*this);
-    if (sent_count_ == 0 || number != last_acknowledged_ + 1) {
-      throw Error(ErrorKind::kProtocol, "the server answered out of order");
-    }
+    const Batch& answered = window_.answered_by(number);
     if (receipt.failure) ++failure_count_;
-    const Batch& answered = *unacknowledged_.front();
     // An older server says only, by answering a wait, that nothing before it is still to be
     // reported.
-    if (!holds_incidents_ && answered.wait != Batch::Wait::kNone)
+    if (!holds_incidents() && answered.wait != Batch::Wait::kNone)
       receipt.settled = answered.end_position;
     for (Incident& incident : receipt.incidents) incident.batch = number;
-    failures_.note_receipt(receipt.settled, std::move(receipt.incidents));
+    failures_.note_receipt(receipt.settled, std::exchange(receipt.incidents, {}));
     ++verdict_count_;
     backlog_.note_receipt(Backlog::Clock::now());
-    if (Reply* const reply = unacknowledged_.front()->reply.get()) {
-      const std::span<char> into = unacknowledged_.front()->read_into;
-      if (!receipt.failure && receipt.data.size() != into.size()) {
-        throw Error(ErrorKind::kProtocol, "the server sent the wrong number of bytes");
-      }
-      if (reply->abandoned) {
-        if (receipt.failure) failures_.keep(reply->thread, *receipt.failure);
-      } else {
-        if (!reply->failure) reply->failure = std::move(receipt.failure);
-        if (!reply->failure && reply->keeps_overwritten)
-          reply->overwritten.emplace_back(into.data(), std::string(into.data(), into.size()));
-        if (!reply->failure) std::ranges::copy(receipt.data, into.begin());
-      }
-      reply->results = std::move(receipt.results);
-      if (--reply->missing_receipts == 0 && reply->done) {
-        const std::optional<Error> failure = claim_failure(*reply);
-        std::exchange(reply->done, nullptr)(failure ? std::make_exception_ptr(*failure) : nullptr);
-      } else if (reply->missing_receipts == 0 && reply->unattended && reply->failure) {
-        failures_.keep(reply->thread, *reply->failure);
-      }
-    }
-    batch = std::move(unacknowledged_.front());
-    unacknowledged_.pop_front();
-    --sent_count_;
-    sent_bytes_ -= batch->cost_bytes;
-    queued_bytes_ -= batch->cost_bytes;
-    queued_ops_ -= batch->ops;
-    last_answered_ = last_acknowledged_ = number;
+    if (answered.completion) answered.completion->deliver(std::move(receipt), answered.read_into);
+    batch = window_.pop();
     silence_.reset();
   }
   changed_.notify_all();
@@ -805,9 +688,7 @@ void Stream::end(const Error& why) {
 
 void Stream::drop_batches() {
   const Lock lock(*this);
-  unacknowledged_.clear();
-  sent_count_ = 0;
-  last_acknowledged_ = last_sealed_;
+  window_.drop_all();
 }
 
 }  // namespace teletensor::client

@@ -2,6 +2,9 @@
 // return without a reply unless they say that they wait, though any but `release` may block for
 // credit. It does no I/O: a Transport takes its batches and brings back their receipts. Any thread
 // may call it.
+//
+// The stream itself holds the lock and decides who waits. An Encoder writes the instructions, a
+// SendWindow keeps the batches, and a Completion gathers the receipts of each wait.
 #pragma once
 
 #include <atomic>
@@ -12,16 +15,16 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <queue>
 #include <span>
 
 #include "client/connection/backlog.h"
 #include "client/connection/cache_index.h"
-#include "client/connection/failures.h"
+#include "client/connection/completion.h"
+#include "client/connection/encoder.h"
 #include "client/connection/memory_account.h"
 #include "client/connection/pacing.h"
+#include "client/connection/send_window.h"
 #include "shared/backends/backend.h"
-#include "shared/ops/call_writer.h"
 
 namespace teletensor::client {
 
@@ -34,64 +37,6 @@ inline constexpr std::chrono::milliseconds kPollInterval(10);
 // On a link this fast, keeping a way back from a transfer would slow it down, so one that is
 // interrupted is completed instead.
 inline constexpr double kFastBytesPerSecond = 2e8;
-
-// An encoded signature, and where one stream has last defined it.
-struct EncodedSignature {
-  std::string bytes;
-  double guessed_seconds = 0;  // See OpTime.
-  std::uint32_t number = 0;
-  std::uint64_t table = 0;
-  std::vector<StorageId> last_ids;  // Of its tensors and then its outputs, since then.
-};
-
-// What a waiting caller shares with the batches that it waits for.
-struct Reply {
-  std::size_t missing_receipts = 0;
-  bool abandoned = false;
-  bool keeps_overwritten = false;
-  std::vector<std::pair<char*, std::string>> overwritten;  // The bytes that reads have replaced.
-  std::optional<Failure> failure;
-  std::vector<Result> results;
-  std::uint64_t thread = 0;
-  // In place of a waiting caller. It is called once, under the stream's lock.
-  std::function<void(std::exception_ptr)> done;
-  // Or nobody hears of it, and its failure goes to the thread's next wait.
-  bool unattended = false;
-  std::shared_ptr<void> memory;  // That it reads into.
-};
-
-struct Batch {
-  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk, kMemory };
-
-  std::string_view payload() const { return borrowed.empty() ? data : borrowed; }
-
-  std::uint64_t number = 0;
-  ByteWriter code;
-  std::string data;
-  std::string_view borrowed;  // In place of `data`, a chunk of the caller's own memory.
-  // If the server has the payload. It is then sent only if the server asks for it after all.
-  std::optional<net::ChunkDigest> cached;
-  std::uint32_t cached_bytes = 0;
-  Wait wait = Wait::kNone;
-  DeviceId device{};
-  StorageId read_storage{};
-  std::uint64_t read_offset_bytes = 0;
-  std::span<char> read_into;
-  std::string ask;
-  std::shared_ptr<Reply> reply;
-  bool paced = false;
-  std::size_t ops = 0;
-  std::uint64_t end_position = 0;
-  std::uint64_t cost_bytes = 0;
-};
-
-struct Receipt {
-  std::optional<Failure> failure;
-  std::string_view data;
-  std::vector<Result> results;
-  std::uint64_t settled = 0;
-  std::vector<Incident> incidents;
-};
 
 // How a request to a group has ended.
 struct Outcome {
@@ -130,8 +75,6 @@ class Stream {
   // chunk is copied.
   void upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
               std::shared_ptr<void> owner);
-  // Clears poison, ahead of writes that will cover the whole storage.
-  void revive(StorageId id);
   double upload_bytes_per_second() const;
 
   // Waits. If it is interrupted, nothing more is written to `into`. With `all_or_nothing` the old
@@ -194,9 +137,14 @@ class Stream {
   };
   // Waits. It is what this user may still allocate on the device, of how much.
   Memory memory(DeviceId device);
-  // These two need protocol 2. Trimming never blocks or throws.
+  // It never blocks or throws.
   void trim_memory();
-  void reset_peak_memory(DeviceId device);
+
+  // For an instruction that can't fail and has no reply. A server that is too old never sees it.
+  template <class Instruction>
+  void send(const Instruction& instruction) {
+    append([&] { encoder_.put(instruction); });
+  }
 
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
@@ -259,28 +207,26 @@ class Stream {
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
-  void enter_thread(std::uint64_t thread);
+  void append(const std::function<void()>& encode);
   std::uint64_t current_thread() const;
+  bool holds_incidents() const { return encoder_.can_put<instruction::Hold>(); }
   std::size_t prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into);
-  void send_wait(Batch::Wait wait, const std::shared_ptr<Reply>& reply);
+  void send_wait(Batch::Wait wait, const std::shared_ptr<Completion>& completion);
   void send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
-                  const std::shared_ptr<Reply>& reply);
+                  const std::shared_ptr<Completion>& completion);
+  void leave_unattended(Completion& completion, std::shared_ptr<void> owner = nullptr);
   void throw_unclaimed(std::uint64_t batch);
-  std::optional<Error> claim_failure(Reply& reply);
+  std::optional<Error> claim_failure(Completion& completion);
   Error claim(const Failure& failure, std::uint64_t thread);
-  std::uint64_t position() const { return sealed_position_ + open_->code.size(); }
   void note_fallible();
   void fail_later_downloads(const Error& why);
-  StorageId new_id();
-  std::uint32_t define(EncodedSignature& signature);
-  void put_storage_instruction(Opcode opcode, StorageId id);
+  void define(EncodedSignature& signature);
   void appended();
   void seal();
   void send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_view chunk, bool borrow);
 
   Blocker blocker_;
   bool shares_failures_;
-  bool holds_incidents_ = false;  // From protocol 3 on.
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   mutable bool wake_due_ = false;
@@ -289,32 +235,18 @@ class Stream {
   bool ticking_ = false;
   std::optional<Error> ended_;
   std::optional<Error> silence_;
-  Failures failures_;
-  std::uint64_t sealed_position_ = 0;
-  std::uint64_t last_trim_ = 0;  // A position.
-  std::atomic<std::uint64_t> last_fallible_ = 0;
-  bool is_reducing_ = false;  // A request has been started since the last commit.
-  std::uint64_t thread_ = 0;
 
-  std::unique_ptr<Batch> open_ = std::make_unique<Batch>();
-  std::deque<std::unique_ptr<Batch>> unacknowledged_;
-  std::size_t sent_count_ = 0;  // The first so many of those have been taken.
-  std::uint64_t sent_bytes_ = 0;
-  std::uint64_t queued_bytes_ = 0;
-  std::size_t queued_ops_ = 0;
-  std::uint64_t last_sealed_ = 0;
-  std::uint64_t last_acknowledged_ = 0;
-  std::uint64_t last_answered_ = 0;  // The same, but for batches that have been dropped.
-  std::uint64_t covering_wait_ = 0;
+  Encoder encoder_;
+  std::unique_ptr<Batch> open_ = std::make_unique<Batch>();  // Its code is still in the encoder.
+  SendWindow window_;
+  Failures failures_;
+  std::atomic<std::uint64_t> last_fallible_ = 0;  // A position, as is the next.
+  std::uint64_t last_trim_ = 0;
+  bool is_reducing_ = false;         // A request has been started since the last commit.
+  std::uint64_t covering_wait_ = 0;  // A batch's number, as is the next.
   std::uint64_t last_read_ahead_ = 0;
   // The owners of interrupted uploads' memory, each with the last batch that may refer to it.
   std::deque<std::pair<std::uint64_t, std::shared_ptr<void>>> lenders_;
-
-  // The lowest free id is used first, which keeps ids short and makes steps repeat exactly.
-  std::priority_queue<StorageId, std::vector<StorageId>, std::greater<>> free_ids_;
-  std::uint32_t highest_id_ = 0;
-  StorageId last_allocated_{};
-  StorageId last_freed_{};
 
   std::map<std::uint64_t, std::shared_ptr<Report>> reports_;  // Those still to come.
   std::uint64_t last_report_ = 0;
@@ -324,9 +256,6 @@ class Stream {
   std::deque<MemoryAccount> accounts_;
   std::vector<DeviceName> devices_;
   CacheIndex cache_;
-  std::uint64_t table_ = 1;
-  std::uint32_t defined_count_ = 0;
-  std::size_t defined_bytes_ = 0;
 
   std::atomic<bool> is_impatient_ = false;
   std::atomic<std::chrono::milliseconds> silent_for_{};

@@ -111,8 +111,8 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   session_ = kj::mv(session);
   connected_ = true;
   refused_since_.reset();
-  heard_bytes_ = 0;
-  stream_.set_silent_for(silence_ = 0ms);
+  timer_.restart();
+  stream_.set_silent_for(0ms);
   calls_->add(rpc_->closed().then([this] {
     connected_ = false;
     troubled_.raise();
@@ -129,7 +129,7 @@ void Transport::drop_connection() {
   compressor_ = {};
 }
 
-bool Transport::wants_connection() const { return !connected_ || silence_ >= kSuspectTime; }
+bool Transport::wants_connection() const { return !connected_ || timer_.silence() >= kSuspectTime; }
 
 void Transport::resume() {
   try {
@@ -242,7 +242,6 @@ void Transport::send(const Batch& batch) {
   }));
 }
 
-// Silence is counted in steps, so that time which this process spent stopped is not included.
 kj::Promise<void> Transport::watch_silence() {
   return loop_.after(kSilenceStep).then([this] {
     count_silence();
@@ -251,23 +250,22 @@ kj::Promise<void> Transport::watch_silence() {
 }
 
 void Transport::count_silence() {
-  const std::uint64_t received_bytes = connected_ ? rpc_->stream().received_bytes() : heard_bytes_;
-  if (std::exchange(heard_bytes_, received_bytes) != received_bytes) {
-    stream_.set_silent_for(silence_ = 0ms);
-    return report_recovery();
-  }
-  stream_.set_silent_for(silence_ += kSilenceStep);
-  if (silence_ >= kSuspectTime) troubled_.raise();
-  const bool too_long = (options_.silence_limit && silence_ >= *options_.silence_limit) ||
-                        (stream_.is_impatient() && silence_ >= kSuspectTime);
-  if (too_long || silence_ >= kReportTime) report_trouble();
+  timer_.tick(kSilenceStep,
+              connected_ ? std::optional(rpc_->stream().received_bytes()) : std::nullopt);
+  const std::chrono::milliseconds silence = timer_.silence();
+  stream_.set_silent_for(silence);
+  if (silence == 0ms) return report_recovery();
+  if (silence >= kSuspectTime) troubled_.raise();
+  const bool too_long = (options_.silence_limit && silence >= *options_.silence_limit) ||
+                        (stream_.is_impatient() && silence >= kSuspectTime);
+  if (too_long || silence >= kReportTime) report_trouble();
   if (too_long) {
     stream_.set_silence(
         Error(ErrorKind::kSilence, "the server at ", link_.endpoint, " has been silent for ",
-              silence_ / 1s,
+              silence / 1s,
               " s; check the network and the server. The session goes on if it answers again"));
   }
-  if (silence_ > linger_ + kSuspectTime)
+  if (silence > linger_ + kSuspectTime)
     lose(
         concat("session expired, after ", format_duration(linger_), " with no link to its server"));
 }

@@ -6,6 +6,7 @@
 #include "client/connection/pacing.h"
 #include "client/connection/stream.h"
 #include "shared/net/compression.h"
+#include "shared/net/silence_timer.h"
 
 namespace teletensor::client {
 
@@ -60,8 +61,7 @@ class Transport {
   net::Compressor compressor_;
   kj::Own<net::Tasks> calls_ = kj::heap<net::Tasks>();
 
-  std::uint64_t heard_bytes_ = 0;
-  std::chrono::milliseconds silence_{};
+  net::SilenceTimer timer_;
   bool trouble_reported_ = false;
   net::AsyncSignal troubled_;
   bool ticking_ = false;

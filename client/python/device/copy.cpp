@@ -151,7 +151,7 @@ void copy_in_pieces(const Tensor& to, const Tensor& from, bool non_blocking) {
 
 void revive_if_covered(const Tensor& to) {
   if (to.is_non_overlapping_and_dense() && std::cmp_equal(to.nbytes(), storage_of(to).size_bytes))
-    stream_of(to).revive(storage_of(to).id);
+    stream_of(to).send(instruction::Revive{storage_of(to).id});
 }
 
 // How many bytes it would be quick to complete, after an interruption.

@@ -111,16 +111,14 @@ struct RemoteAllocator final : c10::DeviceAllocator {
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    for (const auto& session : all_sessions()) {
-      if (session->welcome().protocol >= 2) session->stream().trim_memory();
-    }
+    for (const auto& session : all_sessions()) session->stream().trim_memory();
   }
 
   void resetPeakStats(c10::DeviceIndex index) override {
     raising_in_python([&] {
       const std::shared_ptr<Device> device = device_at(index);
       device->peak_allocated_bytes = device->allocated_bytes();
-      if (device->protocol() >= 2) device->stream().reset_peak_memory(device->id);
+      device->stream().send(instruction::ResetPeak{device->id});
     });
   }
 
