@@ -117,8 +117,8 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
       throw Error(ErrorKind::kSessionEnded, op_.name, " got a tensor from an earlier session on ",
                   tensor.device(), ", which has ended; make that tensor again");
     }
-    const bool copy_within_server =
-        op_.name == "aten::copy_" && storage.device->connection == device_.connection;
+    const bool copy_within_server = has_trait(op_.name, Trait::kCrossesDevices) &&
+                                    storage.device->connection == device_.connection;
     if (!copy_within_server) throw wrong_device(tensor.device());
   }
   parameter.access == Access::kRead ? storage.known.note_read(tensor.scalar_type())

@@ -183,8 +183,7 @@ void check_outs(const Op& op, Arguments arguments) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!op.parameters[i].is_out) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& out) {
-      if (op.name != "aten::cat.out")
-        at::assert_no_internal_overlap(out);  // That one resizes first.
+      if (!has_trait(op.name, Trait::kResizesOutFirst)) at::assert_no_internal_overlap(out);
       for (std::size_t other = 0; other < arguments.size() && op.rearranges; ++other) {
         if (other == i) continue;
         for_each_tensor(arguments[other],
@@ -282,9 +281,8 @@ bool is_sent_undivided(const c10::OperatorHandle& op) {
       !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
     return true;  // It has only a GPU's kernel.
   }
-  // The functional batch norms call those of normalization.h.
-  if (schema.name().find("batch_norm") != std::string::npos) return false;
-  if (schema.name() == "aten::mode") return true;  // Its composite refuses unknown devices.
+  if (has_trait(schema.name(), Trait::kNeedsComposite)) return false;
+  if (has_trait(schema.name(), Trait::kNeedsOwnKernel)) return true;
   // The other composites only allocate and fill, or call another overload.
   const auto& arguments = schema.arguments();
   if (schema.name().starts_with("aten::_foreach_"))

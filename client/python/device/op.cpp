@@ -25,24 +25,18 @@ Parameter describe(std::string_view op, const c10::Argument& argument) {
   Parameter parameter;
   parameter.is_out = argument.is_out();
   if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
-    const bool overwrites =
-        argument.is_out() ||
-        among(op, {"copy_", "zero_", "fill_", "_foreach_zero_", "_foreach_copy_", "normal_",
-                   "uniform_", "random_", "bernoulli_", "exponential_"});
+    const bool overwrites = argument.is_out() || has_trait(op, Trait::kOverwrites);
     parameter.access = overwrites ? Access::kOverwrite : Access::kUpdate;
   }
-  // These change their running statistics without saying so.
   if (among(argument.name(), {"running_mean", "running_var"}) &&
-      among(op, {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats",
-                 "batch_norm_gather_stats_with_counts"})) {
+      has_trait(op, Trait::kUpdatesRunningStatistics)) {
     parameter.access = Access::kUpdate;
   }
   parameter.is_dtype = innermost(argument.real_type()) == c10::TypeKind::ScalarTypeType;
   parameter.is_number = innermost(argument.type()) == c10::TypeKind::NumberType;
   parameter.stays_on_host =
       among(argument.name(), {"scalars", "input_lengths", "target_lengths", "batch_sizes"});
-  parameter.is_indices = argument.name() == "indices" &&
-                         among(op, {"index", "index_put", "_index_put_impl", "_index_put_impl_"});
+  parameter.is_indices = argument.name() == "indices" && has_trait(op, Trait::kMovesIndices);
   return parameter;
 }
 
@@ -57,18 +51,13 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
       schema_digest(libtorch::digest_of(dispatcher_op.schema())),
       portable_kernel(libtorch::find_portable_kernel(name)) {
   const c10::FunctionSchema& schema = handle.schema();
-  const std::string_view base =
-      std::string_view(schema.name()).substr(schema.name().find("::") + 2);
   const auto& arguments = schema.arguments();
-  for (const c10::Argument& argument : arguments) parameters.push_back(describe(base, argument));
+  for (const c10::Argument& argument : arguments) parameters.push_back(describe(name, argument));
   has_out = std::ranges::any_of(parameters, &Parameter::is_out);
   has_indices = std::ranges::any_of(parameters, &Parameter::is_indices);
 
-  // Indexing is tagged because of boolean masks, which its shape function refuses by itself. The
-  // CTC loss has its lengths as constants.
   data_dependent =
-      handle.hasTag(at::Tag::dynamic_output_shape) &&
-      !among(name, {"aten::index.Tensor", "aten::repeat_interleave.Tensor", "aten::_ctc_loss"});
+      handle.hasTag(at::Tag::dynamic_output_shape) && !has_trait(name, Trait::kHasStaticShapes);
   for (const c10::Argument& result : schema.returns()) {
     auto& returned = returned_parameters.emplace_back();
     if (innermost(result.type()) != c10::TypeKind::TensorType) data_dependent = true;
@@ -78,27 +67,11 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
         returned = i;
     }
   }
-  seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || name == "teletensor::attention";
-  is_elementwise = handle.hasTag(at::Tag::pointwise) || base == "where";
-  rearranges = among(base, {"cat", "gather", "index_select", "kthvalue", "masked_select", "take"});
-  numbers_set_shapes = among(base, {"arange", "range"});
-  exact_on_integers = among(base, {"fill_",       "zero_",        "copy_",
-                                   "clone",       "arange",       "cat",
-                                   "stack",       "repeat",       "flip",
-                                   "tril",        "triu",         "constant_pad_nd",
-                                   "index",       "index_select", "gather",
-                                   "where",       "masked_fill",  "isin",
-                                   "add",         "sub",          "rsub",
-                                   "mul",         "neg",          "abs",
-                                   "minimum",     "maximum",      "eq",
-                                   "ne",          "lt",           "le",
-                                   "gt",          "ge",           "logical_and",
-                                   "logical_or",  "logical_xor",  "logical_not",
-                                   "bitwise_and", "bitwise_or",   "bitwise_xor",
-                                   "bitwise_not", "all",          "any",
-                                   "sum",         "cumsum",       "count_nonzero",
-                                   "min",         "max",          "amin",
-                                   "amax"});
+  seeded = handle.hasTag(at::Tag::nondeterministic_seeded) || has_trait(name, Trait::kSeeded);
+  is_elementwise = handle.hasTag(at::Tag::pointwise) || has_trait(name, Trait::kElementwise);
+  rearranges = has_trait(name, Trait::kRearranges);
+  numbers_set_shapes = has_trait(name, Trait::kNumbersSetShapes);
+  exact_on_integers = has_trait(name, Trait::kExactOnIntegers);
 }
 
 std::vector<at::Tensor> written_tensors(const Op& op, Arguments arguments) {

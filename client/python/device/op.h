@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "client/python/device/op_traits.h"
 #include "shared/ops/signature.h"
 
 namespace teletensor::device {
@@ -30,14 +31,17 @@ struct Op {
   std::vector<Parameter> parameters;
   // For each return, the parameter that it is, or none for a new value.
   std::vector<std::optional<std::size_t>> returned_parameters;
-  bool seeded = false;
   bool has_out = false;
-  bool is_elementwise = false;
   bool has_indices = false;
-  bool rearranges = false;  // So its `out` may not even be one of its inputs.
+  // The server must be asked about it, because its shapes depend on values, or because it returns
+  // something that is not a tensor.
+  bool data_dependent = false;
+  // The traits that each call needs. See op_traits.h.
+  bool seeded = false;
+  bool is_elementwise = false;
+  bool rearranges = false;
   bool numbers_set_shapes = false;
-  bool exact_on_integers = false;  // With the same result on every device.
-  bool data_dependent = false;     // Or it returns something that is not a tensor.
+  bool exact_on_integers = false;
   // Stands in for it where a server is too old to have it, or is null.
   const c10::KernelFunction* portable_kernel;
 };

@@ -17,6 +17,7 @@ python_extension = python.extension_module(
   '../device/module.cpp',
   '../device/normalization.cpp',
   '../device/op.cpp',
+  '../device/op_traits.cpp',
   '../device/optimizer_watch.cpp',
   '../device/pinned.cpp',
   '../device/process_group.cpp',
