@@ -121,7 +121,7 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
   cluster_.start(std::move(peer), std::move(request));
 }
 
-std::vector<Collectives::StorageUse> Collectives::find_uses(
+std::vector<StorageUse> Collectives::find_uses(
     const collective::Declaration& call, wire::GroupRequest::Call::Reader asked) {
   std::vector<StorageUse> uses;
   const auto add = [&](Places places, const Shape& counts, Access access) {
