@@ -69,6 +69,9 @@ if not in_wheel
   subdir('examples')
 endif
 if have_server and not in_wheel
+  # What `./dev demo` and `./dev run` build.
+  alias_target('product', server_program, plugins, python_package)
+  alias_target('product-for-gpus', server_program, plugins, python_package, gpu_kernels)
   subdir('bench')
   subdir('tests')
   subdir('tools')

@@ -38,6 +38,7 @@ if tests_in_wheel or not in_wheel
   subdir('cpp')
 endif
 
+python_package = []
 if have_torch
   subdir('python/teletensor')
 endif

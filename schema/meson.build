@@ -21,6 +21,8 @@ foreach name : ['teletensor', 'local']
   schema_sources += generated
 endforeach
 
+alias_target('schema-headers', schema_sources)
+
 schema = declare_dependency(
   link_with: static_library('schema', schema_sources, dependencies: capnp),
   sources: schema_headers,

@@ -111,6 +111,9 @@ subdir('fuzz')
 # Tries, from inside a worker's sandbox, what a worker must not be able to do.
 executable('sandbox-probe', 'cpp/programs/sandbox_probe.cpp', dependencies: server, override_options: quick)
 
+# A Python test builds this against the installed headers. Here it is only kept under the linters.
+static_library('outside-plugin', 'python/cpp/outside_plugin.cpp', dependencies: core, build_by_default: false)
+
 # For the Python tests, which have the independent references for files and models.
 executable('probe', 'cpp/programs/probe.cpp', dependencies: [teletensor, root])
 executable('experts-probe', 'cpp/programs/experts_probe.cpp', dependencies: teletensor, override_options: quick)
@@ -123,7 +126,9 @@ if have_torch
       'protocol-tests',
       'cpp/client/backlog_test.cpp',
       'cpp/client/handshake_test.cpp',
+      'cpp/client/stream_parts_test.cpp',
       'cpp/server/cluster_test.cpp',
+      'cpp/server/decoder_test.cpp',
       'cpp/server/host_memory_test.cpp',
       'cpp/server/session_test.cpp',
       'cpp/shared/client_hello_test.cpp',
@@ -141,11 +146,15 @@ if have_torch
   }
 endif
 
+if have_torch
+  alias_target('quick-tests', programs['library'], programs['protocol'])
+endif
+
 foreach name, program : programs
   test(
     name,
     program,
-    depends: [server_program, plugins, have_cuda ? simulated_plugin : []],
+    depends: [server_program, plugins, gpu_kernels, have_cuda ? simulated_plugin : []],
     env: environment({'PATH': fs.parent(server_program.full_path())}, method: 'prepend'),
     timeout: 900,
   )

@@ -35,14 +35,11 @@ LATER_BENCHMARKS = ("collectives", "sharding", "scale", "crowd")
 def parts(on_gpu: bool) -> dict[str, list[str]]:
     """By name, the command that each stands for."""
     found = {"kernels": ["test", "cpp", "--gtest_filter=*Cuda*"]} if on_gpu else {}
-    files = sorted(path.name for path in BUNDLE.glob("source/tests/python/test_*.py"))
+    source = BUNDLE / "source"
+    files = sorted(path.relative_to(source) for path in source.glob("tests/python/*/test_*.py"))
     for i in range(PYTHON_PARTS):
-        others = [name for name in files if name not in files[i::PYTHON_PARTS]]
-        found[f"python-{i + 1}"] = [
-            "test",
-            "python",
-            *(f"--ignore=tests/python/{n}" for n in others),
-        ]
+        ignored = [f"--ignore={path}" for path in files if path not in files[i::PYTHON_PARTS]]
+        found[f"python-{i + 1}"] = ["test", "python", *ignored]
     for i, sweep in enumerate(SWEEPS):
         found[f"opinfo-{i + 1}"] = ["test", "opinfo", "-k", f"test_ops_match and ({sweep})"]
     found["modules"] = ["test", "opinfo", "-k", "test_they_match"]

@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ def output_of(*command: str | Path) -> str:
 
 
 class Tidy:
-    """clang-tidy, which takes most of a minute on a file that includes torch.
+    """clang-tidy, which takes many seconds on each file.
 
     So a pass is remembered, under a hash of everything that could change it.
     """
@@ -43,15 +44,23 @@ class Tidy:
     def gcc_folder(compiler: Path) -> Path:
         return Path(output_of(compiler, "-print-libgcc-file-name").strip()).parent
 
+    def included_by(self, path: Path) -> set[Path]:
+        """The project's own headers, directly or not, whatever conditions they stand under."""
+        roots = (ROOT, ROOT / "shared/include", ROOT / "client/cpp/include", self.build)
+        found, due = {path}, [path]
+        while due:
+            for name in re.findall(r'^\s*#\s*include "(.*)"', due.pop().read_text(), re.MULTILINE):
+                headers = {root / name for root in roots if (root / name).exists()} - found
+                found |= headers
+                due += headers
+        return found
+
     def fingerprint(self, entry: dict[str, str]) -> str:
+        # The environment's own hash is in the flags, which covers other libraries' headers.
         digest = hashlib.sha256(repr((entry["command"], self.flags)).encode())
-        digest.update((ROOT / ".clang-tidy").read_bytes())
-        listing = output_of("ninja", "-C", self.build, "-t", "deps", entry["output"])
-        # The environment's headers have absolute paths, and its own hash is in the flags.
-        inputs = [line.strip() for line in listing.splitlines()[1:]]
-        for name in sorted({entry["file"], *inputs} - {""}):
-            if not Path(name).is_absolute():
-                digest.update((self.build / name).read_bytes())
+        source = (self.build / entry["file"]).resolve()
+        for path in (ROOT / ".clang-tidy", *sorted(self.included_by(source))):
+            digest.update(path.read_bytes())
         return digest.hexdigest()
 
     def check(self, entry: dict[str, str]) -> bool:

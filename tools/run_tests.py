@@ -1,12 +1,19 @@
-"""Runs the test suites, and closes with one line that counts them all."""
+"""Runs the test suites, and closes with one line that counts them all.
+
+A suite is a list of jobs, and as many of those run at once as there are cores. With arguments for
+its runner, a suite's programs run one after another and print as they go.
+"""
 
 import argparse
 import collections
+import dataclasses
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,56 +27,133 @@ GPU_PROGRAMS = ("conformance", "library")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 ON_GPUS = "--gtest_filter=*Cuda*"
 
+QUICK_LIBRARY_TESTS = "--gtest_filter=Session.*:Tensors.*:Refusals.*:Autodiff.*/Remote:Collective.*/Remote:Transfer.*/Remote"
+QUICK_PYTHON_FILES = ("device/test_ops.py", "device/test_out_of_memory.py", "project/test_docs.py")
+
 Counts = collections.Counter[str]
+Variables = dict[str, str]
 
 
-def run(command: list[str], report_flag: str, environment: dict[str, str] | None = None) -> Counts:
-    counts: Counts = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder) / "report.xml"
-        command = [*command, f"{report_flag}{report}"]
-        status = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
-        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-            marks = {child.tag for child in case}
-            if marks & {"failure", "error"}:
-                counts["failed"] += 1
-            else:
-                counts["skipped" if "skipped" in marks else "passed"] += 1
-    if status != 0 and not counts["failed"]:
-        print(f"{command[0]} ended with status {status}")
-        counts["failed"] = 1
-    return counts
+@dataclasses.dataclass
+class Job:
+    """One run of GoogleTest or pytest."""
+
+    name: str
+    command: list[str]
+    report_flag: str
+    variables: Variables
+
+    def run(self, *, alone: bool) -> Counts:
+        """Beside other jobs, its output is held back until it has ended."""
+        counts: Counts = collections.Counter()
+        # OpenMP's idle threads would otherwise spin on the other jobs' cores.
+        variables = {**os.environ, **self.variables} | (
+            {} if alone else {"OMP_WAIT_POLICY": "passive"}
+        )
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            report, log = Path(folder, "report.xml"), Path(folder, "log")
+            with log.open("w") as file:
+                command, output = (
+                    [*self.command, f"{self.report_flag}{report}"],
+                    None if alone else file,
+                )
+                status = subprocess.run(
+                    command, cwd=ROOT, env=variables, stdout=output, stderr=output, check=False
+                ).returncode
+            for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+                marks = {child.tag for child in case}
+                if marks & {"failure", "error"}:
+                    counts["failed"] += 1
+                else:
+                    counts["skipped" if "skipped" in marks else "passed"] += 1
+            ending = f"{self.name}: {summary(counts)}, in {time.monotonic() - start:.0f} s"
+            if status != 0 and not counts["failed"]:
+                ending = f"{self.name} ended with status {status}"
+                counts["failed"] = 1
+            shown = log.read_text(errors="replace") if counts["failed"] else ""
+        print(f"{shown}== {ending}", flush=True)
+        return counts
 
 
-def run_cpp(
+def summary(counts: Counts) -> str:
+    skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
+    return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
+
+
+def run_jobs(jobs: list[Job], *, at_once: bool) -> list[Counts]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if at_once else 1) as pool:
+        return list(pool.map(lambda job: job.run(alone=not at_once), jobs))
+
+
+def total_of(counts: list[Counts]) -> Counts:
+    return sum(counts, collections.Counter())
+
+
+def cpp_jobs(
     build: Path,
+    programs: tuple[str, ...],
     arguments: list[str],
-    environment: dict[str, str] | None = None,
-    programs: tuple[str, ...] = CPP_PROGRAMS,
-) -> Counts:
-    counts: Counts = collections.Counter()
-    for program in (build / f"tests/{name}-tests" for name in programs):
-        if program.exists():
-            command = [str(program), "--gtest_brief=1", *arguments]
-            counts += run(command, "--gtest_output=xml:", environment)
-    return counts
+    variables: Variables,
+    suite: str = "cpp",
+) -> list[Job]:
+    paths = [build / f"tests/{name}-tests" for name in programs]
+    return [
+        Job(
+            f"{suite} {path.name}",
+            [str(path), "--gtest_brief=1", *arguments],
+            "--gtest_output=xml:",
+            variables,
+        )
+        for path in paths
+        if path.exists()
+    ]
 
 
-def run_cuda(build: Path, arguments: list[str], environment: dict[str, str]) -> Counts:
+def cuda_jobs(build: Path, arguments: list[str], variables: Variables, scratch: str) -> list[Job]:
     """The backend's plans, and then every test of a GPU, on simulated ones."""
     simulator = build / "tests/cuda/simulator"
-    if not simulator.exists():
-        print("skipped: this build has no CUDA; docs/gpus.md says what it needs")
-        return collections.Counter(skipped=1)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        simulated = environment | {
-            "LD_LIBRARY_PATH": f"{simulator}:{environment.get('LD_LIBRARY_PATH', '')}",
+    libraries = (os.environ | variables).get("LD_LIBRARY_PATH", "")
+    jobs = cpp_jobs(build, ("cuda/cuda",), arguments, variables, "cuda")
+    for program in GPU_PROGRAMS if simulator.exists() else ():
+        simulated = variables | {
+            "LD_LIBRARY_PATH": f"{simulator}:{libraries}",
             "TELETENSOR_PLUGIN_PATH": str(simulator),
             "TELETENSOR_TEST_DEVICES": "",
-            "TELETENSOR_SIMULATOR_FOLDER": folder,
+            "TELETENSOR_SIMULATOR_FOLDER": tempfile.mkdtemp(dir=scratch),
         }
-        plans = run_cpp(build, arguments, environment, ("cuda/cuda",))
-        return plans + run_cpp(build, [ON_GPUS, *arguments], simulated, GPU_PROGRAMS)
+        jobs += cpp_jobs(build, (program,), [ON_GPUS, *arguments], simulated, "cuda")
+    return jobs
+
+
+def pytest_job(name: str, paths: list[str], arguments: list[str], **variables: str) -> Job:
+    return Job(
+        name, [sys.executable, "-m", "pytest", "-q", *paths, *arguments], "--junitxml=", variables
+    )
+
+
+def jobs_of(suite: str, build: Path, arguments: list[str], scratch: str) -> list[Job]:
+    if suite == "cpp":
+        return cpp_jobs(build, CPP_PROGRAMS, arguments, {})
+    if suite == "cuda":
+        return cuda_jobs(build, arguments, {}, scratch)
+    if suite == "quick":
+        files = [f"tests/python/{name}" for name in QUICK_PYTHON_FILES]
+        return [
+            pytest_job("python", files, []),
+            *cpp_jobs(build, ("protocol",), [], {}),
+            *cpp_jobs(build, ("library",), [QUICK_LIBRARY_TESTS], {}),
+        ]
+    if suite in ("hosts", "containers"):
+        # The same tests run on real images, or quickly on this checkout.
+        images = "1" if suite == "containers" else ""
+        return [pytest_job(suite, ["tests/containers"], arguments, TELETENSOR_TEST_IMAGES=images)]
+    pattern = {"python": "*/test_*.py", "opinfo": "test_*.py"}.get(suite)
+    if arguments or pattern is None:
+        return [pytest_job(suite, [f"tests/{suite}"], arguments)]
+    folder = ROOT / "tests" / suite
+    parts = sorted({path.relative_to(folder).parts[0] for path in folder.glob(pattern)})
+    return [pytest_job(f"{suite} {part}", [f"tests/{suite}/{part}"], []) for part in parts]
 
 
 def run_compute_sanitizer(build: Path, arguments: list[str]) -> Counts:
@@ -89,13 +173,12 @@ def run_compute_sanitizer(build: Path, arguments: list[str]) -> Counts:
         checker = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         checker += ["--report-api-errors=no"] if tool == "memcheck" else []
         command = [str(build / f"tests/{program}-tests"), "--gtest_brief=1"]
-        counts += run(
-            [*checker, *command, f"--gtest_filter={tests}", *arguments], "--gtest_output=xml:"
-        )
+        command = [*checker, *command, f"--gtest_filter={tests}", *arguments]
+        counts += Job(tool, command, "--gtest_output=xml:", {}).run(alone=True)
     return counts
 
 
-def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts:
+def run_sanitized(build: Path, arguments: list[str], scratch: str, **variables: str) -> Counts:
     """Servers are instrumented too, and their logs go unread, so reports are collected as files."""
     with tempfile.TemporaryDirectory() as reports:
         # Some tests ask for more memory than there is.
@@ -103,23 +186,19 @@ def run_sanitized(build: Path, arguments: list[str], **variables: str) -> Counts
         suppressions = f"print_suppressions=0:suppressions={ROOT}/tests/cpp"
         # A sanitizer's dlopen ignores the run path of the library that calls it.
         plugins = [build / "shared/backends" / name for name in ("cpu", "cuda", "libtorch")]
-        environment = (
-            os.environ
-            | variables
-            | {
-                "PATH": f"{build / 'command'}:{os.environ['PATH']}",
-                "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
-                "GTEST_FILTER": "-*AThousandAndTwentyFourPeers",
-                "TELETENSOR_SANITIZER_REPORTS": reports,
-                "ASAN_OPTIONS": options,
-                "UBSAN_OPTIONS": options,
-                "LSAN_OPTIONS": f"{suppressions}/leak_sanitizer.supp",
-                "TSAN_OPTIONS": f"{options}:{suppressions}/thread_sanitizer.supp",
-            }
-        )
-        counts = run_cpp(build, arguments, environment)
-        if (build / "tests/cuda/simulator").exists():
-            counts += run_cuda(build, arguments, environment)
+        environment = variables | {
+            "PATH": f"{build / 'command'}:{os.environ['PATH']}",
+            "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
+            "GTEST_FILTER": "-*AThousandAndTwentyFourPeers",
+            "TELETENSOR_SANITIZER_REPORTS": reports,
+            "ASAN_OPTIONS": options,
+            "UBSAN_OPTIONS": options,
+            "LSAN_OPTIONS": f"{suppressions}/leak_sanitizer.supp",
+            "TSAN_OPTIONS": f"{options}:{suppressions}/thread_sanitizer.supp",
+        }
+        jobs = cpp_jobs(build, CPP_PROGRAMS, arguments, environment)
+        jobs += cuda_jobs(build, arguments, environment, scratch)
+        counts = total_of(run_jobs(jobs, at_once=False))
         for text in (path.read_text(errors="replace") for path in Path(reports).iterdir()):
             if any("failed to allocate" not in line for line in text.splitlines()):
                 print(text)
@@ -147,25 +226,28 @@ def run_fuzzers(build: Path, arguments: list[str]) -> Counts:
     return counts
 
 
-def run_suite(suite: str, build: Path, arguments: list[str]) -> Counts:
-    if suite == "cpp":
-        return run_cpp(build, arguments)
-    if suite == "cuda":
-        return run_cuda(build, arguments, dict(os.environ))
-    if suite == "compute-sanitizer":
+def run_suites(suites: list[str], build: Path, arguments: list[str], scratch: str) -> Counts:
+    if suites == ["compute-sanitizer"]:
         return run_compute_sanitizer(build, arguments)
-    if suite == "fuzz":
+    if suites == ["fuzz"]:
         return run_fuzzers(build.with_name("build-fuzz"), arguments)
-    if suite == "sanitize":
-        counts = run_sanitized(build.with_name("build-address"), arguments)
+    if suites == ["sanitize"]:
+        counts = run_sanitized(build.with_name("build-address"), arguments, scratch)
         # OpenMP is not instrumented, so each op stays on the thread that calls it.
         threads = build.with_name("build-thread")
-        return counts + run_sanitized(threads, [THREADED, *arguments], OMP_NUM_THREADS="1")
-    # The same tests run on real images, or quickly on this checkout.
-    folder = "containers" if suite == "hosts" else suite
-    environment = os.environ | {"TELETENSOR_TEST_IMAGES": "1" if suite == "containers" else ""}
-    command = [sys.executable, "-m", "pytest", "-q", f"tests/{folder}", *arguments]
-    return run(command, "--junitxml=", environment)
+        return counts + run_sanitized(threads, [THREADED, *arguments], scratch, OMP_NUM_THREADS="1")
+    jobs = [job for suite in suites for job in jobs_of(suite, build, arguments, scratch)]
+    skipped: Counts = collections.Counter()
+    if "cuda" in suites and not (build / "tests/cuda/simulator").exists():
+        print("skipped: this build has no CUDA; docs/gpus.md says what it needs")
+        skipped["skipped"] = 1
+    counts_by_job = run_jobs(jobs, at_once=len(jobs) > 1 and not arguments)
+    # Arguments may well select none of one program's tests.
+    for job, counts in zip(jobs, counts_by_job, strict=True):
+        if not arguments and not counts.total():
+            print(f"{job.name} ran no test")
+            counts["failed"] = 1
+    return total_of([skipped, *counts_by_job])
 
 
 def main() -> int:
@@ -174,22 +256,27 @@ def main() -> int:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=(*SUITES, "containers", "packages", "sanitize", "fuzz", "compute-sanitizer"),
+        choices=(
+            *SUITES,
+            "quick",
+            "containers",
+            "packages",
+            "sanitize",
+            "fuzz",
+            "compute-sanitizer",
+        ),
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for GoogleTest or pytest")
     options = parser.parse_args()
-    total: Counts = collections.Counter()
     if options.suite == "opinfo":
         os.environ.setdefault("TELETENSOR_TEST_ALL_SAMPLES", "1")
-    for suite in [options.suite] if options.suite else SUITES:
-        print(f"== {suite}", flush=True)
-        counts = run_suite(suite, options.build, options.arguments)
-        if not counts.total():
-            print(f"the {suite} suite ran no test")
-            counts["failed"] = 1
-        total += counts
-    skipped = f", {total['skipped']} skipped" if total["skipped"] else ""
-    print(f"{total['passed']} passed, {total['failed']} failed{skipped}")
+    suites = [options.suite] if options.suite else list(SUITES)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        total = run_suites(suites, options.build, options.arguments, scratch)
+    if not total.total():
+        print("no test has run")
+        total["failed"] = 1
+    print(summary(total))
     return 1 if total["failed"] else 0
 
 

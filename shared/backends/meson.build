@@ -8,9 +8,11 @@ host_library = static_library(
 )
 host_backend = declare_dependency(link_with: host_library, dependencies: core)
 
-# Each folder adds its plugin, if it can be built. In the run path that finds them in the build
-# folder, @ stands for the way up to its root.
+# Each folder adds its plugin, if it can be built. What is of no use without a GPU, and slow to
+# build, it adds to gpu_kernels. In the run path that finds them in the build folder, @ stands for
+# the way up to its root.
 plugins = []
+gpu_kernels = []
 plugin_rpath = ''
 foreach folder : ['cpu'] + gpu_kinds + ['libtorch']
   subdir(folder)

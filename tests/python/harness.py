@@ -174,3 +174,9 @@ def through_relay(link, **speed):
     """The relay, and the link by way of it."""
     relay = SlowLink(parts(link).port, **speed)
     return relay, edited(link, port=relay.port)
+
+
+def keep_busy(device):
+    """Starts one op that takes far longer than any test waits."""
+    one = torch.ones((), device=device)
+    return one.expand(1 << 23, 1 << 23).sum().view(1, 1)

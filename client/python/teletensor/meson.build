@@ -1,4 +1,4 @@
-python_extension = python.extension_module(
+python_package += python.extension_module(
   '_C',
   '../device/attention.cpp',
   '../device/autocast.cpp',
@@ -64,7 +64,7 @@ foreach source : [
   'py.typed',
   'remote.py',
 ]
-  fs.copyfile(source)
+  python_package += fs.copyfile(source)
   python.install_sources(source, subdir: 'teletensor')
 endforeach
 subdir('_cuda')

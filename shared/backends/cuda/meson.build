@@ -6,7 +6,7 @@ endif
 # This plugin is built with or without the toolkit, so a server that lacks the kernels still finds
 # the GPUs and says what is missing.
 nvidia_driver = static_library('nvidia-driver', 'driver/nvidia_driver.cpp', dependencies: core)
-cuda_plugin = shared_module(
+plugins += shared_module(
   'teletensor-cuda',
   'driver/gpu_memory.cpp',
   'driver/plugin.cpp',
@@ -17,7 +17,6 @@ cuda_plugin = shared_module(
   install_dir: plugin_dir,
   install_rpath: '$ORIGIN',
 )
-plugins += cuda_plugin
 if get_option('cuda').disabled()
   subdir_done()
 endif
@@ -139,7 +138,7 @@ foreach source : cuda_kernel_sources + files('kernels/radix_sort.cu')
   )
 endforeach
 
-plugins += shared_module(
+gpu_kernels += shared_module(
   'teletensor-cuda-kernels',
   cuda_kernels,
   link_whole: cuda_host_code,

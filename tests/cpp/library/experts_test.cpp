@@ -1,4 +1,4 @@
-// tests/python/test_experts.py compares the same layer with PyTorch, on four servers.
+// tests/python/cpp/test_experts.py compares the same layer with PyTorch, on four servers.
 
 #include "shared/tensor/layout.h"
 #include "tests/cpp/library/variants.h"

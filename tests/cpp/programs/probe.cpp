@@ -35,6 +35,20 @@ void captured_logits(const std::string& weights, const std::filesystem::path& fo
                        {{"captured", captured}, {"direct", model(tokens, cache)}});
 }
 
+// Prints what a graph of one input makes of [1, 10], and the parameters of a checkpoint's 3x2
+// layer.
+void print_stored(const std::string& graph, const std::string& checkpoint) {
+  const tt::Device host = tt::Device::host();
+  const tt::nn::Linear layer(3, 2, host);
+  tt::sharding::load_checkpoint(checkpoint, layer);
+  const tt::Tensor result =
+      tt::Graph::load(graph).on(host)({tt::Tensor::from(std::vector<float>{1, 10}, host)})[0];
+  for (const tt::Tensor& tensor : {result, layer.weight.value(), layer.bias.value()}) {
+    for (const float value : tensor.to_vector<float>()) std::cout << value << ' ';
+    std::cout << '\n';
+  }
+}
+
 // Returns from main, with tensors alive, once its input closes.
 void linger() {
   survivor = tt::ones({1}, tt::Device::remote());
@@ -90,6 +104,7 @@ int main(int argc, char** argv) {
     if (words.at(0) == "copy") copy_file(words.at(1), words.at(2));
     if (words.at(0) == "capture") captured_logits(words.at(1), words.at(2));
     if (words.at(0) == "train") train(words.at(1));
+    if (words.at(0) == "stored") print_stored(words.at(1), words.at(2));
     if (words.at(0) == "linger") linger();
     if (words.at(0) == "round-trip") round_trip(std::stoll(words.at(1)));
   } catch (const tt::Error& error) {

@@ -1,4 +1,4 @@
 foreach source : ['__init__.py', 'arguments.py', 'features.py', 'module.py']
-  fs.copyfile(source)
+  python_package += fs.copyfile(source)
   python.install_sources(source, subdir: 'teletensor/_cuda')
 endforeach

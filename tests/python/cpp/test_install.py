@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import teletensor
-from harness import BUILD, ROOT, run_program, serving, status
+from harness import BUILD, ROOT, command, run_program, serving, status
 
 CMAKE_PROJECT = """
 cmake_minimum_required(VERSION 3.20)
@@ -39,30 +39,22 @@ def project(tmp_path):
     return tmp_path
 
 
-def test_a_program_builds_with_pkg_config_and_its_server_needs_no_pytorch(installed, project):
+def build_with_pkg_config(installed, package, source, output, *options):
     libraries = installed.library.parent
+    prefix = f"--define-variable=prefix={installed.prefix}"
     flags = run_program(
-        "pkg-config",
-        f"--define-variable=prefix={installed.prefix}",
-        "--cflags",
-        "--libs",
-        libraries / "pkgconfig/teletensor.pc",
+        "pkg-config", prefix, "--cflags", "--libs", libraries / f"pkgconfig/{package}.pc"
     )
+    flags += f" {os.environ.get('LDFLAGS', '')} -Wl,-rpath,{libraries}"
     run_program(
-        "g++",
-        "-std=c++20",
-        "-Wall",
-        "-Wextra",
-        "-Wshadow",
-        "-Werror",
-        project / "main.cpp",
-        *flags.split(),
-        *os.environ.get("LDFLAGS", "").split(),
-        f"-Wl,-rpath,{libraries}",
-        "-o",
-        project / "app",
+        "g++", "-std=c++20", "-Wall", "-Werror", *options, source, *flags.split(), "-o", output
     )
 
+
+def test_a_program_builds_with_pkg_config_and_its_server_needs_no_pytorch(installed, project):
+    build_with_pkg_config(
+        installed, "teletensor", project / "main.cpp", project / "app", "-Wextra", "-Wshadow"
+    )
     plain = Path(shutil.copytree(installed.prefix, project / "plain", symlinks=True))
     next(plain.rglob("libteletensor-libtorch.so")).unlink()
     with serving(
@@ -76,6 +68,36 @@ def test_a_program_builds_with_pkg_config_and_its_server_needs_no_pytorch(instal
         worker = psutil.Process(status(project / "state")["sessions"][-1]["pid"])
         loaded = [Path(part.path).name for part in worker.memory_maps()]
         assert not [name for name in loaded if "torch" in name]
+
+
+def test_a_plugin_that_is_built_outside_the_tree_is_served(installed, project, monkeypatch):
+    (plugins := project / "plugins").mkdir()
+    source = shutil.copy(Path(__file__).with_name("outside_plugin.cpp"), project)
+    plugin = plugins / "libteletensor-outside.so"
+    build_with_pkg_config(
+        installed, "teletensor-plugin", source, plugin, "-shared", "-fPIC", "-Wl,--no-undefined"
+    )
+    build_with_pkg_config(installed, "teletensor", project / "main.cpp", project / "app")
+    (project / "driver").write_text("it is well")
+    monkeypatch.setenv("OUTSIDE_DRIVER_FILE", str(project / "driver"))
+
+    def doctor(devices):
+        result = command("doctor", "--devices", devices, "--state", project / "state")
+        return result.stdout + result.stderr
+
+    assert "TELETENSOR_PLUGIN_PATH" in doctor("outside:0")
+    monkeypatch.setenv("TELETENSOR_PLUGIN_PATH", str(plugins))
+    findings = doctor("outside:0")
+    assert "outside:0 is an outside card, with 1.0 GiB" in findings
+    assert "ok      its driver: it is well" in findings
+    assert "ok      C++ clients on outside:0: an op runs" in findings
+    assert "there is no device 1" in doctor("outside:1")
+    with teletensor.local_server("outside:0") as server:
+        assert "[2, 4, 6]" in run_program(project / "app", link=server.link)
+        with pytest.raises(teletensor.ConnectError, match="PyTorch has no kernels for outside"):
+            teletensor.connect(server.link)
+    shutil.copy(BUILD / "tests/libslow-lookup.so", plugins / "libteletensor-stale.so")
+    assert "is not a plugin of version 1; build it again" in doctor("stale:0")
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")

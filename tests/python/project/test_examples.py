@@ -43,6 +43,17 @@ def test_the_demo_learns_on_the_server_that_it_is_given(server):
 
 
 @in_checkout
+@pytest.mark.pretrained
+def test_the_tutorials_model_learns_its_lesson(server, tmp_path, monkeypatch):
+    (program,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
+    )
+    monkeypatch.chdir(tmp_path)
+    assert "because its GPU is in another building" in run_script(program, server.link)
+    assert (tmp_path / "tuned/model.safetensors").exists()
+
+
+@in_checkout
 def test_each_other_command_in_the_readme_is_run_somewhere():
     here = ("teletensor ", "./dev run ", "./dev demo")
     others = [c for c in readme.COMMANDS if not c.startswith(here)]

@@ -16,6 +16,7 @@ from harness import (
     eventually,
     gone,
     invite,
+    keep_busy,
     parts,
     run_program,
     serving,
@@ -23,7 +24,6 @@ from harness import (
     through_relay,
     worker_of,
 )
-from test_failures import keep_busy
 
 MIB = 1 << 20
 

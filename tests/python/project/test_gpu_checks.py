@@ -68,5 +68,5 @@ def test_the_checks_parts_run_each_python_test_once(monkeypatch, tmp_path):
     (tmp_path / "source").symlink_to(ROOT)
     monkeypatch.setattr(gpu_check, "BUNDLE", tmp_path)
     shares = [words for name, words in gpu_check.parts(True).items() if name.startswith("python")]
-    for path in ROOT.glob("tests/python/test_*.py"):
+    for path in ROOT.glob("tests/python/*/test_*.py"):
         assert sum(f"--ignore={path.relative_to(ROOT)}" not in words for words in shares) == 1

@@ -13,6 +13,7 @@ from harness import (
     finish,
     gone,
     invite,
+    keep_busy,
     parts,
     run_script,
     start_script,
@@ -22,12 +23,6 @@ from harness import (
 
 def out_of_range(device):
     return torch.zeros(3, device=device)[torch.tensor([7], device=device)]
-
-
-def keep_busy(device):
-    """Starts one op that takes far longer than any test waits."""
-    one = torch.ones((), device=device)
-    return one.expand(1 << 23, 1 << 23).sum().view(1, 1)
 
 
 def test_a_bad_index_is_raised_once_and_harms_nothing_else(device, server):
