@@ -24,7 +24,7 @@ class ByteWriter {
   ByteWriter(const ByteWriter&) = delete;
   ByteWriter& operator=(const ByteWriter&) = delete;
 
-  void put_uint(std::uint64_t value) {
+  [[gnu::always_inline]] void put_uint(std::uint64_t value) {
     reserve(10);
     char* out = data_ + size_;
     for (; value >= 0x80; value >>= 7) *out++ = static_cast<char>(value | 0x80);
@@ -64,7 +64,11 @@ class ByteWriter {
 
  private:
   void reserve(std::size_t more) {
-    if (size_ + more <= capacity_) return;
+    if (size_ + more > capacity_) grow(more);
+  }
+
+  // It is kept apart so that the writers above are small enough to be inlined.
+  [[gnu::noinline]] void grow(std::size_t more) {
     capacity_ = 2 * (size_ + more);
     std::vector<char> larger(capacity_);
     std::copy_n(data_, size_, larger.data());
