@@ -339,11 +339,11 @@ struct Receipt {
   # A wait reports the incident's first failure, and ends the incident. After `hold`, every wait reports
   # it until `recover`, which a client sends when its program has been told.
   #
-  # Each of the client's threads has incidents of its own, which only its own waits report, so that they
-  # don't get each other's errors. A thread that uses a storage which another's incident has held or
-  # poisoned takes on that failure too. If one thread recovers from an incident that has skipped another's
-  # updates, that other thread's next wait still reports it. Of more than 1,024 open incidents, the oldest
-  # is forgotten.
+  # Each of the client's threads has incidents of its own, which only its own waits report, so that
+  # they don't get each other's errors. A thread that uses a storage which another's incident has held
+  # or poisoned takes on that failure too. If one thread recovers from an incident that has skipped
+  # another's updates, that other thread's next wait still reports it. Of more than 1,024 open
+  # incidents, the oldest is forgotten.
 
   data @1 :Data;
   # For `read`.

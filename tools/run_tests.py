@@ -26,8 +26,10 @@ CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
 GPU_PROGRAMS = ("conformance", "library")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 ON_GPUS = "--gtest_filter=*Cuda*"
-
-QUICK_LIBRARY_TESTS = "--gtest_filter=Session.*:Tensors.*:Refusals.*:Autodiff.*/Remote:Collective.*/Remote:Transfer.*/Remote"
+QUICK_LIBRARY_TESTS = (
+    "--gtest_filter=Session.*:Tensors.*:Refusals.*:"
+    "Autodiff.*/Remote:Collective.*/Remote:Transfer.*/Remote"
+)
 QUICK_PYTHON_FILES = ("device/test_ops.py", "device/test_out_of_memory.py", "project/test_docs.py")
 
 Counts = collections.Counter[str]

@@ -71,6 +71,7 @@ struct TensorState {
   std::shared_ptr<const Recipe> recipe;  // If a backward pass should recompute it.
 };
 
+// The library's way into the private parts of its public classes.
 struct Internals {
   static const TensorState* find(const Tensor& tensor) { return tensor.state_.get(); }
   static const std::shared_ptr<const TensorState>& share(const Tensor& tensor) {

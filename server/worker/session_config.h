@@ -1,4 +1,4 @@
-// What the supervisor has granted a session: its devices, its limits and its names.
+// This is what the supervisor has granted a session: its devices, its limits and its names.
 #pragma once
 
 #include <chrono>

@@ -14,9 +14,9 @@ host_backend = declare_dependency(link_with: host_library, dependencies: core)
 plugins = []
 gpu_kernels = []
 plugin_rpath = ''
-foreach folder : ['cpu'] + gpu_kinds + ['libtorch']
-  subdir(folder)
-  plugin_rpath += (plugin_rpath == '' ? '' : ':') + '@/shared/backends' / folder
+foreach backend_name : ['cpu'] + gpu_kinds + ['libtorch']
+  subdir(backend_name)
+  plugin_rpath += (plugin_rpath == '' ? '' : ':') + '@/shared/backends' / backend_name
 endforeach
 
 capture_backend = declare_dependency(

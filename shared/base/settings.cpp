@@ -9,6 +9,7 @@
 // letters do reach. In that one header the mark becomes the right answer. Version 3.4 has renamed
 // the headers.
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses): these are file names
 #include <cstdint>
 #if __has_include(<toml++/toml.hpp>)
 #include <toml++/impl/preprocessor.hpp>
@@ -23,6 +24,7 @@
 #include TELETENSOR_TOML_UNICODE
 #pragma pop_macro("TOML_UNREACHABLE")
 #include <toml++/toml.h>
+// NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
 
 #include <algorithm>

@@ -41,10 +41,10 @@ void list_fields(const CollectiveConfig& config, const Line& line) {
 }
 
 // A link's host and port. Text that is no link may still be a token, so none of it is shown.
-std::string without_secrets(std::string_view fabric) {
-  const std::size_t at = fabric.rfind('@');
+std::string without_secrets(std::string_view link) {
+  const std::size_t at = link.rfind('@');
   if (at == std::string_view::npos) return "(not a link)";
-  return std::string(fabric.substr(at + 1, fabric.find('#', at) - at - 1));
+  return std::string(link.substr(at + 1, link.find('#', at) - at - 1));
 }
 
 }  // namespace
@@ -87,8 +87,8 @@ CollectiveConfig CollectiveConfig::with_global_broadcast_strategy(Strategy strat
 CollectiveConfig CollectiveConfig::with_num_nodes(std::uint32_t count) const {
   return with(*this, &CollectiveConfig::num_nodes, count);
 }
-CollectiveConfig CollectiveConfig::with_global_address(std::string fabric) const {
-  return with(*this, &CollectiveConfig::global_address, std::move(fabric));
+CollectiveConfig CollectiveConfig::with_global_address(std::string link) const {
+  return with(*this, &CollectiveConfig::global_address, std::move(link));
 }
 CollectiveConfig CollectiveConfig::with_node_address(std::string host) const {
   return with(*this, &CollectiveConfig::node_address, std::move(host));

@@ -26,7 +26,7 @@ struct RelativeId {
 namespace instruction {
 
 struct Format {
-  std::uint8_t opcode;
+  std::uint8_t opcode = 0;
   std::uint16_t since = 1;  // The first version of the protocol that has it.
 };
 

@@ -1,5 +1,5 @@
-// A peer's place in a group that has formed, whether its device is in this process or on a server.
-// Any thread may use one.
+// A communicator is one peer's handle on a group that has formed, whether its device is in this
+// process or on a server. Any thread may use one.
 #pragma once
 
 #include "client/connection/stream.h"
@@ -25,7 +25,7 @@ class OngoingCall {
   // Throws only if the wait is cut short.
   virtual client::Outcome wait() = 0;
 
-  // The outputs of a call that discovers its outputs, once it has ended.
+  // The outputs that the call has discovered, once it has ended.
   std::unique_ptr<Buffer> discovered;
 };
 
