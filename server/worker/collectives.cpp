@@ -121,8 +121,8 @@ void Collectives::call(std::uint64_t report, Cluster::Peer peer,
   cluster_.start(std::move(peer), std::move(request));
 }
 
-std::vector<StorageUse> Collectives::find_uses(
-    const collective::Declaration& call, wire::GroupRequest::Call::Reader asked) {
+std::vector<StorageUse> Collectives::find_uses(const collective::Declaration& call,
+                                               wire::GroupRequest::Call::Reader asked) {
   std::vector<StorageUse> uses;
   const auto add = [&](Places places, const Shape& counts, Access access) {
     if (places.size() != counts.size())
