@@ -62,24 +62,16 @@ class Handshake {
   collective::Roster meet(const std::string& group, const collective::Entry& entry,
                           const collective::CollectiveConfig& config,
                           std::chrono::milliseconds timeout) {
-    resolve();
-    try {
-      kj::Own<net::RpcConnection> gate = dial_gate();
-      auto request = gate->bootstrap<wire::Gate>().meetRequest();
-      request.setToken(net::as_data(link_.token));
-      request.setGroup(group);
-      wire::write(request.initEntry(), entry);
-      wire::write(request.initConfig(), config);
-      request.setTimeoutMs(timeout.count());
-      const auto response =
-          await(request.send().dropPipeline(), Clock::now() + timeout + kDialTime);
-      if (response.hasFailure()) throw wire::read(response.getFailure());
-      return wire::read(response.getRoster());
-    } catch (const kj::Exception& error) {
-      throw Error(ErrorKind::kUnreachable, "the rendezvous at ", link_.endpoint,
-                  " broke off before the group had formed: ", reason_of(error),
-                  "; register again, or see that server's log");
-    }
+    const auto request = [&](wire::Gate::Client gate) {
+      auto meeting = gate.meetRequest();
+      meeting.setGroup(group);
+      wire::write(meeting.initEntry(), entry);
+      wire::write(meeting.initConfig(), config);
+      meeting.setTimeoutMs(timeout.count());
+      return meeting;
+    };
+    return ask_gate<collective::Roster>(" before the group had formed", timeout, request,
+                    [](const auto& response) { return wire::read(response.getRoster()); });
   }
 
   kj::Own<net::RpcConnection> redial(const Pass& pass) {
@@ -104,14 +96,12 @@ class Handshake {
   }
 
   std::vector<SessionSummary> sessions(const std::string& end) {
-    resolve();
-    try {
-      kj::Own<net::RpcConnection> gate = dial_gate();
-      auto request = gate->bootstrap<wire::Gate>().sessionsRequest();
-      request.setToken(net::as_data(link_.token));
-      request.setEnd(end);
-      const auto response = await(request.send().dropPipeline(), Clock::now() + (2 * kDialTime));
-      if (response.hasFailure()) throw wire::read(response.getFailure());
+    const auto request = [&](wire::Gate::Client gate) {
+      auto listing = gate.sessionsRequest();
+      listing.setEnd(end);
+      return listing;
+    };
+    return ask_gate<std::vector<SessionSummary>>("", kDialTime, request, [](const auto& response) {
       std::vector<SessionSummary> all;
       for (const auto one : response.getSessions()) {
         all.push_back({printable(one.getId().cStr()), printable(one.getAddress().cStr()),
@@ -119,13 +109,29 @@ class Handshake {
                        one.getConnected()});
       }
       return all;
-    } catch (const kj::Exception& error) {
-      throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint,
-                  " broke off: ", reason_of(error), "; try again, or see the server's log");
-    }
+    });
   }
 
  private:
+  // Makes one request of the supervisor, with the link's token, and reads its answer.
+  template <class Result, class MakeRequest, class Read>
+  Result ask_gate(std::string_view when, Clock::duration patience, const MakeRequest& make_request,
+                  const Read& read) {
+    resolve();
+    try {
+      kj::Own<net::RpcConnection> gate = dial_gate();
+      auto request = make_request(gate->bootstrap<wire::Gate>());
+      request.setToken(net::as_data(link_.token));
+      const auto response =
+          await(request.send().dropPipeline(), Clock::now() + patience + kDialTime);
+      if (response.hasFailure()) throw wire::read(response.getFailure());
+      return read(response);
+    } catch (const kj::Exception& error) {
+      throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint, " broke off", when,
+                  ": ", reason_of(error), "; try again, or see the server's log");
+    }
+  }
+
   template <class... Parts>
   void passed(Stage stage, const Parts&... finding) const {
     if (progress_) progress_(stage, concat(finding...));

@@ -2,7 +2,7 @@
 
 #include "client/cpp/transfer.h"
 
-#include "client/connection/routes.h"
+#include "client/group/routes.h"
 #include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
 

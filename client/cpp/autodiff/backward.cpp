@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/cpp/autodiff/record.h"
+#include "client/cpp/distributed/interleaving.h"
 #include "client/cpp/distributed/marks.h"
 #include "teletensor/ops.h"
 
@@ -79,7 +80,7 @@ const std::shared_ptr<Node>& leaf_of(const Tensor& tensor) {
 
 // One backward pass. It runs the newest node whose gradient is complete, so a leaf's is known as
 // early as it can be. It may have to stop at a node that needs another replica's pass.
-class Pass {
+class Pass final : public InterleavedPass {
  public:
   Pass(const Tensor& result, const autodiff::BackwardOptions& options)
       : keep_graph_(options.keep_graph) {
@@ -90,11 +91,10 @@ class Pass {
     step([&] { give(root, seed); });
   }
 
-  bool is_over() const { return due_.empty(); }
+  bool is_over() const override { return due_.empty(); }
   bool is_local() const { return distributed_.empty(); }
 
-  // Says whether it got any further.
-  bool advance() {
+  bool advance() override {
     bool advanced = false;
     for (auto next = due_.begin(); next != due_.end();) {
       const std::shared_ptr<Prerequisite>& prerequisite = next->second->prerequisite;
@@ -109,8 +109,7 @@ class Pass {
     return advanced;
   }
 
-  // For when it can't advance. Waits for other threads' replicas, or says that that won't help.
-  bool wait() {
+  bool wait() override {
     Prerequisite& prerequisite = *due_.begin()->second->prerequisite;
     if (prerequisite.is_up_to_this_thread()) return false;
     step([&] { prerequisite.wait(); });
@@ -194,20 +193,6 @@ class Pass {
   std::exception_ptr failure_;
 };
 
-// Takes this thread's unfinished passes, which may wait for each other, as far as they can go.
-void drive(const std::shared_ptr<Pass>& latest) {
-  constexpr std::size_t kMaxUnfinished = 1024;
-  thread_local std::vector<std::shared_ptr<Pass>> unfinished;
-  if (unfinished.size() == kMaxUnfinished) unfinished.erase(unfinished.begin());
-  unfinished.push_back(latest);
-  for (bool hope = true; hope;) {
-    hope = false;
-    for (const auto& pass : unfinished) hope |= pass->advance();
-    std::erase_if(unfinished, [](const auto& pass) { return pass->is_over(); });
-    for (const auto& pass : unfinished) hope = hope || pass->wait();
-  }
-}
-
 }  // namespace
 
 namespace autodiff {
@@ -220,7 +205,7 @@ Gradients backward(const Tensor& result, const BackwardOptions& options) {
   }
   const NoGrad unrecorded;
   const auto pass = std::make_shared<Pass>(result, options);
-  drive(pass);
+  interleave_with_unfinished(pass);
   pass->check();
   if (pass->is_over() && pass->is_local())
     return Internals::make(std::move(pass->gradients()), nullptr);

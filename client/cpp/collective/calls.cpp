@@ -1,8 +1,10 @@
-// From tensors to a call's declaration and memory, and back.
+// The C++ library's collectives. Each turns its tensors into a GroupCall, and its outcome back into
+// a tensor.
 
 #include <numeric>
 
 #include "client/cpp/collective/registration.h"
+#include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
 #include "client/cpp/transfer.h"
 
@@ -16,7 +18,7 @@ struct detail::PendingState {
     client::Outcome outcome = call->wait();
     if (outcome.failure) throw Error(*outcome.failure);
     if (is_widened) std::call_once(adopted, [&] { result = result.astype(DType::kF16); });
-    if (!discovers_outputs) return outcome;
+    if (!discovered) return outcome;
     std::call_once(adopted, [&] {
       Shape shape = outcome.shape;
       if (has_rows) {
@@ -24,16 +26,16 @@ struct detail::PendingState {
         shape.insert(shape.begin(),
                      std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add));
       }
-      result = adopt(Internals::state(peer->device), std::move(call->discovered),
+      result = adopt(Internals::state(peer->device), std::move(*discovered),
                      contiguous_layout(outcome.dtype, shape), peer->device.context());
     });
     return outcome;
   }
 
   std::shared_ptr<PeerState> peer;
-  std::shared_ptr<OngoingCall> call;
+  std::shared_ptr<client::OngoingCall> call;
+  std::shared_ptr<std::unique_ptr<Buffer>> discovered;  // Null unless the call discovers outputs.
   Tensor result;
-  bool discovers_outputs = false;
   bool has_rows = false;
   bool is_widened = false;
   std::once_flag adopted;
@@ -45,7 +47,7 @@ namespace {
 class Builder {
  public:
   Builder(const Peer& peer, Operation operation)
-      : peer_(peer), membership_(peer.state()->membership()) {
+      : peer_(peer), group_(peer.state()->group()) {
     const CollectiveConfig& config = peer.state()->config;
     Declaration& declared = declaration();
     declared.operation = operation;
@@ -62,11 +64,12 @@ class Builder {
   }
 
   Declaration& declaration() { return call_.declaration; }
-  std::int64_t peers() const { return std::ssize(membership_->ids); }
+  std::int64_t peers() const { return group_->size(); }
 
   Rank rank_of(PeerId id) const {
-    const auto found = std::ranges::find(membership_->ids, id);
-    if (found != membership_->ids.end()) return found - membership_->ids.begin();
+    const std::vector<Entry>& entries = group_->roster().entries;
+    const auto found = std::ranges::find(entries, id, &Entry::id);
+    if (found != entries.end()) return found - entries.begin();
     throw Error(ErrorKind::kValue, "there is no peer ", id, " in the group");
   }
 
@@ -80,7 +83,7 @@ class Builder {
   Tensor give(const Tensor& tensor) {
     Tensor sent = sendable(tensor);
     declaration().shape = sent.shape();
-    add(sent, {1}, declaration().inputs, call_.operands.inputs);
+    call_.add_inputs(keep(sent), {1});
     return sent;
   }
 
@@ -89,21 +92,9 @@ class Builder {
     Tensor sent = sendable(tensor);
     if (sent.rank() == 0)
       throw Error(ErrorKind::kValue, describe(sent), " has no axis to split; reshape it");
-    if (rows.empty()) {
-      if (sent.size(0) % peers() != 0) {
-        throw Error(ErrorKind::kValue, "the first axis of ", describe(sent),
-                    " doesn't divide among ", peers(), " peers; pad it");
-      }
-      rows.assign(peers(), sent.size(0) / peers());
-    }
-    if (std::ssize(rows) != peers() || std::ranges::min(rows) < 0 ||
-        std::accumulate(rows.begin(), rows.end(), std::int64_t{0}, checked_add) != sent.size(0)) {
-      throw Error(ErrorKind::kValue, "the rows ", format_list(rows), " don't split ",
-                  describe(sent), " among ", peers(),
-                  " peers; give a count for each, and make them add up");
-    }
+    rows = group_->split_rows(sent.shape(), sent.size(0), std::move(rows));
     declaration().shape = without_axis(sent.shape(), 0);
-    add(sent, rows, declaration().inputs, call_.operands.inputs);
+    call_.add_inputs(keep(sent), rows);
     return sent;
   }
 
@@ -114,10 +105,9 @@ class Builder {
 
   void take_into(const Tensor& tensor, const Shape& counts) {
     result = tensor;
-    add(tensor, counts, declaration().outputs, call_.operands.outputs);
+    call_.add_outputs(keep(tensor), counts);
   }
 
-  // A peer whose own arguments are wrong still makes the call, so that it fails for all.
   template <class Fill>
   Pending start(const Fill& fill, CallOptions call_options = {}) {
     check_limits();
@@ -126,23 +116,24 @@ class Builder {
       fill();
     } catch (const Error& error) {
       if (error.kind() >= ErrorKind::kPeer) throw;
-      const Declaration& asked = declaration();
-      call_ = {
-          {.operation = asked.operation, .root = asked.root, .tag = asked.tag, .failure = error}};
+      call_ = call_.refused(error);
     }
     call_.in_stream = call_options.in_stream && !declaration().failure;
+    call_.reported = !call_.in_stream;
+    call_.flushes = true;
+    call_.owner = operands_;
     auto pending = std::make_shared<PendingState>();
     pending->peer = peer_.state();
     pending->result = result;
     pending->is_widened = is_widened_ && result.defined();
-    pending->discovers_outputs = declaration().discovers_outputs;
+    if (declaration().discovers_outputs) pending->discovered = memory_to_discover();
     pending->has_rows = declaration().operation == Operation::kAllToAll;
-    ongoing = pending->call = membership_->communicator->start(std::move(call_));
+    ongoing = pending->call = group_->start(std::move(call_));
     return Pending(std::move(pending));
   }
 
   Tensor result;
-  std::shared_ptr<OngoingCall> ongoing;
+  std::shared_ptr<client::OngoingCall> ongoing;
 
  private:
   Tensor sendable(const Tensor& tensor) {
@@ -157,32 +148,46 @@ class Builder {
     return sent.contiguous();
   }
 
-  void add(const Tensor& tensor, const Shape& counts, Shape& declared,
-           std::vector<Region>& regions) {
-    call_.owners.push_back(tensor);
-    declared = counts;
-    Region next = region_of(tensor);
-    for (const std::int64_t count : counts) {
-      next.size_bytes = count * declaration().item_bytes();
-      regions.push_back(next);
-      next.offset_bytes += next.size_bytes;
+  bool is_remote() const { return peer_.device().kind() == DeviceKind::kRemote; }
+
+  client::Place keep(const Tensor& tensor) {
+    operands_->push_back(tensor);
+    const Region region = region_of(tensor);
+    if (is_remote()) return place_of(region);
+    return {.offset_bytes = region.offset_bytes, .buffer = region.buffer};
+  }
+
+  // A server grows a storage that is empty, and a local group asks for one of the right size.
+  std::shared_ptr<std::unique_ptr<Buffer>> memory_to_discover() {
+    const DevicePointer device = Internals::state(peer_.device());
+    auto memory = std::make_shared<std::unique_ptr<Buffer>>();
+    if (is_remote()) {
+      *memory = device->backend->allocate(device->id, 0);
+      call_.discovered = place_of({memory->get()}).storage;
+      return memory;
     }
+    call_.allocate = [memory, device](std::uint64_t size_bytes) {
+      if (size_bytes > 0) *memory = device->backend->allocate(device->id, size_bytes);
+      return Region{memory->get(), 0, size_bytes};
+    };
+    return memory;
   }
 
   const Peer& peer_;
-  std::shared_ptr<const Membership> membership_;
-  CallRequest call_;
+  std::shared_ptr<client::Group> group_;
+  client::GroupCall call_;
+  std::shared_ptr<Tensors> operands_ = std::make_shared<Tensors>();
   bool is_widened_ = false;
 };
 
 }  // namespace
 
 Tensor detail::widened_for(Reduction reduction, const Tensor& tensor) {
-  return reduction == Reduction::kMean && tensor.dtype() == DType::kF16 ? tensor.astype(DType::kF32)
-                                                                        : tensor;
+  const DType dtype = client::dtype_for_reducing(reduction, tensor.dtype());
+  return dtype == tensor.dtype() ? tensor : tensor.astype(dtype);
 }
 
-std::shared_ptr<OngoingCall> detail::all_reduce_into(const Peer& peer, const Tensor& from,
+std::shared_ptr<client::OngoingCall> detail::all_reduce_into(const Peer& peer, const Tensor& from,
                                                      const Tensor& to, Reduction reduction) {
   Builder call(peer, Operation::kAllReduce);
   const auto fill = [&] {
@@ -234,7 +239,7 @@ Pending detail::fail_for_all(const Peer& peer, std::string_view why) {
 
 namespace collective {
 
-bool Pending::ready() const { return state_->call->has_ended(); }
+bool Pending::ready() const { return state_->call->poll().has_value(); }
 
 Tensor Pending::wait() const {
   state_->wait();

@@ -2,6 +2,7 @@
 
 #include "client/connection/handshake.h"
 #include "client/connection/signals.h"
+#include "client/cpp/collective/local_group.h"
 #include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
 
@@ -36,6 +37,11 @@ Entry entry_of(const PeerState& peer) {
   return entry;
 }
 
+std::shared_ptr<client::Group> remote_group(const DeviceState& device,
+                                            std::shared_ptr<const Roster> roster, Rank rank) {
+  return std::make_shared<client::RemoteGroup>(connection_of(device), std::move(roster), rank);
+}
+
 // The groups that this process's peers are in or wait for. A name is free again once any peer of
 // its group has gone or failed.
 class Registry {
@@ -51,7 +57,7 @@ class Registry {
     Peers peers;  // Dropped after the lock.
     const std::scoped_lock lock(mutex_);
     tidy(peers);
-    Group& group = by_name_[peer->options.name];
+    Registered& group = by_name_[peer->options.name];
     group.assembly.add(entry, peer->config);
     group.peers[peer->id] = peer;
     everyone_.push_back(peer);
@@ -85,7 +91,7 @@ class Registry {
   }
 
  private:
-  struct Group {
+  struct Registered {
     Assembly assembly;
     std::map<PeerId, std::weak_ptr<PeerState>> peers;
   };
@@ -111,23 +117,22 @@ class Registry {
     }
   }
 
-  static void form(const Group& group, std::chrono::milliseconds timeout) {
-    const Roster roster{client::new_group_key(), group.assembly.entries(), timeout};
+  static void form(const Registered& group, std::chrono::milliseconds timeout) {
+    const auto roster = std::make_shared<const Roster>(Roster{client::new_group_key(), group.assembly.entries(), timeout});
     Peers peers;
     std::vector<DevicePointer> devices;
-    devices.reserve(roster.size());
+    devices.reserve(roster->size());
     for (const auto& [id, peer] : group.peers)
       devices.push_back(Internals::state(peers.emplace_back(peer.lock())->device));
     const bool remote = is_remote(peers.front()->device);
-    const auto communicators = remote ? std::vector<std::shared_ptr<Communicator>>()
-                                      : local_communicators(devices, roster);
+    const auto local = remote ? std::vector<std::shared_ptr<client::Group>>()
+                              : form_local_group(devices, roster);
     for (Rank rank = 0; rank < peers.size(); ++rank)
-      peers[rank]->join(
-          roster, remote ? remote_communicator(devices[rank], roster, rank) : communicators[rank]);
+      peers[rank]->join(remote ? remote_group(*devices[rank], roster, rank) : local[rank]);
   }
 
   std::mutex mutex_;
-  std::map<std::string, Group> by_name_;
+  std::map<std::string, Registered> by_name_;
   std::vector<std::weak_ptr<PeerState>> everyone_;
 };
 
@@ -151,34 +156,30 @@ void PeerState::go_to_rendezvous(const Entry& entry) {
       const Roster roster =
           client::meet(loop, options.name, entry, config, options.timeout, until_set(loop, ended_));
       const Rank rank = std::ranges::find(roster.entries, id, &Entry::id) - roster.entries.begin();
-      join(roster, remote_communicator(Internals::state(device), roster, rank));
+      join(remote_group(*Internals::state(device), std::make_shared<const Roster>(roster), rank));
     } catch (const std::exception&) {
       end(current_error());
     }
   });
 }
 
-void PeerState::join(const Roster& roster, std::shared_ptr<Communicator> communicator) {
-  Membership joined{std::move(communicator)};
-  for (const Entry& entry : roster.entries) joined.ids.push_back(entry.id);
-  const Entry& own = *std::ranges::find(roster.entries, id, &Entry::id);
-  joined.shares_session = std::ranges::count(roster.entries, own.pin, &Entry::pin) > 1;
+void PeerState::join(std::shared_ptr<client::Group> formed) {
   const std::scoped_lock lock(mutex_);
-  if (!failure_) membership_ = std::make_shared<Membership>(std::move(joined));
+  if (!failure_) group_ = std::move(formed);
   changed_.notify_all();
 }
 
-std::shared_ptr<Communicator> PeerState::end(const Error& why) {
+std::shared_ptr<client::Group> PeerState::end(const Error& why) {
   const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = why;
   ended_ = true;
   changed_.notify_all();
-  return membership_ ? membership_->communicator : nullptr;
+  return group_;
 }
 
-std::shared_ptr<const Membership> PeerState::membership() {
+std::shared_ptr<client::Group> PeerState::group() {
   std::unique_lock lock(mutex_);
-  const auto settled = [this] { return membership_ || failure_; };
+  const auto settled = [this] { return group_ || failure_; };
   for (std::chrono::milliseconds waited{};
        !changed_.wait_for(lock, client::kPollInterval, settled);) {
     check_limits();
@@ -190,23 +191,23 @@ std::shared_ptr<const Membership> PeerState::membership() {
     lock.lock();
   }
   if (failure_) throw Error(*failure_);
-  std::shared_ptr<const Membership> joined = membership_;
+  std::shared_ptr<client::Group> joined = group_;
   lock.unlock();
-  joined->communicator->wait_until_joined();
+  joined->wait_until_joined();
   return joined;
 }
 
 std::optional<Error> PeerState::failure() {
   std::unique_lock lock(mutex_);
-  if (failure_ || !membership_) return failure_;
-  const std::shared_ptr<Communicator> own = membership_->communicator;
+  if (failure_ || !group_) return failure_;
+  const std::shared_ptr<client::Group> own = group_;
   lock.unlock();
   return own->failure();
 }
 
 bool PeerState::has_joined() {
   const std::scoped_lock lock(mutex_);
-  return membership_ != nullptr;
+  return group_ != nullptr;
 }
 
 void detail::require_collectives(std::string_view op, const Device& device) {
@@ -231,7 +232,13 @@ namespace collective {
 
 PeerId Peer::id() const { return state_->id; }
 const Device& Peer::device() const { return state_->device; }
-std::vector<PeerId> Peer::group() const { return state_->membership()->ids; }
+
+std::vector<PeerId> Peer::group() const {
+  const std::shared_ptr<client::Group> formed = state_->group();
+  std::vector<PeerId> ids(formed->size());
+  std::ranges::transform(formed->roster().entries, ids.begin(), &Entry::id);
+  return ids;
+}
 
 bool is_available(const Device& device) {
   return device.kind() != DeviceKind::kHost && device.kind() != DeviceKind::kCapture;
@@ -298,16 +305,16 @@ std::vector<Peer> register_peers(const std::vector<Device>& devices, const Colle
 
 void finish(const Peer& peer) {
   const Error finished(ErrorKind::kValue, "peer ", peer.id(), " has finished; register it again");
-  if (const std::shared_ptr<Communicator> communicator = peer.state()->end(finished))
-    communicator->leave();
+  if (const std::shared_ptr<client::Group> group = peer.state()->end(finished))
+    group->leave();
 }
 
 void reset() {
   for (const auto& peer : Registry::all().take_everyone()) {
     const Error dropped(ErrorKind::kPeer, "peer ", peer->id,
                         " was dropped by reset; register it again");
-    if (const std::shared_ptr<Communicator> communicator = peer->end(dropped))
-      communicator->abort("was dropped by reset");
+    if (const std::shared_ptr<client::Group> group = peer->end(dropped))
+      group->abort("was dropped by reset");
   }
 }
 

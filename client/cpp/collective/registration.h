@@ -1,42 +1,37 @@
-// A peer, from its registration to its end. Any thread may use it.
+// A peer of the C++ library is registered under a group's name, and gets its Group once all the
+// others have registered too. Any thread may use it.
 #pragma once
 
 #include <condition_variable>
 #include <thread>
 
-#include "client/cpp/collective/communicator.h"
+#include "client/cpp/state.h"
+#include "client/group/group.h"
 #include "teletensor/collective.h"
 
 namespace teletensor::detail {
 
-// A peer's part in a group that has formed.
-struct Membership {
-  std::shared_ptr<Communicator> communicator;
-  std::vector<collective::PeerId> ids;  // By rank.
-  bool shares_session = false;          // With another peer of the group.
-};
-
 class PeerState {
  public:
   PeerState(collective::PeerId peer_id, Device on, collective::CollectiveConfig settings,
-            collective::GroupOptions group)
+            collective::GroupOptions wanted)
       : id(peer_id),
         device(std::move(on)),
         config(std::move(settings)),
-        options(std::move(group)) {}
+        options(std::move(wanted)) {}
   ~PeerState();
 
   // Waits until the group has formed and its peers are linked.
-  std::shared_ptr<const Membership> membership();
+  std::shared_ptr<client::Group> group();
   // Why the group is of no more use, if that is known.
   std::optional<Error> failure();
   bool has_joined();
 
   // For the registry.
-  void join(const collective::Roster& roster, std::shared_ptr<Communicator> communicator);
+  void join(std::shared_ptr<client::Group> formed);
   void go_to_rendezvous(const collective::Entry& entry);
-  // From now on `membership` throws this. Returns the communicator that the peer had, if any.
-  std::shared_ptr<Communicator> end(const Error& why);
+  // From now on `group` throws this. Returns the group that the peer had, if any.
+  std::shared_ptr<client::Group> end(const Error& why);
 
   const collective::PeerId id;
   const Device device;
@@ -46,22 +41,22 @@ class PeerState {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::shared_ptr<const Membership> membership_;
+  std::shared_ptr<client::Group> group_;
   std::optional<Error> failure_;
   std::atomic<bool> ended_ = false;
   std::thread meeting_;
 };
 
-// A float16 mean is taken in float32, since the sum could overflow where the mean does not.
+// The tensor in the dtype that it is reduced in.
 Tensor widened_for(collective::Reduction reduction, const Tensor& tensor);
 
 // Starts an all-reduce of one contiguous tensor into another, as part of a server's stream.
-std::shared_ptr<OngoingCall> all_reduce_into(const collective::Peer& peer, const Tensor& from,
+std::shared_ptr<client::OngoingCall> all_reduce_into(const collective::Peer& peer, const Tensor& from,
                                              const Tensor& to, collective::Reduction reduction);
 
 // How the library makes a call of its own.
 struct CallOptions {
-  bool in_stream = false;     // As in CallRequest.
+  bool in_stream = false;     // As in client::GroupCall.
   std::uint32_t subject = 0;  // The peers must agree on it.
 };
 

@@ -1,7 +1,7 @@
 // The Remote device: a Backend that forwards each call over a connection.
 #pragma once
 
-#include "client/connection/peer.h"
+#include "client/group/remote_group.h"
 #include "client/cpp/state.h"
 
 namespace teletensor::detail {

@@ -1,6 +1,5 @@
 #include "client/cpp/distributed/team.h"
 
-#include "client/connection/peer.h"
 #include "client/cpp/ops/checks.h"
 
 namespace teletensor::detail {
@@ -86,8 +85,8 @@ void Team::give(SharedAllReduce& all_reduce, std::size_t replica, SharedAllReduc
   } catch (const Error& error) {
     // Some may have started, and must not be left waiting for the rest.
     for (const collective::Peer& peer : peers_) {
-      if (const auto communicator = peer.state()->end(error))
-        communicator->abort(concat("gave up: ", error.what()));
+      if (const auto group = peer.state()->end(error))
+        group->abort(concat("gave up: ", error.what()));
     }
     fail(Error(ErrorKind::kPeer, error.what(), " (close_communication_server, and start again)"));
     throw;

@@ -19,7 +19,7 @@ struct SharedAllReduce {
     Tensor to;
     collective::Reduction reduction{};
     std::optional<std::thread::id> giver;
-    std::shared_ptr<OngoingCall> call;
+    std::shared_ptr<client::OngoingCall> call;
     std::size_t divisor = 1;  // For a sum that is to become the mean of only some replicas.
     // What the call writes, if `to` has yet to be computed from that.
     Tensor reduced;

@@ -19,10 +19,12 @@ std::uint32_t mixed(std::uint32_t hash, const Values& values) {
 // the very call that it waits for. So only a rank that is alone there can leave waiting to its
 // server; the others wait here.
 Ranks::Ranks(collective::Peer peer) : peer_(std::move(peer)), bound_{peer_} {
-  const std::shared_ptr<const Membership> group = peer_.state()->membership();
-  rank_ = std::ranges::find(group->ids, peer_.id()) - group->ids.begin();
-  world_ = std::ssize(group->ids);
-  in_stream_ = peer_.device().kind() == DeviceKind::kRemote && !group->shares_session &&
+  const std::shared_ptr<client::Group> group = peer_.state()->group();
+  rank_ = group->rank();
+  world_ = group->size();
+  const std::vector<collective::Entry>& entries = group->roster().entries;
+  in_stream_ = peer_.device().kind() == DeviceKind::kRemote &&
+               std::ranges::count(entries, entries[rank_].pin, &collective::Entry::pin) == 1 &&
                is_only_device(*Internals::state(peer_.device()));
 }
 
@@ -49,8 +51,8 @@ void Ranks::abandon(const std::string& why) const {
   const Error abandoned(ErrorKind::kPeer, "this rank has left its group, after: ", why,
                         " (make new contexts to go on)");
   for (const collective::Peer& peer : bound_) {
-    if (const std::shared_ptr<Communicator> communicator = peer.state()->end(abandoned))
-      communicator->abort("gave up: " + why);
+    if (const std::shared_ptr<client::Group> group = peer.state()->end(abandoned))
+      group->abort("gave up: " + why);
   }
 }
 

@@ -6,7 +6,7 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/empty_like.h>
 
-#include "client/connection/routes.h"
+#include "client/group/routes.h"
 #include "client/connection/uninterrupted.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/observer.h"
@@ -62,7 +62,7 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking,
   }
   observed(to.dim() == 0 ? "item" : "download", *storage.device, to.nbytes(), [&] {
     if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
-    stream_of(from).download(storage.id, offset_bytes(from),
+    stream_of(from).download(storage.id(Access::kRead), offset_bytes(from),
                              {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()},
                              all_or_nothing);
   });
@@ -71,9 +71,8 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking,
 void upload(const Tensor& to, const Tensor& from) {
   const bool keeps = can_keep_values(to);
   const std::uint64_t failures = stream_of(to).failures();
-  storage_of(to).known.note_write();
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
-    stream_of(to).upload(storage_of(to).id, offset_bytes(to),
+    stream_of(to).upload(storage_of(to).id(Access::kOverwrite), offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
                          std::make_shared<c10::Storage>(from.storage()));
   });
@@ -123,9 +122,8 @@ void copy_between_sessions(const Tensor& to, const Tensor& from) {
   const Tensor sent = ready ? from : remote_twin(to, dtype, from);
   if (!ready) copy_on_server(sent, from);
   const Tensor received = same_bytes(to, sent) ? to : remote_twin(sent, dtype, to);
-  storage_of(received).known.note_write();
-  client::transfer(storage_of(sent).device->live_connection(), place_of(sent),
-                   storage_of(received).device->live_connection(), place_of(received),
+  client::transfer(storage_of(sent).device->live_connection(), place_of(sent, Access::kRead),
+                   storage_of(received).device->live_connection(), place_of(received, Access::kOverwrite),
                    sent.nbytes());
   if (!received.is_same(to)) copy_on_server(to, received);
 }
@@ -149,9 +147,10 @@ void copy_in_pieces(const Tensor& to, const Tensor& from, bool non_blocking) {
   }
 }
 
+// This lifts a storage's poison, and changes none of its bytes.
 void revive_if_covered(const Tensor& to) {
   if (to.is_non_overlapping_and_dense() && std::cmp_equal(to.nbytes(), storage_of(to).size_bytes))
-    stream_of(to).send(instruction::Revive{storage_of(to).id});
+    stream_of(to).send(instruction::Revive{storage_of(to).id(Access::kRead)});
 }
 
 // How many bytes it would be quick to complete, after an interruption.
@@ -258,9 +257,9 @@ at::Scalar item(const Tensor& self) {
 
 }  // namespace
 
-client::Place place_of(const Tensor& tensor) {
+client::Place place_of(const Tensor& tensor, Access access) {
   if (tensor.numel() == 0) return {};
-  return {storage_of(tensor).id, offset_bytes(tensor)};
+  return {storage_of(tensor).id(access), offset_bytes(tensor)};
 }
 
 void register_copies(torch::Library& aten) {

@@ -3,12 +3,12 @@
 
 #include <torch/library.h>
 
-#include "client/connection/peer.h"
+#include "client/group/group_call.h"
 
 namespace teletensor::device {
 
 // Where a dense remote tensor's bytes start.
-client::Place place_of(const at::Tensor& tensor);
+client::Place place_of(const at::Tensor& tensor, Access access);
 
 void register_copies(torch::Library& aten);
 

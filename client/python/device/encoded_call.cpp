@@ -121,8 +121,9 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
                                     storage.device->connection == device_.connection;
     if (!copy_within_server) throw wrong_device(tensor.device());
   }
-  parameter.access == Access::kRead ? storage.known.note_read(tensor.scalar_type())
-                                    : storage.known.note_write();
+  // A kernel may change a tensor without its schema saying so, but only ever one of floats.
+  const bool is_exact = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+  const StorageId id = storage.id(is_exact ? parameter.access : Access::kUpdate);
   TORCH_CHECK(storage.start_bytes % tensor.itemsize() == 0,
               "this tensor is not aligned for its dtype; clone it first");
   if (fresh_outs_ && parameter.is_out) {
@@ -130,7 +131,7 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
     return;
   }
   writer_.tensor(layout_of(tensor), {parameter.access, tensor.is_conj(), tensor.is_neg()},
-                 storage.id, tensor.storage_offset() + (storage.start_bytes / tensor.itemsize()));
+                 id, tensor.storage_offset() + (storage.start_bytes / tensor.itemsize()));
 }
 
 void EncodedCall::put_host_tensor(const at::Tensor& tensor) {

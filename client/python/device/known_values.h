@@ -23,13 +23,8 @@ class KnownValues {
 
   bool is_blank() const { return state() == State::kBlank; }
 
-  // These two are called before the server is told.
-  void note_write() { state_.store(State::kUnknown, std::memory_order_relaxed); }
-  // A kernel may change a tensor without its schema saying so, but only ever one of floats.
-  void note_read(at::ScalarType dtype) {
-    if (state() != State::kUnknown && !c10::isIntegralType(dtype, /*includeBool=*/true))
-      note_write();
-  }
+  // RemoteStorage calls this before the server is told of a write.
+  void forget() { state_.store(State::kUnknown, std::memory_order_relaxed); }
 
   // `failures` is the stream's count. Any failure may have poisoned the storage, and so ends this.
   void keep(at::Tensor values, std::uint64_t failures);

@@ -75,7 +75,7 @@ bool start_read(const at::Tensor& into, const RemoteStorage& from, std::uint64_t
   std::ranges::fill(bytes, into.scalar_type() == at::kBool ? '\x01' : '\xff');
   const auto& connection = from.device->live_connection();
   const std::uint64_t batch =
-      connection->stream().download_ahead(from.id, offset_bytes, bytes, block);
+      connection->stream().download_ahead(from.id(Access::kRead), offset_bytes, bytes, block);
   const std::scoped_lock lock(block->mutex);
   std::erase_if(block->last_reads, [&](const Block::Read& read) {
     return !read.connection.owner_before(connection) && !connection.owner_before(read.connection);

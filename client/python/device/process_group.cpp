@@ -6,11 +6,10 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "client/python/device/copy.h"
+#include "client/group/remote_group.h"
+#include "client/python/device/collective_call.h"
 #include "client/python/device/python.h"
 #include "client/python/device/storages.h"
-#include "client/python/device/work.h"
-#include "shared/backends/libtorch/types.h"
 
 namespace py = pybind11;
 
@@ -19,19 +18,9 @@ namespace {
 
 using at::Tensor;
 using collective::Operation;
-using collective::Reduction;
 using Tensors = std::vector<Tensor>;
 using Handle = c10::intrusive_ptr<c10d::Work>;
 using Works = std::vector<c10::intrusive_ptr<Work>>;
-
-Reduction reduction_of(const c10d::ReduceOp& op) {
-  constexpr std::array kByOp = {Reduction::kSum, Reduction::kMean, Reduction::kProduct,
-                                Reduction::kMin, Reduction::kMax,  Reduction::kAnd,
-                                Reduction::kOr,  Reduction::kXor};
-  if (op.op_ < kByOp.size()) return kByOp[op.op_];
-  if (op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_) return Reduction::kSum;
-  throw Error(ErrorKind::kValue, "it has no reduction, or PREMUL_SUM has no factor");
-}
 
 template <class Item>
 Item& only(std::vector<Item>& items) {
@@ -39,206 +28,61 @@ Item& only(std::vector<Item>& items) {
   throw Error(ErrorKind::kValue, "a rank passes one tensor, or one list, not ", items.size());
 }
 
-// One call's tensors and declaration. Lengths are in elements, as with NCCL and Gloo: the ranks'
-// shapes need not agree.
-class Call {
- public:
-  Call(const client::Connection& connection, Work& work, int ranks)
-      : connection_(connection), work_(work), ranks_(ranks) {}
+// The groups that the process's exit must leave. The GIL guards them.
+std::vector<std::weak_ptr<client::Group>>& all_groups() {
+  static auto* const groups = new std::vector<std::weak_ptr<client::Group>>;
+  return *groups;
+}
 
-  void reduce_with(const c10d::ReduceOp& op) {
-    request.declaration.reduction = reduction_of(op);
-    if (op.op_ == c10d::ReduceOp::PREMUL_SUM)
-      factor_ = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+void leave(client::Group& group) {
+  try {
+    if (!in_forked_child()) group.leave();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its server is gone or silent
   }
-
-  void with_rank(std::int64_t rank) {
-    if (rank < 0 || rank >= ranks_)
-      throw Error(ErrorKind::kValue, "there is no rank ", rank, " in a group of ", ranks_);
-    request.declaration.root = rank;
-  }
-
-  // The tensor is in parts of those lengths, or else whole.
-  void input(const Tensor& tensor, const Shape& lengths = {}) {
-    add(plain(tensor), lengths, request.declaration.inputs, request.inputs);
-  }
-
-  void output(const Tensor& tensor, const Shape& lengths = {}) {
-    check(tensor);
-    const Tensor written = is_plain(tensor) ? tensor : stand_in_for(tensor);
-    add_output(tensor, written, lengths);
-  }
-
-  void in_place(const Tensor& tensor) {
-    const Tensor both = plain(tensor);
-    add(both, {}, request.declaration.inputs, request.inputs);
-    add_output(tensor, both, {});
-  }
-
-  void inputs(const Tensors& tensors) {
-    require_one_per_rank(tensors);
-    for (const Tensor& tensor : tensors) input(tensor);
-  }
-
-  void outputs(const Tensors& tensors) {
-    require_one_per_rank(tensors);
-    for (const Tensor& tensor : tensors) output(tensor);
-  }
-
-  // The lengths of that many rows for each rank, or of equal parts if there are none.
-  Shape split(const Tensor& tensor, Shape rows = {}) const {
-    const std::int64_t total = rows.empty() || tensor.dim() == 0 ? tensor.numel() : tensor.size(0);
-    const bool even = rows.empty();
-    if (even) rows.assign(ranks_, total / ranks_);
-    if (std::ssize(rows) != ranks_ || std::ranges::min(rows) < 0 ||
-        std::ranges::max(rows) > total ||
-        std::accumulate(rows.begin(), rows.end(), std::int64_t{0}) != total) {
-      throw Error(ErrorKind::kValue, "a tensor of ", format_list(tensor.sizes()),
-                  " can't be split ", even ? "evenly" : "into the rows " + format_list(rows),
-                  " among ", ranks_, " ranks");
-    }
-    for (std::int64_t& count : rows) count *= total == 0 ? 0 : tensor.numel() / total;
-    return rows;
-  }
-
-  client::PeerCall request;
-
- private:
-  // A float16 mean is taken in float32, since the sum could overflow where the mean does not.
-  at::ScalarType wire_dtype(const Tensor& tensor) const {
-    const bool widens =
-        request.declaration.reduction == Reduction::kMean && tensor.scalar_type() == at::kHalf;
-    return widens ? at::kFloat : tensor.scalar_type();
-  }
-
-  bool is_plain(const Tensor& tensor) const {
-    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
-           wire_dtype(tensor) == tensor.scalar_type();
-  }
-
-  Tensor stand_in_for(const Tensor& tensor) const {
-    return at::empty(tensor.sizes(), tensor.options().dtype(wire_dtype(tensor)));
-  }
-
-  void require_one_per_rank(const Tensors& tensors) const {
-    if (std::ssize(tensors) == ranks_) return;
-    throw Error(ErrorKind::kValue, "it needs a tensor for each of the ", ranks_, " ranks, not ",
-                tensors.size());
-  }
-
-  void check(const Tensor& tensor) {
-    if (!tensor.is_privateuseone() || tensor.layout() != at::kStrided ||
-        remote_storage(tensor.storage()).device->connection.get() != &connection_) {
-      throw Error(ErrorKind::kValue, "the tensor on ", tensor.device(),
-                  " is not a dense one of this rank's session with ", connection_.link().endpoint,
-                  "; move it, or call torch.remote.set_device before making the group");
-    }
-    const DType dtype = libtorch::from_aten(wire_dtype(tensor));
-    if (!kept_.empty() && dtype != request.declaration.dtype) {
-      throw Error(ErrorKind::kType, "its tensors must have one dtype, not ",
-                  request.declaration.dtype, " and ", dtype);
-    }
-    request.declaration.dtype = dtype;
-  }
-
-  Tensor plain(const Tensor& tensor) {
-    check(tensor);
-    if (factor_ == nullptr) return is_plain(tensor) ? tensor : stand_in_for(tensor).copy_(tensor);
-    if (!tensor.is_floating_point())
-      throw Error(ErrorKind::kType, "PREMUL_SUM needs floats, not ", request.declaration.dtype);
-    Tensor scaled = stand_in_for(tensor).copy_(tensor);
-    const Tensor& factor = factor_->tensor_factor;
-    return factor.defined() ? scaled.mul_(factor.reshape({})) : scaled.mul_(factor_->double_factor);
-  }
-
-  void add_output(const Tensor& tensor, const Tensor& written, const Shape& lengths) {
-    if (!written.is_same(tensor)) work_.staged.push_back({tensor, written});
-    // A staged result arrives only at the wait.
-    remote_storage(tensor.storage()).known.note_write();
-    remote_storage(written.storage()).known.note_write();
-    work_.results.push_back(tensor);
-    add(written, lengths, request.declaration.outputs, request.outputs);
-  }
-
-  void add(const Tensor& tensor, const Shape& lengths, Shape& counts,
-           std::vector<client::Place>& places) {
-    kept_.push_back(tensor);
-    client::Place next = place_of(tensor);
-    for (const std::int64_t length : lengths.empty() ? Shape{tensor.numel()} : lengths) {
-      counts.push_back(length);
-      places.push_back(next);
-      next.offset_bytes += length * tensor.itemsize();
-    }
-  }
-
-  const client::Connection& connection_;
-  Work& work_;
-  int ranks_;
-  const c10d::NCCLPreMulSumSupplement* factor_ = nullptr;
-  Tensors kept_;  // Until the request is in the stream, ahead of their release.
-};
-
-// A rank's membership, which the process's exit must also be able to end.
-struct Communicator {
-  Communicator(std::shared_ptr<client::Connection> session, const collective::Roster& roster,
-               int rank)
-      : connection(std::move(session)), peer(connection, roster, rank) {}
-
-  void leave() {
-    if (in_forked_child() || connection->stream().ended()) return;
-    try {
-      connection->stream().await(*peer.leave());
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its server is gone or silent
-    }
-  }
-
-  std::shared_ptr<client::Connection> connection;
-  client::Peer peer;
-};
-
-// Guarded by the GIL.
-std::vector<std::weak_ptr<Communicator>>& all_communicators() {
-  static auto* const communicators = new std::vector<std::weak_ptr<Communicator>>;
-  return *communicators;
 }
 
 // NOLINTBEGIN(readability-identifier-naming): PyTorch's names
 class ProcessGroup final : public c10d::Backend {
  public:
-  ProcessGroup(std::shared_ptr<Communicator> communicator, int rank, int size,
-               std::chrono::milliseconds timeout)
-      : Backend(rank, size),
-        communicator_(std::move(communicator)),
-        options_(c10::make_intrusive<Options>("teletensor", timeout)) {
+  ProcessGroup(std::shared_ptr<client::Connection> connection, std::shared_ptr<client::Group> group)
+      : Backend(int(group->rank()), int(group->size())),
+        connection_(std::move(connection)),
+        group_(std::move(group)),
+        options_(c10::make_intrusive<Options>("teletensor", group_->roster().timeout)) {
     init();
+  }
+
+  // A forked child must not touch its parent's session, not even to leave, so it leaks them.
+  ~ProcessGroup() override {
+    if (in_forked_child()) new std::pair(connection_, group_);
   }
 
   const std::string getBackendName() const override { return "teletensor"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void shutdown() override {
     if (!in_forked_child())
-      deliver_staged_results(*communicator_->connection, /*with_receives=*/true);
-    communicator_->leave();
+      deliver_staged_results(*connection_, /*with_receives=*/true);
+    leave(*group_);
   }
 
   // Calls never wait for each other, so there is nothing to merge but their results.
   void startCoalescing() override { coalesced_.emplace(); }
 
   Handle endCoalescing() override {
-    auto all = c10::make_intrusive<Work>(communicator_->connection, rank_, c10d::OpType::COALESCED);
+    auto all = c10::make_intrusive<Work>(connection_, rank_, c10d::OpType::COALESCED);
     for (const auto& work : std::exchange(coalesced_, std::nullopt).value_or(Works())) {
-      std::ranges::copy(work->reports, std::back_inserter(all->reports));
+      std::ranges::copy(work->calls, std::back_inserter(all->calls));
       std::ranges::copy(work->results, std::back_inserter(all->results));
       all->parts.push_back(work);
     }
     return all;
   }
 
-  void abort() override { communicator_->peer.abort("aborted its process group"); }
+  void abort() override { group_->abort("aborted its process group"); }
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return start(Operation::kAllReduce, c10d::OpType::ALLREDUCE, options.asyncOp, tensors.size(),
-                 [&](Call& call, std::size_t i) {
+                 [&](CollectiveCall& call, std::size_t i) {
                    call.reduce_with(options.reduceOp);
                    call.in_place(tensors[i]);
                  });
@@ -252,7 +96,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     return start(
         Operation::kReduce, c10d::OpType::REDUCE, options.asyncOp,
-        [&](Call& call) {
+        [&](CollectiveCall& call) {
           call.reduce_with(options.reduceOp);
           call.with_rank(options.rootRank);
           options.rootRank == rank_ ? call.in_place(only(tensors)) : call.input(only(tensors));
@@ -263,7 +107,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return start(
         Operation::kBroadcast, c10d::OpType::BROADCAST, options.asyncOp,
-        [&](Call& call) {
+        [&](CollectiveCall& call) {
           call.with_rank(options.rootRank);
           options.rootRank == rank_ ? call.input(only(tensors)) : call.output(only(tensors));
         },
@@ -272,7 +116,7 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override {
-    return start(Operation::kAllGather, c10d::OpType::ALLGATHER, options.asyncOp, [&](Call& call) {
+    return start(Operation::kAllGather, c10d::OpType::ALLGATHER, options.asyncOp, [&](CollectiveCall& call) {
       call.input(only(inputs));
       call.outputs(only(outputs));
     });
@@ -281,7 +125,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) override {
     return start(Operation::kAllGather, c10d::OpType::_ALLGATHER_BASE, options.asyncOp,
-                 inputs.size(), [&](Call& call, std::size_t i) {
+                 inputs.size(), [&](CollectiveCall& call, std::size_t i) {
                    call.input(inputs[i]);
                    call.output(outputs.at(i), call.split(outputs.at(i)));
                  });
@@ -297,7 +141,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                         const c10d::ReduceScatterOptions& options) override {
     return start(Operation::kReduceScatter, c10d::OpType::REDUCE_SCATTER, options.asyncOp,
-                 [&](Call& call) {
+                 [&](CollectiveCall& call) {
                    call.reduce_with(options.reduceOp);
                    call.inputs(only(inputs));
                    call.output(only(outputs));
@@ -307,7 +151,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
     return start(Operation::kReduceScatter, c10d::OpType::_REDUCE_SCATTER_BASE, options.asyncOp,
-                 inputs.size(), [&](Call& call, std::size_t i) {
+                 inputs.size(), [&](CollectiveCall& call, std::size_t i) {
                    call.reduce_with(options.reduceOp);
                    call.input(inputs[i], call.split(inputs[i]));
                    call.output(outputs.at(i));
@@ -323,7 +167,7 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle gather(std::vector<Tensors>& outputs, Tensors& inputs,
                 const c10d::GatherOptions& options) override {
-    return start(Operation::kGather, c10d::OpType::GATHER, options.asyncOp, [&](Call& call) {
+    return start(Operation::kGather, c10d::OpType::GATHER, options.asyncOp, [&](CollectiveCall& call) {
       call.with_rank(options.rootRank);
       call.input(only(inputs));
       if (options.rootRank == rank_) call.outputs(only(outputs));
@@ -332,7 +176,7 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                  const c10d::ScatterOptions& options) override {
-    return start(Operation::kScatter, c10d::OpType::SCATTER, options.asyncOp, [&](Call& call) {
+    return start(Operation::kScatter, c10d::OpType::SCATTER, options.asyncOp, [&](CollectiveCall& call) {
       call.with_rank(options.rootRank);
       if (options.rootRank == rank_) call.inputs(apart_from(only(inputs), outputs));
       call.output(only(outputs));
@@ -341,7 +185,7 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle alltoall(Tensors& outputs, Tensors& inputs,
                   const c10d::AllToAllOptions& options) override {
-    return start(Operation::kAllToAll, c10d::OpType::ALLTOALL, options.asyncOp, [&](Call& call) {
+    return start(Operation::kAllToAll, c10d::OpType::ALLTOALL, options.asyncOp, [&](CollectiveCall& call) {
       call.inputs(apart_from(inputs, outputs));
       call.outputs(outputs);
     });
@@ -350,7 +194,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle alltoall_base(Tensor& output, Tensor& input, Shape& output_rows, Shape& input_rows,
                        const c10d::AllToAllOptions& options) override {
     return start(Operation::kAllToAll, c10d::OpType::ALLTOALL_BASE, options.asyncOp,
-                 [&](Call& call) {
+                 [&](CollectiveCall& call) {
                    call.input(apart_from({input}, {output}).front(), call.split(input, input_rows));
                    call.output(output, call.split(output, output_rows));
                  });
@@ -359,7 +203,7 @@ class ProcessGroup final : public c10d::Backend {
   Handle send(Tensors& tensors, int to, int tag) override {
     return start(
         Operation::kSend, c10d::OpType::SEND, true,
-        [&](Call& call) {
+        [&](CollectiveCall& call) {
           call.with_rank(to);
           call.request.declaration.tag = tag;
           call.input(only(tensors));
@@ -368,7 +212,7 @@ class ProcessGroup final : public c10d::Backend {
   }
 
   Handle recv(Tensors& tensors, int from, int tag) override {
-    auto work = start(Operation::kReceive, c10d::OpType::RECV, true, [&](Call& call) {
+    auto work = start(Operation::kReceive, c10d::OpType::RECV, true, [&](CollectiveCall& call) {
       call.with_rank(from);
       call.request.declaration.tag = tag;
       call.output(only(tensors));
@@ -384,7 +228,7 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle barrier(const c10d::BarrierOptions& options) override {
     auto work = start(Operation::kBarrier, c10d::OpType::BARRIER, true,
-                      [](Call& call) { call.request.in_stream = false; });
+                      [](CollectiveCall& call) { call.request.in_stream = false; });
     work->blocks = true;
     work->limit = options.timeout;
     return work;
@@ -407,27 +251,20 @@ class ProcessGroup final : public c10d::Backend {
   c10::intrusive_ptr<Work> start(Operation operation, c10d::OpType type, bool reported,
                                  std::size_t count, const Fill& fill) {
     const at::NoGradGuard unrecorded;
-    auto work = c10::make_intrusive<Work>(communicator_->connection, rank_, type);
+    auto work = c10::make_intrusive<Work>(connection_, rank_, type);
     raising_in_python([&] {
       refuse_in_forked_child();
       for (std::size_t i = 0; i < count; ++i) {
-        Call call(*communicator_->connection, *work, size_);
-        collective::Declaration& declared = call.request.declaration;
-        declared.operation = operation;
+        CollectiveCall call(*connection_, *group_, *work);
+        call.request.declaration.operation = operation;
         call.request.reported = reported;
-        communicator_->connection->stream().wait_for_credit();
         try {
           fill(call, i);
         } catch (const Error& error) {
-          communicator_->peer.call({.declaration = {.operation = operation,
-                                                    .root = declared.root,
-                                                    .tag = declared.tag,
-                                                    .failure = error},
-                                    .in_stream = false});
+          group_->start(call.request.refused(error));
           throw Error(error.kind(), operation, ": ", error.what());
         }
-        if (auto report = communicator_->peer.call(call.request))
-          work->reports.push_back(std::move(report));
+        work->calls.push_back(group_->start(std::move(call.request)));
       }
     });
     // A call that is not asynchronous has no report, and what follows it waits for it anyway.
@@ -440,12 +277,13 @@ class ProcessGroup final : public c10d::Backend {
   template <class Fill>
   c10::intrusive_ptr<Work> start(Operation operation, c10d::OpType type, bool reported,
                                  const Fill& fill, const Tensors& results = {}) {
-    auto work = start(operation, type, reported, 1, [&](Call& call, std::size_t) { fill(call); });
+    auto work = start(operation, type, reported, 1, [&](CollectiveCall& call, std::size_t) { fill(call); });
     if (!results.empty()) work->results = results;
     return work;
   }
 
-  std::shared_ptr<Communicator> communicator_;
+  std::shared_ptr<client::Connection> connection_;
+  std::shared_ptr<client::Group> group_;
   c10::intrusive_ptr<Options> options_;
   std::optional<Works> coalesced_;
 };
@@ -486,21 +324,19 @@ c10::intrusive_ptr<c10d::Backend> process_group(const std::string& key,
                                 from_hex(node).value_or(""), "", DeviceId(device), address, name,
                                 from_hex(pin).value_or("")});
     }
-    // A forked child must not touch its parent's session, not even to leave.
-    const std::shared_ptr<Communicator> communicator(
-        new Communicator(device_at(-1)->connection, roster, rank), [](Communicator* own) {
-          if (!in_forked_child()) delete own;
-        });
-    communicator->peer.wait_until_joined();
-    std::erase_if(all_communicators(), [](const auto& known) { return known.expired(); });
-    all_communicators().push_back(communicator);
-    return c10::make_intrusive<ProcessGroup>(communicator, rank, int(offers.size()), timeout);
+    const std::shared_ptr<client::Connection> connection = device_at(-1)->connection;
+    const auto group = std::make_shared<client::RemoteGroup>(
+        connection, std::make_shared<const collective::Roster>(std::move(roster)), rank);
+    group->wait_until_joined();
+    std::erase_if(all_groups(), [](const auto& known) { return known.expired(); });
+    all_groups().push_back(group);
+    return c10::make_intrusive<ProcessGroup>(connection, group);
   });
 }
 
 void leave_groups() {
-  for (const std::weak_ptr<Communicator>& known : std::exchange(all_communicators(), {})) {
-    if (const std::shared_ptr<Communicator> communicator = known.lock()) communicator->leave();
+  for (const std::weak_ptr<client::Group>& known : std::exchange(all_groups(), {})) {
+    if (const std::shared_ptr<client::Group> group = known.lock()) leave(*group);
   }
 }
 

@@ -16,13 +16,20 @@ namespace teletensor::device {
 struct Device;
 
 // What stands behind a remote tensor's storage.
-struct RemoteStorage {
-  RemoteStorage(std::shared_ptr<Device> owner, StorageId number, std::int64_t size,
+class RemoteStorage {
+ public:
+  RemoteStorage(std::shared_ptr<Device> owner, StorageId id, std::int64_t size,
                 std::uint64_t position, bool written)
-      : device(std::move(owner)), id(number), size_bytes(size), born_at(position), known(written) {}
+      : device(std::move(owner)), size_bytes(size), born_at(position), known(written), id_(id) {}
+
+  // The id for an instruction that uses the storage so. There is no other way to it, so no write can
+  // reach the server while the client still trusts the values that it knew.
+  StorageId id(Access access) const {
+    if (access != Access::kRead) known.forget();
+    return id_;
+  }
 
   std::shared_ptr<Device> device;
-  StorageId id;
   std::int64_t size_bytes;
   // The stream's position when it was made. It is older than an op that fails at a later one.
   mutable std::uint64_t born_at;
@@ -30,6 +37,9 @@ struct RemoteStorage {
   // Where PyTorch's storage starts within the server's. It is 0 unless the storage was made from an
   // address inside another, as by DLPack.
   std::int64_t start_bytes = 0;
+
+ private:
+  StorageId id_;
 };
 
 class StorageSlots {

@@ -24,7 +24,7 @@ void free_storage(void* context) {
   const Stopwatch stopwatch;
   auto* const slot = static_cast<Slot*>(context);
   const std::shared_ptr<Device> device = slot->storage().device;
-  const StorageId id = slot->storage().id;
+  const StorageId id = slot->storage().id(Access::kOverwrite);
   device->account().add(-slot->storage().size_bytes);
   slot->begin.store(nullptr, std::memory_order_release);
   slot->held.reset();
@@ -85,9 +85,9 @@ const RemoteStorage& adopt_alias(const c10::Storage& storage) {
     alias = new Alias{{named, StorageId::kEmpty, 0, 0, /*written=*/true}};
   } else if (found != nullptr) {
     const RemoteStorage& entire = found->storage();
-    entire.known.note_write();  // It may be changed through the alias.
+    const StorageId id = entire.id(Access::kUpdate);  // It may be changed through the alias.
     alias =
-        new Alias{{entire.device, entire.id, entire.size_bytes, entire.born_at, /*written=*/true}};
+        new Alias{{entire.device, id, entire.size_bytes, entire.born_at, /*written=*/true}};
     alias->storage.start_bytes = address - found->begin.load();
   } else {
     throw Error(ErrorKind::kUnsupported,

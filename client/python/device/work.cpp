@@ -67,16 +67,16 @@ bool Work::wait(std::chrono::milliseconds timeout) {
                             ? Clock::now() + timeout
                             : Clock::time_point::max();
   raising_in_python([&] {
-    client::Stream& stream = connection_->stream();
-    for (const auto& report : reports) {
-      const std::optional<client::Outcome> outcome = stream.await(*report, deadline);
+    for (const auto& call : calls) {
+      const std::optional<client::Outcome> outcome = call->wait_until(deadline);
       if (!outcome) {
         throw Error(ErrorKind::kPeer, c10d::opTypeToString(opType_), " did not end within ",
                     format_duration(timeout),
                     ", and is still under way; see that every rank makes the call");
       }
       if (!outcome->failure) continue;
-      if (!blocks) stream.synchronize();  // Or the next wait would raise it again.
+      // Or the next wait would raise it again.
+      if (!blocks) connection_->stream().synchronize();
       throw Error(*outcome->failure);
     }
   });
@@ -84,9 +84,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
 }
 
 bool Work::has_ended() const {
-  return std::ranges::all_of(reports, [this](const auto& report) {
-    return connection_->stream().poll(*report).has_value();
-  });
+  return std::ranges::all_of(calls, [](const auto& call) { return call->poll().has_value(); });
 }
 
 bool Work::isCompleted() {
@@ -96,8 +94,8 @@ bool Work::isCompleted() {
 }
 
 std::exception_ptr Work::exception() const {
-  for (const auto& report : reports) {
-    const std::optional<client::Outcome> outcome = connection_->stream().poll(*report);
+  for (const auto& call : calls) {
+    const std::optional<client::Outcome> outcome = call->poll();
     if (outcome && outcome->failure) return std::make_exception_ptr(*outcome->failure);
   }
   return nullptr;

@@ -4,7 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "client/connection/peer.h"
+#include "client/connection/connection.h"
+#include "client/group/group.h"
 
 namespace teletensor::device {
 
@@ -30,7 +31,7 @@ class Work final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
   // For the process group to fill in.
-  std::vector<std::shared_ptr<client::Report>> reports;
+  std::vector<std::shared_ptr<client::OngoingCall>> calls;
   std::vector<at::Tensor> results;
   std::vector<Staged> staged;
   std::vector<c10::intrusive_ptr<Work>> parts;  // Of calls that were coalesced.

@@ -2,6 +2,7 @@ python_package += python.extension_module(
   '_C',
   '../device/attention.cpp',
   '../device/autocast.cpp',
+  '../device/collective_call.cpp',
   '../device/composites.cpp',
   '../device/copy.cpp',
   '../device/devices.cpp',

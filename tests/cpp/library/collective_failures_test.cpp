@@ -75,9 +75,9 @@ TEST_P(CollectiveFailure, EachMismatchFailsForEveryCallerAndTheGroupGoesOn) {
   fails(kType, "dequantize it", [&](std::size_t i) {
     return all_gather(peers[i], i == 0 ? quantize(x(i), {QuantFormat::kInt8}) : x(i));
   });
-  fails(kValue, "doesn't divide among 3 peers",
+  fails(kValue, "can't be split evenly among 3 peers",
         [&](std::size_t i) { return reduce_scatter(peers[i], x(i, {4})); });
-  fails(kValue, "the rows [1, 2, 4] don't split",
+  fails(kValue, "can't be split into the rows [1, 2, 4]",
         [&](std::size_t i) { return all_to_all(peers[i], x(i), {1, 2, i == 2 ? 4 : 3}); });
   expect_error(kValue, "send to itself", [&] { send(peers[0], x(0), PeerId{0}).wait(); });
   expect_error(kValue, "there is no peer 5", [&] { recv(peers[0], PeerId{5}).wait(); });

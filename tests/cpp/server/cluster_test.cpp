@@ -3,7 +3,7 @@
 #include <sys/resource.h>
 
 #include "client/connection/handshake.h"
-#include "client/connection/peer.h"
+#include "client/group/remote_group.h"
 #include "server/cluster/allowlist.h"
 #include "tests/cpp/expect_error.h"
 #include "tests/cpp/test_server.h"
@@ -27,9 +27,9 @@ struct Session {
     return values;
   }
 
-  client::PeerCall broadcast(bool as_source) const {
-    client::PeerCall call{
-        .declaration = {.operation = Operation::kBroadcast}, .in_stream = false, .reported = true};
+  client::GroupCall broadcast(bool as_source) const {
+    client::GroupCall call{
+        .declaration = {.operation = Operation::kBroadcast}, .reported = true};
     (as_source ? call.declaration.inputs : call.declaration.outputs) = {4};
     (as_source ? call.inputs : call.outputs) = {{bytes}};
     return call;
@@ -45,6 +45,10 @@ struct Session {
   StorageId bytes = stream().allocate({}, 4);
 };
 
+std::shared_ptr<const Roster> shared(const Roster& roster) {
+  return std::make_shared<const Roster>(roster);
+}
+
 void expect_part(const std::string& text, std::string_view part) {
   EXPECT_NE(text.find(part), std::string::npos) << text;
 }
@@ -55,20 +59,20 @@ TEST(Tickets, ASessionThatTheRosterLacksCanNeitherJoinNorRead) {
   const Session intruder;
   source.stream().upload(source.bytes, 0, "keep", nullptr);
   const Roster roster{client::new_group_key(), {source.entry(0), member.entry(1)}, 60s};
-  client::Peer first(source.connection, roster, 0);
-  const auto sent = first.call(source.broadcast(true));
+  client::RemoteGroup first(source.connection, shared(roster), 0);
+  const auto sent = first.submit(source.broadcast(true));
 
   // With a copy of the ticket, and then with one that puts it in the member's place.
   expect_error(ErrorKind::kValue, "does not list this session",
-               [&] { client::Peer(intruder.connection, roster, 1).wait_until_joined(); });
+               [&] { client::RemoteGroup(intruder.connection, shared(roster), 1).wait_until_joined(); });
   Roster forged = roster;
   forged.entries[1] = intruder.entry(1);
-  client::Peer impostor(intruder.connection, forged, 1);
-  const auto stolen = impostor.call(intruder.broadcast(false));
+  client::RemoteGroup impostor(intruder.connection, shared(forged), 1);
+  const auto stolen = impostor.submit(intruder.broadcast(false));
   EXPECT_FALSE(intruder.stream().await(*stolen, std::chrono::steady_clock::now() + 500ms));
 
-  client::Peer second(member.connection, roster, 1);
-  EXPECT_EQ(member.failure_of(second.call(member.broadcast(false))), "");
+  client::RemoteGroup second(member.connection, shared(roster), 1);
+  EXPECT_EQ(member.failure_of(second.submit(member.broadcast(false))), "");
   EXPECT_EQ(source.failure_of(sent), "");
   EXPECT_EQ(member.read(), "keep");
   EXPECT_FALSE(intruder.stream().poll(*stolen));
@@ -77,13 +81,13 @@ TEST(Tickets, ASessionThatTheRosterLacksCanNeitherJoinNorRead) {
 TEST(GroupRequests, BadOnesFailAloneAndTheSessionGoesOn) {
   const Session own;
   const Roster roster{client::new_group_key(), {own.entry(0)}, 60s};
-  client::Peer peer(own.connection, roster, 0);
-  const auto failure = [&](const std::function<void(client::PeerCall&)>& spoil) {
-    client::PeerCall call = own.broadcast(true);
+  client::RemoteGroup peer(own.connection, shared(roster), 0);
+  const auto failure = [&](const std::function<void(client::GroupCall&)>& spoil) {
+    client::GroupCall call = own.broadcast(true);
     spoil(call);
-    return own.failure_of(peer.call(call));
+    return own.failure_of(peer.submit(call));
   };
-  using Call = client::PeerCall;
+  using Call = client::GroupCall;
   expect_part(failure([](Call& call) { call.inputs[0].offset_bytes = 1; }),
               "lie outside a storage");
   expect_part(failure([](Call& call) { call.inputs[0].offset_bytes = UINT64_MAX; }),
@@ -107,13 +111,13 @@ TEST(GroupRequests, BadOnesFailAloneAndTheSessionGoesOn) {
               "not aligned");
   EXPECT_EQ(failure([](Call&) {}), "");
   expect_error(ErrorKind::kValue, "not this session's to join",
-               [&] { client::Peer(own.connection, roster, 5).wait_until_joined(); });
+               [&] { client::RemoteGroup(own.connection, shared(roster), 5).wait_until_joined(); });
   Roster other{client::new_group_key(), roster.entries, 60s};
   other.entries[0].device = DeviceId{9};
-  client::Peer refused(own.connection, other, 0);
+  client::RemoteGroup refused(own.connection, shared(other), 0);
   expect_error(ErrorKind::kValue, "a device that this session lacks",
                [&] { refused.wait_until_joined(); });
-  expect_part(own.failure_of(refused.call(own.broadcast(true))), "not in that group");
+  expect_part(own.failure_of(refused.submit(own.broadcast(true))), "not in that group");
   EXPECT_EQ(own.read(), "abcd");
 }
 
@@ -129,9 +133,9 @@ TEST(GroupRequests, OneThatIsNoMessageEndsOnlyItsSession) {
 
 TEST(GroupRequests, ASessionsGroupsAreBoundedAndLeavingMakesRoom) {
   const Session own;
-  std::deque<client::Peer> peers;
+  std::deque<client::RemoteGroup> peers;
   const auto join = [&] {
-    peers.emplace_back(own.connection, Roster{client::new_group_key(), {own.entry(0)}, 60s}, 0)
+    peers.emplace_back(own.connection, shared({client::new_group_key(), {own.entry(0)}, 60s}), 0)
         .wait_until_joined();
   };
   for (int i = 0; i < 256; ++i) join();

@@ -1,4 +1,4 @@
-#include "client/connection/routes.h"
+#include "client/group/routes.h"
 
 namespace teletensor::client {
 namespace {
@@ -10,10 +10,10 @@ using collective::Rank;
 // A group of two sessions, which they keep for their later copies.
 struct Route {
   Route(const std::shared_ptr<Connection>& first, const std::shared_ptr<Connection>& second,
-        const collective::Roster& roster)
-      : ends{{Peer(first, roster, 0), Peer(second, roster, 1)}} {}
+        const std::shared_ptr<const collective::Roster>& roster)
+      : ends{{RemoteGroup(first, roster, 0), RemoteGroup(second, roster, 1)}} {}
 
-  std::array<Peer, 2> ends;
+  std::array<RemoteGroup, 2> ends;
   std::mutex mutex;  // Sends and receives match by their order.
 };
 
@@ -32,10 +32,10 @@ std::shared_ptr<Route> route_between(const std::shared_ptr<Connection>& first,
   if (const auto found = routes.by_pins.find(pins); found != routes.by_pins.end())
     return found->second;
   // Both ends of a copy are always issued, so one can be late only by its stream's earlier work.
-  const collective::Roster roster{
+  const auto roster = std::make_shared<const collective::Roster>(collective::Roster{
       new_group_key(),
       {entry_for(*first, PeerId{0}, {}), entry_for(*second, PeerId{1}, {})},
-      collective::kLongestTimeout};
+      collective::kLongestTimeout});
   return routes.by_pins[pins] = std::make_shared<Route>(first, second, roster);
 }
 
@@ -61,17 +61,16 @@ void transfer(const std::shared_ptr<Connection>& source, Place from,
   const Shape count = {std::int64_t(size_bytes)};
   const std::scoped_lock lock(route->mutex);
   // The source loses nothing if the copy fails, so only the target's stream hears of that.
-  route->ends[sender].call(
+  route->ends[sender].submit(
       {.declaration = {.operation = Operation::kSend, .root = receiver, .inputs = count},
-       .inputs = {from},
-       .in_stream = false});
+       .inputs = {from}});
   source->stream().flush();
   source->linger_for(
       {target->weak_stream(),
-       route->ends[receiver].call(
+       route->ends[receiver].submit(
            {.declaration = {.operation = Operation::kReceive, .root = sender, .outputs = count},
             .outputs = {to},
-            .reported = true})});
+            .in_stream = true, .reported = true})});
 }
 
 }  // namespace teletensor::client

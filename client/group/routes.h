@@ -1,7 +1,7 @@
 // Copies between sessions, which go from worker to worker and never through this process.
 #pragma once
 
-#include "client/connection/peer.h"
+#include "client/group/remote_group.h"
 
 namespace teletensor::client {
 
