@@ -16,8 +16,8 @@
 #include "server/cli/operator_commands.h"
 #include "server/cli/status_views.h"
 #include "server/supervisor/log.h"
+#include "server/supervisor/supervisor.h"
 #include "server/worker/worker.h"
-#include "shared/backends/device_list.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -119,14 +119,14 @@ class CommandLine {
 
   void add_serve() {
     CLI::App& added = command(app_, "serve", "Run the server", [this] {
-      const ServeSettings merged = settings_.over(config_file());
-      ServeOptions options = merged.options(state());
+      const SettingTexts merged = settings_.over(config_file());
       if (print_config_) {
         std::cout << merged.to_toml();
         return;
       }
-      options.peers = [this] { return settings_.over(config_file()).allowlist(); };
-      options.stop_at_end_of_input = stop_at_end_of_input_;
+      const ServeOptions options{merged.parse(),
+                                 [this] { return settings_.over(config_file()).parse().peers; },
+                                 merged.worker_arguments(state().path()), stop_at_end_of_input_};
       start_log(options.json_log);
       // A log that nobody reads any more, or a cache that may not grow, must not end the sessions.
       for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
@@ -221,22 +221,20 @@ class CommandLine {
     CLI::App& worker = command(
         app_, "worker", "",
         [this] {
-          const std::vector<DeviceName> devices = parse_devices(settings_.get("devices", "auto"));
-          if (probe_) run_gpu_probe(devices);
-          run_worker({devices, unsigned(settings_.limits().threads.value_or(0))},
-                     parse_isolation(settings_.get("isolation", "auto")),
-                     {{paths_.begin(), paths_.end()}, name_});
+          const ServerSettings given = settings_.parse();
+          if (probe_) run_gpu_probe(given.devices);
+          run_worker(given, {{paths_.begin(), paths_.end()}, name_});
         },
         false);
     worker.group("")->add_option("--hide", paths_);
     worker.add_option("--own-folder", name_);
     worker.add_flag("--probe", probe_);
-    settings(worker, {"devices", "threads", "isolation"});
+    settings(worker, {});
   }
 
   CLI::App app_{"Lends this machine's GPUs to other machines.", "teletensor"};
   std::function<bool()> action_;
-  ServeSettings settings_;
+  SettingTexts settings_;
   std::optional<std::string> state_, config_, expires_, user_, link_;
   std::string name_;
   std::string deadline_ = "10min";

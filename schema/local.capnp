@@ -41,12 +41,9 @@ struct SessionStart {
   loads @5 :List(UInt64);
   # For each of those, the bytes that the server's sessions hold there.
   keepOrder @6 :Bool;
-  # The limits; 0 for none.
-  memoryBytes @7 :UInt64;
-  threads @8 :UInt32;
-  lingerSeconds @9 :UInt32;
-  idleSeconds @10 :UInt32;
-  firstCore @11 :UInt32;
+  limits @7 :List(UInt64);
+  # In the order of `kLimitFields`; 0 for none.
+  firstCore @8 :UInt32;
   # Where the user's `threads` cores start, among those that the server may use.
 }
 

@@ -70,8 +70,9 @@ class Handshake {
       meeting.setTimeoutMs(timeout.count());
       return meeting;
     };
-    return ask_gate<collective::Roster>(" before the group had formed", timeout, request,
-                    [](const auto& response) { return wire::read(response.getRoster()); });
+    return ask_gate<collective::Roster>(
+        " before the group had formed", timeout, request,
+        [](const auto& response) { return wire::read(response.getRoster()); });
   }
 
   kj::Own<net::RpcConnection> redial(const Pass& pass) {

@@ -2,9 +2,9 @@
 
 #include "client/cpp/transfer.h"
 
-#include "client/group/routes.h"
 #include "client/cpp/devices/remote.h"
 #include "client/cpp/ops/checks.h"
+#include "client/group/routes.h"
 
 namespace teletensor {
 

@@ -39,8 +39,8 @@ class Group {
   collective::Rank rank() const { return rank_; }
   std::int64_t size() const { return roster_->size(); }
 
-  // How many of a tensor's `total` rows go to each peer: those given, or else equal parts. The shape
-  // is for the error.
+  // How many of a tensor's `total` rows go to each peer: those given, or else equal parts. The
+  // shape is for the error.
   Shape split_rows(Sizes shape, std::int64_t total, Shape rows) const;
 
   // Waits until the peer has links to all the others, and throws why it never will.

@@ -32,10 +32,10 @@ std::shared_ptr<Route> route_between(const std::shared_ptr<Connection>& first,
   if (const auto found = routes.by_pins.find(pins); found != routes.by_pins.end())
     return found->second;
   // Both ends of a copy are always issued, so one can be late only by its stream's earlier work.
-  const auto roster = std::make_shared<const collective::Roster>(collective::Roster{
-      new_group_key(),
-      {entry_for(*first, PeerId{0}, {}), entry_for(*second, PeerId{1}, {})},
-      collective::kLongestTimeout});
+  const auto roster = std::make_shared<const collective::Roster>(
+      collective::Roster{new_group_key(),
+                         {entry_for(*first, PeerId{0}, {}), entry_for(*second, PeerId{1}, {})},
+                         collective::kLongestTimeout});
   return routes.by_pins[pins] = std::make_shared<Route>(first, second, roster);
 }
 
@@ -70,7 +70,8 @@ void transfer(const std::shared_ptr<Connection>& source, Place from,
        route->ends[receiver].submit(
            {.declaration = {.operation = Operation::kReceive, .root = sender, .outputs = count},
             .outputs = {to},
-            .in_stream = true, .reported = true})});
+            .in_stream = true,
+            .reported = true})});
 }
 
 }  // namespace teletensor::client

@@ -1,5 +1,6 @@
 #include "server/cli/doctor.h"
 
+#include "server/supervisor/certificate.h"
 #include "server/supervisor/gpu_watch.h"
 #include "shared/base/error.h"
 #include "shared/base/findings.h"
@@ -37,9 +38,10 @@ bool check_peers(net::EventLoop& loop, const std::vector<std::string>& entries) 
 }
 
 // The devices are tried by a real worker, in its sandbox.
-bool check_devices(net::EventLoop& loop, const ServeOptions& options) {
-  wake_gpu_driver(loop, options.devices);
-  WorkerProcess worker(loop, options.worker_arguments);
+bool check_devices(net::EventLoop& loop, const std::vector<DeviceName>& devices,
+                   const std::vector<std::string>& worker_arguments) {
+  wake_gpu_driver(loop, devices, worker_arguments);
+  WorkerProcess worker(loop, worker_arguments);
   try {
     loop.run(worker.ready());
   } catch (const kj::Exception& error) {
@@ -65,17 +67,17 @@ bool check_devices(net::EventLoop& loop, const ServeOptions& options) {
 
 }  // namespace
 
-bool doctor(const ServeSettings& settings, const StateFolder& state) {
+bool doctor(const SettingTexts& texts, const StateFolder& state) {
   net::EventLoop loop;
-  bool well = check_peers(loop, split_list(settings.get("peers")));
-  const ServeOptions options = settings.options(state);
-  if (!options.certificate.chain.empty()) {
+  bool well = check_peers(loop, split_list(texts.get("peers")));
+  const ServerSettings settings = texts.parse();
+  if (!settings.certificate.empty()) {
     well &= passes("certificate", [&] {
-      const Certificate certificate(options.certificate);
+      const Certificate certificate({settings.certificate, settings.private_key});
       return "it and its key can be used";
     });
   }
-  return check_devices(loop, options) && well;
+  return check_devices(loop, settings.devices, texts.worker_arguments(state.path())) && well;
 }
 
 }  // namespace teletensor::server

@@ -1,12 +1,13 @@
 // `teletensor doctor` on a server's machine.
 #pragma once
 
-#include "server/cli/serve_settings.h"
+#include "server/settings/setting_texts.h"
+#include "server/supervisor/state_folder.h"
 
 namespace teletensor::server {
 
 // Prints a line for each check: the peers, the certificate, the devices and the isolation. Returns
 // whether all have passed.
-bool doctor(const ServeSettings& settings, const StateFolder& state);
+bool doctor(const SettingTexts& texts, const StateFolder& state);
 
 }  // namespace teletensor::server

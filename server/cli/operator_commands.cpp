@@ -72,11 +72,11 @@ std::chrono::seconds parse_time_flag(std::string_view flag, const std::string& t
 
 }  // namespace
 
-void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
+void invite(const StateFolder& state, const std::string& name, const SettingTexts& flags,
             const ConfigFile& config, const std::optional<std::string>& expires) {
-  ServeSettings others = flags;
+  SettingTexts others = flags;
   const std::optional<std::string> granted = std::exchange(others.typed["devices"], std::nullopt);
-  others.check_flags();
+  const ServerSettings given = others.parse();
   const std::vector<std::string> devices = parse_granted_devices(granted.value_or("all"));
   if (const json served = devices.empty() ? json() : status_of(state).value("devices", json());
       served.is_array()) {
@@ -94,9 +94,8 @@ void invite(const StateFolder& state, const std::string& name, const ServeSettin
 
   // Until a server has recorded its address, its settings say what that will be.
   const std::optional<net::Endpoint> advertised = state.read().address;
-  const ServeOptions planned = advertised ? ServeOptions{} : others.over(config).options(state);
-  const std::optional<net::Endpoint> address =
-      advertised ? flags.public_address("advertise") : planned.advertise;
+  const ServerSettings planned = advertised ? given : others.over(config).parse();
+  const std::optional<net::Endpoint>& address = planned.advertise;
   const net::Endpoint usual = advertised.value_or(net::Endpoint{
       "127.0.0.1", planned.listen.port != 0 ? planned.listen.port : net::kDefaultPort});
 
@@ -108,8 +107,7 @@ void invite(const StateFolder& state, const std::string& name, const ServeSettin
   }
   link.token = state.invite(name, [&](User& user) {
     for (const LimitField& field : kLimitFields) {
-      if (const std::string text = flags.get(field.key); !text.empty())
-        user.limits.*field.member = field.parse(text);
+      if (!flags.get(field.key).empty()) user.limits.*field.member = given.limits.*field.member;
     }
     if (granted) user.devices = devices;
     if (expires) user.expires_at = expires_at;

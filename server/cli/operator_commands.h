@@ -4,12 +4,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "server/cli/serve_settings.h"
+#include "server/settings/setting_texts.h"
+#include "server/supervisor/state_folder.h"
 
 namespace teletensor::server {
 
 // The flags are the user's limits and devices, and an address in place of the server's own.
-void invite(const StateFolder& state, const std::string& name, const ServeSettings& flags,
+void invite(const StateFolder& state, const std::string& name, const SettingTexts& flags,
             const ConfigFile& config, const std::optional<std::string>& expires);
 void revoke(const StateFolder& state, const std::string& name);
 void kick(const StateFolder& state, const std::string& session);

@@ -6,12 +6,14 @@
 #include <optional>
 
 #include "server/supervisor/worker_process.h"
+#include "shared/backends/backend.h"
 
 namespace teletensor::server {
 
 // Starts the driver once, outside any sandbox. After a boot that creates its device files, which a
 // worker could not do. Any failure is left for the worker to report.
-void wake_gpu_driver(net::EventLoop& loop, const std::string& devices);
+void wake_gpu_driver(net::EventLoop& loop, const std::vector<DeviceName>& wanted,
+                     std::vector<std::string> worker_arguments);
 
 class GpuWatch {
  public:

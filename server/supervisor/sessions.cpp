@@ -235,11 +235,10 @@ void Sessions::start(const SessionRecord& record, const std::string& secret,
         loads.set(i, loads[i] + other->memory().held_bytes.at(record.devices[i]));
     }
     start.setKeepOrder(keep_order);
-    start.setMemoryBytes(limits.memory_bytes.value_or(0));
-    start.setThreads(limits.threads.value_or(0));
-    start.setFirstCore(user_number * start.getThreads());
-    start.setLingerSeconds(limits.linger_seconds.value_or(0));
-    start.setIdleSeconds(limits.idle_seconds.value_or(0));
+    auto amounts = start.initLimits(kLimitFields.size());
+    for (unsigned i = 0; i < amounts.size(); ++i)
+      amounts.set(i, (limits.*kLimitFields.at(i).member).value_or(0));
+    start.setFirstCore(user_number * limits.threads.value_or(0));
   };
   record.worker->start(fill, record.ledger->descriptor(), std::bind_front(&Sessions::dial, this));
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "server/supervisor/limits.h"
+#include "server/settings/limits.h"
 #include "shared/base/descriptor.h"
 #include "shared/net/crypto.h"
 #include "shared/net/endpoint.h"

@@ -117,10 +117,13 @@ class OperatorService {
 };
 
 std::optional<Listening> listen_for_metrics(net::EventLoop& loop, const ServeOptions& options) {
+  if (!options.metrics.enabled) return std::nullopt;
+  const net::Endpoint usual{"127.0.0.1",
+                            options.listen.port == 0 ? std::uint16_t{0} : kMetricsPort};
   try {
-    if (options.metrics) return listen_on(loop, *options.metrics, "--metrics");
+    return listen_on(loop, options.metrics.address.value_or(usual), "--metrics");
   } catch (const Error& error) {
-    if (options.metrics_required) throw;
+    if (options.metrics.address) throw;  // Only a port that nobody asked for may be taken.
     spdlog::warn("there will be no metrics: {}", error.what());
   }
   return std::nullopt;
@@ -145,7 +148,7 @@ void publish(const StateFolder& state, const net::Endpoint& address, const Serve
 
   state.update([&](Records& records) {
     records.address = address;
-    records.certified = !options.certificate.chain.empty();
+    records.certified = !options.certificate.empty();
     records.defaults = options.limits;
   });
   if (has_owner) {
@@ -177,11 +180,11 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   Listening port = listen_on(loop, options.listen, "--listen");
   const net::Endpoint address = public_address(options.advertise, options, port.endpoint);
   Dialler dialler(loop, public_address(options.peer_address, options, port.endpoint),
-                  options.peers);
+                  options.current_peers);
   std::optional<Listening> metrics = listen_for_metrics(loop, options);
   Sessions sessions(loop, state, options.worker_arguments, options.limits, dialler);
-  Gate gate(loop, state, sessions, options.certificate);
-  wake_gpu_driver(loop, options.devices);
+  Gate gate(loop, state, sessions, {options.certificate, options.private_key});
+  wake_gpu_driver(loop, options.devices, options.worker_arguments);
   const WorkerProcess& spare = sessions.warm_up();
   const std::vector<std::string>& devices = sessions.devices();
   GpuWatch gpus(loop, devices);

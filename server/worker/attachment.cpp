@@ -39,7 +39,7 @@ void Attachment::attach(net::RpcConnection& client, wire::Listener::Client liste
   write_devices(results.initDevices(config.devices.size()), config.device_names());
   results.setPeerAddress(config.peer_address);
   results.setPeerName(config.peer_name);
-  results.setLingerSeconds(config.linger.count());
+  results.setLingerSeconds(config.limits.linger_seconds.value_or(0));
   results.setHost(net::host_name());
   results.setClientPort(client.stream().peer_port());
   write_news(results);
@@ -79,7 +79,8 @@ std::optional<std::string> Attachment::tick(std::chrono::seconds elapsed) {
   timer_.tick(elapsed, client_ != nullptr ? std::optional(client_->stream().received_bytes())
                                           : std::nullopt);
   client_knows_ |= batches_.received() > 0;
-  if (const std::chrono::seconds linger = session_.config().linger; timer_.silence() >= linger)
+  const std::chrono::seconds linger(session_.config().limits.linger_seconds.value_or(0));
+  if (timer_.silence() >= linger)
     return concat("session expired, after ", format_duration(linger),
                   " with no word from its client");
   if (!client_knows_ && timer_.silence() >= 2 * kAttachTime)

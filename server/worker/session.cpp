@@ -26,8 +26,9 @@ std::optional<std::string> Session::tick(std::chrono::seconds elapsed, bool has_
   idleness_ = has_worked ? std::chrono::seconds() : idleness_ + elapsed;
   if (chores_ == 0 && (idleness_ == kTrimTime || config_.quota.owes_trim()))
     run_between_batches([this] { interpreter_.trim_memory(); });
-  if (config_.idle.count() == 0 || idleness_ < config_.idle) return std::nullopt;
-  return concat("it was idle for ", format_duration(config_.idle), ", which is your limit");
+  const std::chrono::seconds most_idle(config_.limits.idle_seconds.value_or(0));
+  if (most_idle.count() == 0 || idleness_ < most_idle) return std::nullopt;
+  return concat("it was idle for ", format_duration(most_idle), ", which is your limit");
 }
 
 // For work that no client has asked for. If it fails, the next op will meet the same cause and

@@ -37,6 +37,12 @@ std::vector<SessionDevice> order_devices(wire::SessionStart::Reader start,
   return devices;
 }
 
+Limits read_limits(capnp::List<std::uint64_t>::Reader amounts) {
+  Limits limits;
+  for (unsigned i = 0; i < amounts.size(); ++i) limits.*kLimitFields.at(i).member = amounts[i];
+  return limits;
+}
+
 }  // namespace
 
 SessionConfig::SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
@@ -45,11 +51,9 @@ SessionConfig::SessionConfig(wire::SessionStart::Reader start, const std::vector
       peer_address(start.getPeerAddress()),
       peer_name(start.getPeerName()),
       devices(order_devices(start, all)),
-      quota(std::move(ledger), start.getLedgerRow(), devices, start.getMemoryBytes()),
-      threads(start.getThreads()),
-      first_core(start.getFirstCore()),
-      linger(start.getLingerSeconds()),
-      idle(start.getIdleSeconds()) {}
+      limits(read_limits(start.getLimits())),
+      quota(std::move(ledger), start.getLedgerRow(), devices, limits.memory_bytes.value_or(0)),
+      first_core(start.getFirstCore()) {}
 
 std::vector<DeviceName> SessionConfig::device_names() const {
   std::vector<DeviceName> names(devices.size());
@@ -58,6 +62,7 @@ std::vector<DeviceName> SessionConfig::device_names() const {
 }
 
 void SessionConfig::keep_to_cores() const {
+  const std::uint64_t threads = limits.threads.value_or(0);
   cpu_set_t cores;
   if (threads == 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
   const unsigned count = CPU_COUNT(&cores);

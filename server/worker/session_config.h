@@ -1,9 +1,8 @@
 // This is what the supervisor has granted a session: its devices, its limits and its names.
 #pragma once
 
-#include <chrono>
-
 #include "schema/local.capnp.h"
+#include "server/settings/limits.h"
 #include "server/worker/quota.h"
 
 namespace teletensor::server {
@@ -21,11 +20,9 @@ struct SessionConfig {
   std::string peer_address;
   std::string peer_name;
   std::vector<SessionDevice> devices;
+  Limits limits;  // With 0 threads, it has the server's default, on any cores.
   Quota quota;
-  unsigned threads;  // 0 for the server's default, on any cores.
   unsigned first_core;
-  std::chrono::seconds linger;
-  std::chrono::seconds idle;  // 0 for no limit.
 };
 
 void write_devices(capnp::List<wire::Device>::Builder out, const std::vector<DeviceName>& devices);

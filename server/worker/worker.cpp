@@ -151,8 +151,8 @@ class Worker {
   }
 
   void open_session(bool native) {
-    const BackendOptions options{config_->device_names(),
-                                 config_->threads != 0 ? config_->threads : threads_};
+    const unsigned threads = config_->limits.threads.value_or(0);
+    const BackendOptions options{config_->device_names(), threads != 0 ? threads : threads_};
     session_ =
         std::make_unique<Session>(*config_, backends_.make(native, options), cache_.get(), cluster_,
                                   executor_, std::bind_front(&Worker::settle, this));
@@ -296,7 +296,8 @@ void run_gpu_probe(const std::vector<DeviceName>& devices) {
   std::_Exit(0);
 }
 
-void run_worker(const BackendOptions& options, Isolation isolation, const SandboxPaths& paths) {
+void run_worker(const ServerSettings& settings, const SandboxPaths& paths) {
+  const BackendOptions options{settings.devices, unsigned(settings.limits.threads.value_or(0))};
   // The closed channel also says that the supervisor is gone, but a stopped worker can't see that.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_NAME, "teletensor");  // Or `top` would list it as "exe".
@@ -305,7 +306,7 @@ void run_worker(const BackendOptions& options, Isolation isolation, const Sandbo
   volunteer_for_oom_killer();
   const auto kernel_folder =
       paths.own_folder.empty() ? std::filesystem::path() : paths.own_folder / kKernelFolder;
-  Sandbox sandbox(isolation, load_plugins(options.devices, kernel_folder), paths);
+  Sandbox sandbox(settings.isolation, load_plugins(options.devices, kernel_folder), paths);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;

@@ -3,7 +3,7 @@
 // session ends, which returns all of its memory.
 #pragma once
 
-#include "server/worker/sandbox.h"
+#include "server/settings/server_settings.h"
 
 namespace teletensor::server {
 
@@ -13,8 +13,7 @@ inline constexpr int kWorkerChannelDescriptor = 3;
 // Where, within its own folder, a worker finds its user's compiled kernels once it has a session.
 inline constexpr const char* kKernelFolder = "kernels";
 
-[[noreturn]] void run_worker(const BackendOptions& options, Isolation isolation,
-                             const SandboxPaths& paths);
+[[noreturn]] void run_worker(const ServerSettings& settings, const SandboxPaths& paths);
 
 // In place of a worker, and with no sandbox: starts the GPU driver, looks for those devices, sends
 // one finding and exits.

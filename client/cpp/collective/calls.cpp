@@ -46,8 +46,7 @@ namespace {
 // Fills in one peer's call.
 class Builder {
  public:
-  Builder(const Peer& peer, Operation operation)
-      : peer_(peer), group_(peer.state()->group()) {
+  Builder(const Peer& peer, Operation operation) : peer_(peer), group_(peer.state()->group()) {
     const CollectiveConfig& config = peer.state()->config;
     Declaration& declared = declaration();
     declared.operation = operation;
@@ -188,7 +187,8 @@ Tensor detail::widened_for(Reduction reduction, const Tensor& tensor) {
 }
 
 std::shared_ptr<client::OngoingCall> detail::all_reduce_into(const Peer& peer, const Tensor& from,
-                                                     const Tensor& to, Reduction reduction) {
+                                                             const Tensor& to,
+                                                             Reduction reduction) {
   Builder call(peer, Operation::kAllReduce);
   const auto fill = [&] {
     call.declaration().reduction = reduction;

@@ -128,7 +128,8 @@ collective::Operands operands_of(const client::GroupCall& call) {
   const auto regions = [&](const std::vector<client::Place>& places, const Shape& counts) {
     std::vector<Region> all(places.size());
     for (std::size_t i = 0; i < all.size(); ++i)
-      all[i] = {places[i].buffer, places[i].offset_bytes, counts[i] * call.declaration.item_bytes()};
+      all[i] = {places[i].buffer, places[i].offset_bytes,
+                counts[i] * call.declaration.item_bytes()};
     return all;
   };
   return {regions(call.inputs, call.declaration.inputs),

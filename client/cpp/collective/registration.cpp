@@ -118,15 +118,16 @@ class Registry {
   }
 
   static void form(const Registered& group, std::chrono::milliseconds timeout) {
-    const auto roster = std::make_shared<const Roster>(Roster{client::new_group_key(), group.assembly.entries(), timeout});
+    const auto roster = std::make_shared<const Roster>(
+        Roster{client::new_group_key(), group.assembly.entries(), timeout});
     Peers peers;
     std::vector<DevicePointer> devices;
     devices.reserve(roster->size());
     for (const auto& [id, peer] : group.peers)
       devices.push_back(Internals::state(peers.emplace_back(peer.lock())->device));
     const bool remote = is_remote(peers.front()->device);
-    const auto local = remote ? std::vector<std::shared_ptr<client::Group>>()
-                              : form_local_group(devices, roster);
+    const auto local =
+        remote ? std::vector<std::shared_ptr<client::Group>>() : form_local_group(devices, roster);
     for (Rank rank = 0; rank < peers.size(); ++rank)
       peers[rank]->join(remote ? remote_group(*devices[rank], roster, rank) : local[rank]);
   }
@@ -305,8 +306,7 @@ std::vector<Peer> register_peers(const std::vector<Device>& devices, const Colle
 
 void finish(const Peer& peer) {
   const Error finished(ErrorKind::kValue, "peer ", peer.id(), " has finished; register it again");
-  if (const std::shared_ptr<client::Group> group = peer.state()->end(finished))
-    group->leave();
+  if (const std::shared_ptr<client::Group> group = peer.state()->end(finished)) group->leave();
 }
 
 void reset() {

@@ -51,8 +51,9 @@ class PeerState {
 Tensor widened_for(collective::Reduction reduction, const Tensor& tensor);
 
 // Starts an all-reduce of one contiguous tensor into another, as part of a server's stream.
-std::shared_ptr<client::OngoingCall> all_reduce_into(const collective::Peer& peer, const Tensor& from,
-                                             const Tensor& to, collective::Reduction reduction);
+std::shared_ptr<client::OngoingCall> all_reduce_into(const collective::Peer& peer,
+                                                     const Tensor& from, const Tensor& to,
+                                                     collective::Reduction reduction);
 
 // How the library makes a call of its own.
 struct CallOptions {

@@ -1,8 +1,8 @@
 // The Remote device: a Backend that forwards each call over a connection.
 #pragma once
 
-#include "client/group/remote_group.h"
 #include "client/cpp/state.h"
+#include "client/group/remote_group.h"
 
 namespace teletensor::detail {
 

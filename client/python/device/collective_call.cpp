@@ -114,7 +114,8 @@ Tensor CollectiveCall::plain(const Tensor& tensor) {
 
 void CollectiveCall::add_input(const Tensor& read, const Shape& lengths) {
   kept_.push_back(read);
-  request.add_inputs(place_of(read, Access::kRead), lengths.empty() ? Shape{read.numel()} : lengths);
+  request.add_inputs(place_of(read, Access::kRead),
+                     lengths.empty() ? Shape{read.numel()} : lengths);
 }
 
 void CollectiveCall::add_output(const Tensor& tensor, const Tensor& written, const Shape& lengths) {

@@ -6,8 +6,8 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/empty_like.h>
 
-#include "client/group/routes.h"
 #include "client/connection/uninterrupted.h"
+#include "client/group/routes.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
@@ -123,8 +123,8 @@ void copy_between_sessions(const Tensor& to, const Tensor& from) {
   if (!ready) copy_on_server(sent, from);
   const Tensor received = same_bytes(to, sent) ? to : remote_twin(sent, dtype, to);
   client::transfer(storage_of(sent).device->live_connection(), place_of(sent, Access::kRead),
-                   storage_of(received).device->live_connection(), place_of(received, Access::kOverwrite),
-                   sent.nbytes());
+                   storage_of(received).device->live_connection(),
+                   place_of(received, Access::kOverwrite), sent.nbytes());
   if (!received.is_same(to)) copy_on_server(to, received);
 }
 

@@ -130,8 +130,8 @@ void EncodedCall::put_tensor(const at::Tensor& tensor, const Parameter& paramete
     writer_.fresh(libtorch::from_aten(tensor.scalar_type()));
     return;
   }
-  writer_.tensor(layout_of(tensor), {parameter.access, tensor.is_conj(), tensor.is_neg()},
-                 id, tensor.storage_offset() + (storage.start_bytes / tensor.itemsize()));
+  writer_.tensor(layout_of(tensor), {parameter.access, tensor.is_conj(), tensor.is_neg()}, id,
+                 tensor.storage_offset() + (storage.start_bytes / tensor.itemsize()));
 }
 
 void EncodedCall::put_host_tensor(const at::Tensor& tensor) {

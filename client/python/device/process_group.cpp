@@ -60,8 +60,7 @@ class ProcessGroup final : public c10d::Backend {
   const std::string getBackendName() const override { return "teletensor"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void shutdown() override {
-    if (!in_forked_child())
-      deliver_staged_results(*connection_, /*with_receives=*/true);
+    if (!in_forked_child()) deliver_staged_results(*connection_, /*with_receives=*/true);
     leave(*group_);
   }
 
@@ -116,10 +115,11 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override {
-    return start(Operation::kAllGather, c10d::OpType::ALLGATHER, options.asyncOp, [&](CollectiveCall& call) {
-      call.input(only(inputs));
-      call.outputs(only(outputs));
-    });
+    return start(Operation::kAllGather, c10d::OpType::ALLGATHER, options.asyncOp,
+                 [&](CollectiveCall& call) {
+                   call.input(only(inputs));
+                   call.outputs(only(outputs));
+                 });
   }
 
   Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -167,28 +167,31 @@ class ProcessGroup final : public c10d::Backend {
 
   Handle gather(std::vector<Tensors>& outputs, Tensors& inputs,
                 const c10d::GatherOptions& options) override {
-    return start(Operation::kGather, c10d::OpType::GATHER, options.asyncOp, [&](CollectiveCall& call) {
-      call.with_rank(options.rootRank);
-      call.input(only(inputs));
-      if (options.rootRank == rank_) call.outputs(only(outputs));
-    });
+    return start(Operation::kGather, c10d::OpType::GATHER, options.asyncOp,
+                 [&](CollectiveCall& call) {
+                   call.with_rank(options.rootRank);
+                   call.input(only(inputs));
+                   if (options.rootRank == rank_) call.outputs(only(outputs));
+                 });
   }
 
   Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                  const c10d::ScatterOptions& options) override {
-    return start(Operation::kScatter, c10d::OpType::SCATTER, options.asyncOp, [&](CollectiveCall& call) {
-      call.with_rank(options.rootRank);
-      if (options.rootRank == rank_) call.inputs(apart_from(only(inputs), outputs));
-      call.output(only(outputs));
-    });
+    return start(Operation::kScatter, c10d::OpType::SCATTER, options.asyncOp,
+                 [&](CollectiveCall& call) {
+                   call.with_rank(options.rootRank);
+                   if (options.rootRank == rank_) call.inputs(apart_from(only(inputs), outputs));
+                   call.output(only(outputs));
+                 });
   }
 
   Handle alltoall(Tensors& outputs, Tensors& inputs,
                   const c10d::AllToAllOptions& options) override {
-    return start(Operation::kAllToAll, c10d::OpType::ALLTOALL, options.asyncOp, [&](CollectiveCall& call) {
-      call.inputs(apart_from(inputs, outputs));
-      call.outputs(outputs);
-    });
+    return start(Operation::kAllToAll, c10d::OpType::ALLTOALL, options.asyncOp,
+                 [&](CollectiveCall& call) {
+                   call.inputs(apart_from(inputs, outputs));
+                   call.outputs(outputs);
+                 });
   }
 
   Handle alltoall_base(Tensor& output, Tensor& input, Shape& output_rows, Shape& input_rows,
@@ -277,7 +280,8 @@ class ProcessGroup final : public c10d::Backend {
   template <class Fill>
   c10::intrusive_ptr<Work> start(Operation operation, c10d::OpType type, bool reported,
                                  const Fill& fill, const Tensors& results = {}) {
-    auto work = start(operation, type, reported, 1, [&](CollectiveCall& call, std::size_t) { fill(call); });
+    auto work =
+        start(operation, type, reported, 1, [&](CollectiveCall& call, std::size_t) { fill(call); });
     if (!results.empty()) work->results = results;
     return work;
   }

@@ -22,8 +22,8 @@ class RemoteStorage {
                 std::uint64_t position, bool written)
       : device(std::move(owner)), size_bytes(size), born_at(position), known(written), id_(id) {}
 
-  // The id for an instruction that uses the storage so. There is no other way to it, so no write can
-  // reach the server while the client still trusts the values that it knew.
+  // The id for an instruction that uses the storage so. There is no other way to it, so no write
+  // can reach the server while the client still trusts the values that it knew.
   StorageId id(Access access) const {
     if (access != Access::kRead) known.forget();
     return id_;

@@ -86,8 +86,7 @@ const RemoteStorage& adopt_alias(const c10::Storage& storage) {
   } else if (found != nullptr) {
     const RemoteStorage& entire = found->storage();
     const StorageId id = entire.id(Access::kUpdate);  // It may be changed through the alias.
-    alias =
-        new Alias{{entire.device, id, entire.size_bytes, entire.born_at, /*written=*/true}};
+    alias = new Alias{{entire.device, id, entire.size_bytes, entire.born_at, /*written=*/true}};
     alias->storage.start_bytes = address - found->begin.load();
   } else {
     throw Error(ErrorKind::kUnsupported,

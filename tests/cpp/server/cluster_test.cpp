@@ -28,8 +28,7 @@ struct Session {
   }
 
   client::GroupCall broadcast(bool as_source) const {
-    client::GroupCall call{
-        .declaration = {.operation = Operation::kBroadcast}, .reported = true};
+    client::GroupCall call{.declaration = {.operation = Operation::kBroadcast}, .reported = true};
     (as_source ? call.declaration.inputs : call.declaration.outputs) = {4};
     (as_source ? call.inputs : call.outputs) = {{bytes}};
     return call;
@@ -63,8 +62,9 @@ TEST(Tickets, ASessionThatTheRosterLacksCanNeitherJoinNorRead) {
   const auto sent = first.submit(source.broadcast(true));
 
   // With a copy of the ticket, and then with one that puts it in the member's place.
-  expect_error(ErrorKind::kValue, "does not list this session",
-               [&] { client::RemoteGroup(intruder.connection, shared(roster), 1).wait_until_joined(); });
+  expect_error(ErrorKind::kValue, "does not list this session", [&] {
+    client::RemoteGroup(intruder.connection, shared(roster), 1).wait_until_joined();
+  });
   Roster forged = roster;
   forged.entries[1] = intruder.entry(1);
   client::RemoteGroup impostor(intruder.connection, shared(forged), 1);

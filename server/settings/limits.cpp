@@ -1,25 +1,10 @@
-#include "server/supervisor/limits.h"
+#include "server/settings/limits.h"
 
 #include "shared/base/error.h"
 
 namespace teletensor::server {
 
 using enum LimitField::Unit;
-
-const std::array<LimitField, 7> kLimitFields = {{
-    {"memory", "memory_limit_bytes", &Limits::memory_bytes, kBytes,
-     "A user's memory on each device, such as 8GiB [none]"},
-    {"host_memory", "host_memory_limit_bytes", &Limits::host_memory_bytes, kBytes,
-     "A user's memory on the host [none]"},
-    {"cache", "cache_limit_bytes", &Limits::cache_bytes, kBytes,
-     "A user's cache of weights, or off [64GiB]"},
-    {"threads", "thread_limit", &Limits::threads, kCount, "For ops on the CPU [all cores]"},
-    {"sessions", "session_limit", &Limits::sessions, kCount, "A user's sessions at once [32]"},
-    {"linger", "linger_seconds", &Limits::linger_seconds, kSeconds,
-     "How long a session waits for its client to come back [15min; 12h for the owner]"},
-    {"idle", "idle_limit_seconds", &Limits::idle_seconds, kSeconds,
-     "Ends a session that has run nothing for this long [none]"},
-}};
 
 Limits Limits::over(const Limits& others) const {
   Limits merged = *this;
@@ -54,12 +39,13 @@ std::string LimitField::format(std::uint64_t amount) const {
 }
 
 Limits limits_in_force(std::string_view user, const Limits& own, const Limits& servers) {
-  constexpr std::uint64_t kMinute = 60;
-  const Limits usual{
-      0, 0, std::uint64_t{64} << 30, 0, 32, (user == "owner" ? 12 * 60 : 15) * kMinute, 0};
+  constexpr std::chrono::seconds kOwnersLinger = std::chrono::hours(12);
+  Limits usual;
+  for (const LimitField& field : kLimitFields) usual.*field.member = field.usual;
+  if (user == "owner") usual.linger_seconds = kOwnersLinger.count();
   Limits limits = own.over(servers).over(usual);
-  limits.threads =
-      own.threads.value_or(0);  // The server's are for each session, and the worker has them.
+  // The server's own number is for each session, and the worker already has it.
+  limits.threads = own.threads.value_or(0);
   return limits;
 }
 
