@@ -12,21 +12,6 @@ from pathlib import Path
 from teletensor import _C
 from teletensor.errors import Error
 
-_SETTINGS = (
-    *(
-        "advertise",
-        "cache",
-        "certificate",
-        "config",
-        "drain",
-        "host_memory",
-        "idle",
-        "isolation",
-        "linger",
-    ),
-    *("listen", "log_format", "memory", "metrics", "peer_address", "peers", "private_key"),
-    *("sessions", "threads"),
-)
 _START_SECONDS = 130
 _FINISH_MS = 2000  # For the verdict on this process's last ops.
 _STOP_SECONDS = 15
@@ -39,6 +24,13 @@ def _program() -> list[str]:
     if program := shutil.which("teletensor"):
         return [program]
     raise Error("the `teletensor` command is not on the PATH; in a checkout, use `./dev run`")
+
+
+def _setting_names() -> list[str]:
+    usage = subprocess.check_output(
+        [*_program(), "serve", "--help"], text=True, timeout=_START_SECONDS
+    )
+    return [flag.replace("-", "_") for flag in re.findall(r"^ +--([\w-]+) [A-Z]", usage, re.M)]
 
 
 class LocalServer:
@@ -110,8 +102,6 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
     flags of `teletensor serve`, as in `memory="2GiB"`. Without `peers` or `config`, its peers are
     this machine's loopback.
     """
-    for name in config.keys() - _SETTINGS:
-        raise TypeError(f"local_server has no setting '{name}'; it has {', '.join(_SETTINGS)}")
     for name in ("memory", "host_memory", "cache"):
         if isinstance(config.get(name), int):
             config[name] = f"{config[name]}B"
@@ -122,4 +112,11 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
         **config,
     }
     flags = [(f"--{name.replace('_', '-')}", str(value)) for name, value in settings.items()]
-    return LocalServer([word for flag in flags for word in flag])
+    try:
+        return LocalServer([word for flag in flags for word in flag])
+    except Error:
+        known = _setting_names()
+        for name in config.keys() - known:
+            message = f"local_server has no setting '{name}'; it has {', '.join(known)}"
+            raise TypeError(message) from None
+        raise
