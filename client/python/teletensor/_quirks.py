@@ -26,14 +26,56 @@ def _patch_dlpack() -> None:
     tensor.__dlpack_device__ = find_any_device
 
 
+def _padding_left_out(
+    encoder: Any,
+    src: Any,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: Any = None,
+) -> torch.Tensor | None:
+    """The positions that an encoder's fast path leaves out, if a GPU would take that path."""
+    first = encoder.layers[0]
+    if (
+        src_key_padding_mask is None
+        or mask is not None
+        or src.dim() != 3
+        or first.training
+        or not getattr(encoder, "use_nested_tensor", False)
+        or not torch.backends.mha.get_fastpath_enabled()
+        or torch.is_autocast_enabled("remote")
+        or (torch.is_grad_enabled() and any(t.requires_grad for t in (src, *first.parameters())))
+    ):
+        return None
+    padding: torch.Tensor = src_key_padding_mask.bool()
+    if not getattr(encoder, "mask_check", True):
+        return padding
+    return padding & (padding[:, 1:] >= padding[:, :-1]).all()  # It must all be at the ends.
+
+
 def _patch_encoder() -> None:
-    """It makes a nested tensor unless its check of the mask says not to, which ours always does."""
+    """It makes a nested tensor unless its check of the mask says not to, which ours always does.
+
+    That tensor would have come back with zeros for its padding, which a decoder or a mean over all
+    positions then sees. So the same zeros are put in here.
+    """
     encoder: Any = torch.nn.TransformerEncoder
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_remote(args[0] if args else kwargs.get("src")):
-            self.mask_check = True
-        return torch.nn.Module.__call__(self, *args, **kwargs)
+        if not _is_remote(args[0] if args else kwargs.get("src")):
+            return torch.nn.Module.__call__(self, *args, **kwargs)
+        checks_mask, self.mask_check = getattr(self, "mask_check", True), True
+        try:
+            output = torch.nn.Module.__call__(self, *args, **kwargs)
+        finally:
+            self.mask_check = checks_mask
+        is_stock = type(self).forward is encoder.forward
+        padding = _padding_left_out(self, *args, **kwargs) if is_stock else None
+        if padding is None:
+            return output
+        zeros = torch.zeros_like(output)
+        return torch.where(
+            padding[..., None], zeros if self.norm is None else self.norm(zeros), output
+        )
 
     encoder.__call__ = call
 

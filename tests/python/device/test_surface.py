@@ -117,14 +117,20 @@ def test_recurrent_layers_on_packed_sequences(device, kind, bias):
     same_as_on_the_cpu(device, program)
 
 
-def test_a_transformer_encoder_takes_a_padded_batch(device):
+@pytest.mark.parametrize("has_norm", [False, True])
+@pytest.mark.parametrize("pads_left", [False, True])
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_transformer_encoder_takes_a_padded_batch(device, has_norm, pads_left, has_grad):
+    """Its fast path gives zeros for the padding, so those positions count too."""
+
     def program(where):
         layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-        model = nn.TransformerEncoder(layer, 2).eval().to(where)
+        norm = nn.Linear(16, 16) if has_norm else None
+        model = nn.TransformerEncoder(layer, 2, norm).eval().to(where)
         padding = torch.arange(5) >= torch.tensor([[5], [3]])
-        with torch.no_grad():
-            output = model(torch.randn(2, 5, 16).to(where), src_key_padding_mask=padding.to(where))
-        return output[~padding]
+        padding = padding.flip(1) if pads_left else padding
+        with torch.set_grad_enabled(has_grad):
+            return model(torch.randn(2, 5, 16).to(where), src_key_padding_mask=padding.to(where))
 
     same_as_on_the_cpu(device, program)
 
