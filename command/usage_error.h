@@ -1,4 +1,4 @@
-// The line that the `teletensor` command prints for arguments that it can't parse.
+// This makes the line that the `teletensor` command prints for arguments that it can't parse.
 #pragma once
 
 #include "shared/base/text.h"

@@ -1,4 +1,4 @@
-// The device that an example's command line names.
+// This gives the device that an example's command line names.
 #pragma once
 
 #include <teletensor/teletensor.h>

@@ -1,4 +1,4 @@
-// GPT-2, on the weights of a Hugging Face checkpoint such as distilbert/distilgpt2.
+// This is GPT-2, for the weights of a Hugging Face checkpoint such as distilbert/distilgpt2.
 #pragma once
 
 #include <teletensor/teletensor.h>

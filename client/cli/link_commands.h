@@ -1,4 +1,5 @@
-// The commands that a user runs on a link, from any machine. Results go to standard output.
+// These are the commands that a user runs on a link, from any machine. Results go to standard
+// output.
 #pragma once
 
 #include "shared/net/link.h"

@@ -1,4 +1,4 @@
-// Measures a session's link, with real work on its first device.
+// `teletensor bench` measures a session's link, with real work on its first device.
 #pragma once
 
 #include <chrono>

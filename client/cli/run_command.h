@@ -1,4 +1,4 @@
-// `teletensor run`, which is written in Python.
+// `teletensor run` is written in Python, so the command hands it over to the interpreter.
 #pragma once
 
 namespace teletensor::client {

@@ -1,5 +1,5 @@
-// An estimate of how long the server will take over the batches that it has not answered. A program
-// may run only so far ahead, so that Ctrl-C never leaves much work queued.
+// A Backlog estimates how long the server will take over the batches that it has not answered. A
+// program may run only so far ahead, so that Ctrl-C never leaves much work queued.
 //
 // Each signature starts with a cautious guess of its time, and so does a byte each way on the link.
 // The stream is cut into stretches of a fraction of a second. The last batch of each is answered

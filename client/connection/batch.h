@@ -1,4 +1,5 @@
-// What a stream hands to its transport, and what comes back: the schema's `Batch` and `Receipt`.
+// A stream hands batches to its transport, and gets receipts back. They mirror the schema's `Batch`
+// and `Receipt`.
 #pragma once
 
 #include <memory>

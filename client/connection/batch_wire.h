@@ -1,4 +1,4 @@
-// A Stream's batches, receipts and outcomes, as the schema has them.
+// These convert a Stream's batches, receipts and outcomes to and from the schema's messages.
 #pragma once
 
 #include "client/connection/stream.h"

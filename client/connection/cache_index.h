@@ -1,5 +1,5 @@
-// What the server has said is in this user's cache. It may be out of date, which costs only time.
-// Any thread may use it.
+// A CacheIndex remembers which chunks the server has said are in this user's cache. It may be out
+// of date, which costs only time. Any thread may use it.
 #pragma once
 
 #include <mutex>

@@ -1,5 +1,5 @@
-// What becomes of a wait, which takes one batch or, for a large read, several. A caller may block
-// until it is done, or leave a callback and go on. The stream's lock guards it.
+// A Completion collects the outcome of a wait, which takes one batch or, for a large read, several.
+// A caller may block until it is done, or leave a callback and go on. The stream's lock guards it.
 #pragma once
 
 #include <exception>

@@ -1,5 +1,5 @@
-// A session with a server: a Stream, and the thread that carries it over TLS, and reconnects. Any
-// thread may use it.
+// A Connection is a session with a server. It owns a Stream, and the thread that carries that over
+// TLS and reconnects. Any thread may use it.
 #pragma once
 
 #include <chrono>

@@ -1,5 +1,5 @@
-// Writes instructions as the schema's `Batch.code` specifies them. It picks the ids of storages,
-// and mirrors the server's table of signatures. The stream's lock guards it.
+// The Encoder writes instructions as the schema's `Batch.code` specifies them. It picks the ids of
+// storages, and mirrors the server's table of signatures. The stream's lock guards it.
 #pragma once
 
 #include <queue>

@@ -1,4 +1,4 @@
-// What a client knows of its session's failed ops, from the receipts. The schema's
+// This keeps what a client knows of its session's failed ops, from the receipts. The schema's
 // `Receipt.failure` explains incidents, causes, threads and positions. The stream's lock guards it.
 #pragma once
 

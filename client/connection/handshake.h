@@ -1,5 +1,5 @@
-// From a link to an attached session, as the head of the schema describes it, or to a roster. Each
-// way of failing has its own error, and none holds the token.
+// A handshake leads from a link to an attached session, as the head of the schema describes it, or
+// to a roster. Each way of failing has its own error, and none holds the token.
 #pragma once
 
 #include "client/connection/connection.h"

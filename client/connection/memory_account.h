@@ -1,6 +1,7 @@
-// What a session's tensors take on one device, beside the most that its server says they could. An
-// allocation that may not fit waits for the server's verdict, so that running out of memory is
-// raised by the call that allocates. Nothing else waits. Any thread may use it.
+// A MemoryAccount adds up what a session's tensors take on one device, beside the most that its
+// server says they could. An allocation that may not fit waits for the server's verdict, so that
+// running out of memory is raised by the call that allocates. Nothing else waits. Any thread may
+// use it.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// What a connection's receipts say of its link and its server, and what follows for batches.
+// Pacing decides when the open batch should leave, from what the receipts say of the link and the
+// server.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// What a client has worked out about each signature, so that a repeated op costs one lookup.
+// A PlanCache keeps what a client has worked out about each signature, so that a repeated op costs
+// one lookup.
 #pragma once
 
 #include <memory>

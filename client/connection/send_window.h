@@ -1,6 +1,6 @@
-// The batches that have been sealed and not yet acknowledged. The window numbers them, lets only as
-// many go as the server's credit allows, and keeps each until its receipt has come, so that it can
-// be sent again on a new connection. The stream's lock guards it.
+// The send window holds the batches that have been sealed and not yet acknowledged. It numbers
+// them, lets only as many go as the server's credit allows, and keeps each until its receipt has
+// come, so that it can be sent again on a new connection. The stream's lock guards it.
 #pragma once
 
 #include <deque>

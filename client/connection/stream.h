@@ -1,7 +1,7 @@
-// A session as its client sees it: an ordered stream of instructions, cut into batches. Calls
-// return without a reply unless they say that they wait, though any but `release` may block for
-// credit. It does no I/O: a Transport takes its batches and brings back their receipts. Any thread
-// may call it.
+// A Stream is a session as its client sees it: an ordered stream of instructions, cut into batches.
+// Calls return without a reply unless they say that they wait, though any but `release` may block
+// for credit. It does no I/O: a Transport takes its batches and brings back their receipts. Any
+// thread may call it.
 //
 // The stream itself holds the lock and decides who waits. An Encoder writes the instructions, a
 // SendWindow keeps the batches, and a Completion gathers the receipts of each wait.

@@ -1,5 +1,5 @@
-// Carries a Stream's batches to its server and the receipts back, over one connection after
-// another. It has an event loop of its own, and belongs to the thread that made it.
+// A Transport carries a Stream's batches to its server and the receipts back, over one connection
+// after another. It has an event loop of its own, and belongs to the thread that made it.
 #pragma once
 
 #include "client/connection/handshake.h"

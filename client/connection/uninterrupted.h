@@ -1,7 +1,7 @@
-// A scope for work that must be sent whole or not at all, such as an upload into a tensor that has
-// values, or an optimizer's step. If its thread is interrupted while it is blocked, by Ctrl-C, a
-// deadline or a silent server, the exception is put aside. The rest of the work is then queued
-// without blocking, so the scope must send a bounded amount.
+// Uninterrupted is a scope for work that must be sent whole or not at all, such as an upload into a
+// tensor that has values, or an optimizer's step. If its thread is interrupted while it is blocked,
+// by Ctrl-C, a deadline or a silent server, the exception is put aside. The rest of the work is
+// then queued without blocking, so the scope must send a bounded amount.
 #pragma once
 
 #include <exception>

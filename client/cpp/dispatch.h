@@ -1,4 +1,5 @@
-// Runs one core op on its tensors' device. This level knows nothing of autodiff or promotion.
+// Dispatch runs one core op on its tensors' device. This level knows nothing of autodiff or
+// promotion.
 #pragma once
 
 #include "client/cpp/state.h"

@@ -1,4 +1,4 @@
-// What lies behind the public handles.
+// A public Tensor or Device is a handle. These are the states that the handles share.
 #pragma once
 
 #include <atomic>

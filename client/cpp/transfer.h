@@ -1,4 +1,4 @@
-// Moving a tensor's bytes in pieces, so that no copy of the whole is held in between.
+// These move a tensor's bytes in pieces, so that no copy of the whole is held in between.
 #pragma once
 
 #include "client/cpp/state.h"

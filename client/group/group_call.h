@@ -1,5 +1,5 @@
-// One peer's part in a collective: what it declares to the others, and where its memory is. The C++
-// library and the PyTorch device each fill one in from their own tensors.
+// A GroupCall is one peer's part in a collective: what it declares to the others, and where its
+// memory is. The C++ library and the PyTorch device each fill one in from their own tensors.
 #pragma once
 
 #include "shared/backends/backend.h"

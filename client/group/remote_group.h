@@ -1,6 +1,6 @@
-// A group whose peer is a device on a server. Its calls are the schema's `GroupRequest`s, and the
-// session's worker exchanges the tensors with the other peers' workers. It does not keep the
-// session alive.
+// A RemoteGroup is a group whose peer is a device on a server. Its calls are the schema's
+// `GroupRequest`s, and the session's worker exchanges the tensors with the other peers' workers. It
+// does not keep the session alive.
 #pragma once
 
 #include "client/connection/connection.h"

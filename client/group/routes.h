@@ -1,4 +1,4 @@
-// Copies between sessions, which go from worker to worker and never through this process.
+// A copy between two sessions goes from worker to worker, and never through this process.
 #pragma once
 
 #include "client/group/remote_group.h"

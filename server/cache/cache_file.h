@@ -1,5 +1,5 @@
-// One user's cache of uploaded chunks. It is one file, so that a confined worker needs just a
-// descriptor. This is format version 1, in little-endian numbers:
+// A CacheFile is one user's cache of uploaded chunks. It is one file, so that a confined worker
+// needs just a descriptor. This is format version 1, in little-endian numbers:
 //
 //   0        "teletensor cache", and the version as a u32
 //   4 KiB    a table of 524,288 entries: a ChunkName, the chunk's size as a u32 (0 if it is free),

@@ -1,6 +1,6 @@
-// Puts a session's weights in its user's cache, off the path of their upload. A thread of the
-// lowest priority reads them back from their storages. Only what would change or free one of those
-// first has to wait. Used by the executor's thread, except `is_idle`.
+// The Filler puts a session's weights in its user's cache, off the path of their upload. A thread
+// of the lowest priority reads them back from their storages. Only what would change or free one of
+// those first has to wait. It is used by the executor's thread, except `is_idle`.
 //
 // Weights are told from batches of data by what they do to the session. An upload counts as weights
 // if it takes the live uploaded tensors to a new high, or if it follows one that did, with no

@@ -1,4 +1,5 @@
-// `teletensor cache`. It works whether or not a server is running.
+// `teletensor cache` fills, lists and empties the users' caches. It works whether or not a server
+// is running.
 #pragma once
 
 #include "server/supervisor/state_folder.h"

@@ -1,4 +1,4 @@
-// `teletensor doctor` on a server's machine.
+// On a server's machine, `teletensor doctor` checks the peers, the certificate and the devices.
 #pragma once
 
 #include "server/settings/setting_texts.h"

@@ -1,5 +1,5 @@
-// The commands that an operator runs beside a server, or before its first start. Results go to
-// standard output and remarks to standard error.
+// These are the commands that an operator runs beside a server, or before its first start. Results
+// go to standard output and remarks to standard error.
 #pragma once
 
 #include <nlohmann/json.hpp>

@@ -1,4 +1,4 @@
-// A server's status, for people to read.
+// These print a server's status for people to read.
 #pragma once
 
 #include "server/supervisor/state_folder.h"

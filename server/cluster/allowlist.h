@@ -1,5 +1,6 @@
-// The other servers that an operator lets this one dial. A client names its group's peers, so
-// without this it could have the server connect to anything on the server's network.
+// An Allowlist names the other servers that an operator lets this one dial. A client names its
+// group's peers, so without this it could have the server connect to anything on the server's
+// network.
 #pragma once
 
 #include <array>

@@ -1,6 +1,6 @@
-// A worker's groups, on a thread of their own: exchanges overlap the executor's ops, and neither
-// holds up the client's connection. Any thread may call it. Callbacks run on the cluster's thread,
-// each exactly once. It lasts as long as the process.
+// The Cluster runs a worker's groups on a thread of their own. So exchanges overlap the executor's
+// ops, and neither holds up the client's connection. Any thread may call it. Callbacks run on the
+// cluster's thread, each exactly once. It lasts as long as the process.
 #pragma once
 
 #include "server/cluster/mesh.h"

@@ -1,4 +1,4 @@
-// Makes the supervisor's connections to other servers, on its workers' behalf.
+// The Dialler makes the supervisor's connections to other servers, on its workers' behalf.
 #pragma once
 
 #include <functional>

@@ -1,6 +1,6 @@
-// One group as this worker sees it: its own members, and a link to each other worker. With a link
-// between every two, each peer sees for itself which other one is late or lost. Lives on the
-// cluster's thread.
+// A Mesh is one group as this worker sees it: its own members, and a link to each other worker.
+// With a link between every two, each peer sees for itself which other one is late or lost. It
+// lives on the cluster's thread.
 #pragma once
 
 #include "server/cluster/peer_link.h"

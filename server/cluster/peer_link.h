@@ -1,5 +1,6 @@
-// One group's link between this worker and another: a TLS connection that each has dialled, and the
-// frames on them, as the schema specifies them under "Groups". Lives on the cluster's thread.
+// A PeerLink is one group's link between this worker and another: a TLS connection that each has
+// dialled, and the frames on them, as the schema specifies them under "Groups". It lives on the
+// cluster's thread.
 #pragma once
 
 #include <functional>

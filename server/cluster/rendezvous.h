@@ -1,5 +1,6 @@
-// Where the peers of a group of several nodes find each other, as `Gate.meet` in the schema
-// describes it. It lives in the supervisor, and forgets a group once it has handed out the roster.
+// The Rendezvous is where the peers of a group of several nodes find each other, as `Gate.meet` in
+// the schema describes it. It lives in the supervisor, and forgets a group once it has handed out
+// the roster.
 #pragma once
 
 #include <set>

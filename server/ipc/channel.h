@@ -1,5 +1,5 @@
-// Cap'n Proto messages between the processes of one server, one to a packet on a Unix socket. A
-// packet can carry a descriptor, which is how a client's socket reaches its worker.
+// A Channel carries Cap'n Proto messages between the processes of one server, one to a packet on a
+// Unix socket. A packet can carry a descriptor, which is how a client's socket reaches its worker.
 #pragma once
 
 #include <capnp/message.h>

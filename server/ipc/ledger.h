@@ -1,5 +1,5 @@
-// What one user's sessions hold on each device, in memory that the supervisor and that user's
-// workers share. Each worker writes its own row. Any thread may use it.
+// A Ledger counts what one user's sessions hold on each device, in memory that the supervisor and
+// that user's workers share. Each worker writes its own row. Any thread may use it.
 #pragma once
 
 #include <array>

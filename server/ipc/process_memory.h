@@ -1,4 +1,4 @@
-// Sizes as the kernel lists them under /proc.
+// These read sizes of memory as the kernel lists them under /proc.
 #pragma once
 
 #include <cstdint>

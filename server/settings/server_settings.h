@@ -1,4 +1,4 @@
-// The settings of a server, as checked values, and the table that names them.
+// These are the settings of a server, as checked values, and the table that names them.
 //
 // A new setting is a member and a row here. It then has a flag, a variable of the environment and a
 // key in the config file, and is in --help and --print-config.

@@ -1,5 +1,6 @@
-// A server's settings as the operator has typed them: in flags, in the environment and in the
-// config file. The texts are kept, so that they can be printed and passed on to workers.
+// SettingTexts holds a server's settings as the operator has typed them: in flags, in the
+// environment and in the config file. The texts are kept, so that they can be printed and passed on
+// to workers.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// The operator's own certificate, which is read again when its files are renewed.
+// This is the operator's own certificate, which is read again when its files are renewed.
 #pragma once
 
 #include <spdlog/spdlog.h>

@@ -1,5 +1,5 @@
-// What happens to a connection that reaches the server's port. One that names a session is handed
-// to that session's worker. Any other is served the schema's `Gate`.
+// The Gate decides what happens to a connection that reaches the server's port. One that names a
+// session is handed to that session's worker. Any other is served the schema's `Gate`.
 #pragma once
 
 #include <list>

@@ -1,6 +1,6 @@
-// Whether a new process can reach the GPUs. Workers that have opened them can't tell: a container
-// that loses its devices, as at a `systemctl daemon-reload`, keeps the files that are open. The
-// supervisor loads no driver, so a short-lived child asks.
+// A GpuWatch checks whether a new process can reach the GPUs. Workers that have opened them can't
+// tell: a container that loses its devices, as at a `systemctl daemon-reload`, keeps the files that
+// are open. The supervisor loads no driver, so a short-lived child asks.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// Keeps the GPU kernels that are compiled at run time from one of a user's sessions to the next.
+// This keeps the GPU kernels that are compiled at run time from one of a user's sessions to the
+// next.
 //
 // A worker enters its sandbox before it has a user, so it gets an empty folder of its own to write
 // in. The user's kernels are moved into that for the session, and out again after it. A user has

@@ -1,4 +1,4 @@
-// The server's listening sockets, and the address at which others can reach it.
+// These open the server's listening sockets, and find the address at which others can reach it.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// The server's log, on standard error.
+// The server writes its log to standard error.
 #pragma once
 
 namespace teletensor::server {

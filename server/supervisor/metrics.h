@@ -1,5 +1,5 @@
-// The server as others watch it: as JSON for the operator's commands, and over HTTP for Prometheus
-// and health checks.
+// These describe the server to those who watch it: as JSON for the operator's commands, and over
+// HTTP for Prometheus and health checks.
 #pragma once
 
 #include <nlohmann/json.hpp>

@@ -1,4 +1,5 @@
-// The server's workers: one spare that is loaded ahead of need, and one for each session.
+// Sessions keeps the server's workers: one spare that is loaded ahead of need, and one for each
+// session.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,4 @@
-// The supervisor's handle on one worker process.
+// A WorkerProcess is the supervisor's handle on one worker process.
 #pragma once
 
 #include <functional>

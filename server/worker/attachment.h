@@ -1,6 +1,6 @@
-// One client's hold on a Session: its sequence of batches, and the heartbeats by which each side
-// knows that the other is there. It outlives any one connection, so that a client can resume. Lives
-// on the network thread.
+// An Attachment is one client's hold on a Session: its sequence of batches, and the heartbeats by
+// which each side knows that the other is there. It outlives any one connection, so that a client
+// can resume. It lives on the network thread.
 #pragma once
 
 #include "server/worker/batch_queue.h"

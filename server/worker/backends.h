@@ -1,5 +1,5 @@
-// The backends that a worker can give its session. They are loaded ahead of need, since the client
-// says which it wants only when it attaches.
+// These are the backends that a worker can give its session. They are loaded ahead of need, since
+// the client says which it wants only when it attaches.
 #pragma once
 
 #include "shared/backends/plugin.h"

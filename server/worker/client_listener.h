@@ -1,5 +1,5 @@
-// The connections that are routed to a worker, which anyone who saw the session's name can arrange.
-// One of them at a time is the client's.
+// This accepts the connections that are routed to a worker, which anyone who saw the session's name
+// can arrange. One of them at a time is the client's.
 #pragma once
 
 #include <functional>

@@ -1,6 +1,6 @@
-// The executor's side of a session's groups. A call borrows bytes of some storages and runs on the
-// cluster's thread, while the stream goes on. Only what touches those bytes waits for it. Used by
-// the executor's thread.
+// This is the executor's side of a session's groups. A call borrows bytes of some storages and runs
+// on the cluster's thread, while the stream goes on. Only what touches those bytes waits for it. It
+// is used by the executor's thread.
 #pragma once
 
 #include <condition_variable>

@@ -1,6 +1,6 @@
-// Turns a batch's untrusted bytes into checked values, and runs nothing. It keeps what the encoding
-// refers back to, which is the table of signatures and the last id in each role. Bytes that it
-// can't decode are a protocol error. Used by the executor's thread.
+// The Decoder turns a batch's untrusted bytes into checked values, and runs nothing. It keeps what
+// the encoding refers back to, which is the table of signatures and the last id in each role. Bytes
+// that it can't decode are a protocol error. It is used by the executor's thread.
 #pragma once
 
 #include <deque>

@@ -1,6 +1,6 @@
-// The thread that runs a session's batches, so that the network thread can always answer. One
-// thread serves all of the session's devices: GPU work is asynchronous anyway, and stream order
-// then needs no further synchronisation.
+// The Executor is the thread that runs a session's batches, so that the network thread can always
+// answer. One thread serves all of the session's devices: GPU work is asynchronous anyway, and
+// stream order then needs no further synchronisation.
 #pragma once
 
 #include <condition_variable>

@@ -1,6 +1,6 @@
-// The rules for failed ops, as `Receipt.failure` in the schema gives them. An incident lasts from
-// an op's failure until the client's program has been told of it. Storages note the number of an
-// incident rather than being listed here, so ending one touches none of them.
+// This applies the rules for failed ops, as `Receipt.failure` in the schema gives them. An incident
+// lasts from an op's failure until the client's program has been told of it. Storages note the
+// number of an incident rather than being listed here, so ending one touches none of them.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// The files that a worker may open, enforced by Landlock.
+// These rules say which files a worker may open, and Landlock enforces them.
 #pragma once
 
 #include <filesystem>

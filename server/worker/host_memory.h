@@ -1,6 +1,6 @@
-// The host's memory, which CPU devices allocate from. Linux grants more of it than there is, and
-// later kills a process of its own choice. So a worker looks at what is really left, on the machine
-// and in its container, and refuses the allocation that would be too much. Any thread may use this.
+// CPU devices allocate from the host's memory. Linux grants more of it than there is, and later
+// kills a process of its own choice. So a worker looks at what is really left, on the machine and
+// in its container, and refuses the allocation that would be too much. Any thread may use this.
 #pragma once
 
 #include <cstdint>

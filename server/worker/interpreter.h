@@ -1,7 +1,7 @@
-// Carries out a session's batches on a backend, in order. Everything that a client sent is checked
-// here before a backend sees it. An op's failure is kept for the next wait; the waits throw it. An
-// error that ends the session is thrown at once, and the interpreter must not be used after one.
-// Used by one thread at a time, except `ops` and `is_caching`.
+// The Interpreter carries out a session's batches on a backend, in order. Everything that a client
+// sent is checked here before a backend sees it. An op's failure is kept for the next wait; the
+// waits throw it. An error that ends the session is thrown at once, and the interpreter must not be
+// used after one. Used by one thread at a time, except `ops` and `is_caching`.
 #pragma once
 
 #include <atomic>

@@ -1,7 +1,7 @@
-// What a session's backend reserves on its devices: its tensors, its scratch, and the freed memory
-// that it keeps for reuse. Quota counts only the tensors. This holds all of a user's sessions
-// together to a little more than that limit, and takes freed memory from one for another that needs
-// it. Used by the executor's thread.
+// A MemoryBudget limits what a session's backend reserves on its devices: its tensors, its scratch,
+// and the freed memory that it keeps for reuse. Quota counts only the tensors. This holds all of a
+// user's sessions together to a little more than that limit, and takes freed memory from one for
+// another that needs it. It is used by the executor's thread.
 #pragma once
 
 #include "server/worker/quota.h"

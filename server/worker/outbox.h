@@ -1,5 +1,5 @@
-// Calls to the client's `Listener` that must arrive. Each is made again on every new connection,
-// until it has returned. Lives on the network thread.
+// The Outbox holds calls to the client's `Listener` that must arrive. Each is made again on every
+// new connection, until it has returned. It lives on the network thread.
 #pragma once
 
 #include <functional>

@@ -1,8 +1,9 @@
-// Ops whose values, such as their indices, the device has not checked yet. Waiting for each verdict
-// would drain the device's queue, so the executor goes on as if they were good, and notes which
-// storages depend on which checks. A check is settled only when something can't be undone without
-// it: an update to values that a failure would have left alone, a collective, or a client's wait. A
-// failure then has just the effects that it would have had at once. Used by the executor's thread.
+// This keeps the ops whose values, such as their indices, the device has not checked yet. Waiting
+// for each verdict would drain the device's queue, so the executor goes on as if they were good,
+// and notes which storages depend on which checks. A check is settled only when something can't be
+// undone without it: an update to values that a failure would have left alone, a collective, or a
+// client's wait. A failure then has just the effects that it would have had at once. It is used by
+// the executor's thread.
 #pragma once
 
 #include <deque>

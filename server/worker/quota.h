@@ -1,4 +1,4 @@
-// A session's share of its user's limit on device memory. Any thread may use it.
+// A Quota is a session's share of its user's limit on device memory. Any thread may use it.
 #pragma once
 
 #include "server/ipc/ledger.h"

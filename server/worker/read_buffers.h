@@ -1,6 +1,6 @@
-// Where a session keeps what its client has read, until the client says that it has it. Replies
-// refer to this memory while they are sent, so none is ever freed: a false acknowledgement can only
-// garble that client's own results.
+// These buffers are where a session keeps what its client has read, until the client says that it
+// has it. Replies refer to this memory while they are sent, so none is ever freed: a false
+// acknowledgement can only garble that client's own results.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// What a worker gives up, so that a client who takes it over gets little more than its own session.
-// docs/security.md has the threat model.
+// The Sandbox is what a worker gives up, so that a client who takes it over gets little more than
+// its own session. docs/security.md has the threat model.
 #pragma once
 
 #include <filesystem>

@@ -1,5 +1,5 @@
-// What a worker tries in place of a session, for `doctor` and before a server takes its first
-// client.
+// The self-test is what a worker tries in place of a session, for `doctor` and before a server
+// takes its first client.
 #pragma once
 
 #include "server/worker/backends.h"

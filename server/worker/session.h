@@ -1,5 +1,5 @@
-// The lasting part of a session: its devices and its tensors. It knows nothing of the client that
-// uses them, which is an Attachment's job. Lives on the network thread.
+// A Session is the lasting part of a session: its devices and its tensors. It knows nothing of the
+// client that uses them, which is an Attachment's job. It lives on the network thread.
 #pragma once
 
 #include "server/worker/executor.h"

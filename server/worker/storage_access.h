@@ -1,8 +1,8 @@
-// The one way to a storage's bytes. An op, an upload, a readback and a collective each say which
-// bytes they will use and how, and get a lease. Acquiring it deals with all that could stand in
-// their way: collectives that still use those bytes, checks that the device has yet to answer,
-// earlier failures, and the cache's reading of weights that are about to change. Used by the
-// executor's thread.
+// StorageAccess is the one way to a storage's bytes. An op, an upload, a readback and a collective
+// each say which bytes they will use and how, and get a lease. Acquiring it deals with all that
+// could stand in their way: collectives that still use those bytes, checks that the device has yet
+// to answer, earlier failures, and the cache's reading of weights that are about to change. It is
+// used by the executor's thread.
 #pragma once
 
 #include "server/cache/filler.h"

@@ -1,5 +1,5 @@
-// A session's storages: their memory, and what failures have done to them. Used by the executor's
-// thread, except `new_memory`.
+// The StorageTable holds a session's storages: their memory, and what failures have done to them.
+// It is used by the executor's thread, except `new_memory`.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-// The system calls that a worker may not make, enforced by seccomp.
+// These rules say which system calls a worker may not make, and seccomp enforces them.
 #pragma once
 
 namespace teletensor::server {

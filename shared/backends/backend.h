@@ -1,8 +1,8 @@
-// What computes for a worker or for the C++ library: memory, copies, ops and a wait. The caller
-// checks every view and range first. Work may still be running on a device when a call returns, but
-// it takes effect in the order of the calls. Failures are thrown as Error, and one of kind
-// kSessionEnded means that the device is lost to this process. Any thread may call a backend, and
-// several may run one kernel at once, except that `aten::` ops are for one thread only.
+// A Backend computes for a worker or for the C++ library. It allocates, copies, runs ops and waits.
+// The caller checks every view and range first. Work may still be running on a device when a call
+// returns, but it takes effect in the order of the calls. Failures are thrown as Error, and one of
+// kind kSessionEnded means that the device is lost to this process. Any thread may call a backend,
+// and several may run one kernel at once, except that `aten::` ops are for one thread only.
 #pragma once
 
 #include <complex>

@@ -1,5 +1,6 @@
-// Lists of devices, as `--devices` takes them, and what this machine makes of them. A device's kind
-// is the name of its plugin. The kind "cpu" is always there, with or without its plugin.
+// These parse a list of devices, as `--devices` takes it, and check it against this machine. A
+// device's kind is the name of its plugin. The kind "cpu" is always there, with or without its
+// plugin.
 #pragma once
 
 #include "shared/backends/backend.h"

@@ -1,4 +1,4 @@
-// Turns the calls of one core signature into the frames that the shared kernels take.
+// A FramePlan turns the calls of one core signature into the frames that the shared kernels take.
 #pragma once
 
 #include "shared/backends/backend.h"

@@ -1,5 +1,5 @@
-// What the backends that compute on GPUs have in common: copies, waits and collectives. A GPU's
-// plugin does those for any memory, so the LibTorch backend gets the same ones.
+// This is what the backends that compute on GPUs have in common: copies, waits and collectives. A
+// GPU's plugin does those for any memory, so the LibTorch backend gets the same ones.
 #pragma once
 
 #include <atomic>

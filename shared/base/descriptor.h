@@ -1,4 +1,4 @@
-// Owns a file descriptor.
+// A Descriptor owns a file descriptor.
 #pragma once
 
 #include <unistd.h>

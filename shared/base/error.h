@@ -1,4 +1,4 @@
-// Error, with what its messages are made of.
+// This includes Error, with the functions that its messages are made with.
 #pragma once
 
 #include "shared/base/text.h"

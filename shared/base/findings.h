@@ -1,4 +1,4 @@
-// The lines that `teletensor doctor` prints.
+// A finding is one of the lines that `teletensor doctor` prints.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// A hint for large blocks that are about to be filled.
+// This asks for huge pages, for large blocks that are about to be filled.
 #pragma once
 
 #include <sys/mman.h>

@@ -1,5 +1,5 @@
-// A flat TOML file of settings, as people write one. Keys may be in any case, with - for _. Every
-// error names the source, and the line where there is one.
+// Settings reads a flat TOML file of settings, as people write one. Keys may be in any case, with -
+// for _. Every error names the source, and the line where there is one.
 #pragma once
 
 #include <cstdint>

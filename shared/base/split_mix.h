@@ -1,4 +1,4 @@
-// SplitMix64, from which the clients' generators derive a seed for each random op.
+// This is splitMix64, from which the clients' generators derive a seed for each random op.
 #pragma once
 
 #include <cstdint>

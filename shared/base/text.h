@@ -1,4 +1,4 @@
-// Reading values as people type them, and writing them for people to read.
+// These read values as people type them, and write them for people to read.
 #pragma once
 
 #include <chrono>

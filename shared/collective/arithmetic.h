@@ -1,5 +1,5 @@
-// The arithmetic of reductions, on host memory that is aligned for its dtype. Half-precision values
-// are computed in float32 and rounded once. `out` may be one of the inputs.
+// This is the arithmetic of reductions, on host memory that is aligned for its dtype.
+// Half-precision values are computed in float32 and rounded once. `out` may be one of the inputs.
 #pragma once
 
 #include "teletensor/collective_config.h"

@@ -1,5 +1,6 @@
-// What a peer says about its call before any data counts. Each peer sends its declaration to all
-// the others, so all reach the same verdict, and a mismatch leaves the group in step.
+// A Declaration is what a peer says about its call before any data counts. Each peer sends its
+// declaration to all the others, so all reach the same verdict, and a mismatch leaves the group in
+// step.
 #pragma once
 
 #include <span>

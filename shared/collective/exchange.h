@@ -1,5 +1,5 @@
-// The data phase of one call at one peer: the schedule, between the rounds of the backend's own
-// collective if the node has one. For one thread at a time.
+// An Exchange is the data phase of one call at one peer: the schedule, between the rounds of the
+// backend's own collective if the node has one. It is for one thread at a time.
 #pragma once
 
 #include "shared/collective/node_plan.h"

@@ -1,5 +1,5 @@
-// What peers say to each other, and all that collectives need from a network. The schema specifies
-// these messages, under "Groups".
+// Peers send each other frames through a Fabric, which is all that collectives need from a network.
+// The schema specifies these messages, under "Groups".
 #pragma once
 
 #include <string_view>

@@ -1,5 +1,5 @@
-// The members of one group that are in this process. Messages among them go through a queue here,
-// and the rest to another link. For one thread at a time.
+// These are the members of one group that are in this process. Messages among them go through a
+// queue here, and the rest to another link. It is for one thread at a time.
 #pragma once
 
 #include "shared/collective/member.h"

@@ -1,7 +1,7 @@
-// One peer's side of a group. It matches its calls with the other peers' and runs them, one at a
-// time in each queue. A call that the peers disagree on fails alone. A lost or late peer breaks the
-// group, which fails every call from then on. It does no I/O, reads no clock and never throws. For
-// one thread at a time, and the callbacks must not call back into it.
+// A Member is one peer's side of a group. It matches its calls with the other peers' and runs them,
+// one at a time in each queue. A call that the peers disagree on fails alone. A lost or late peer
+// breaks the group, which fails every call from then on. It does no I/O, reads no clock and never
+// throws. It is for one thread at a time, and the callbacks must not call back into it.
 #pragma once
 
 #include <deque>

@@ -1,6 +1,7 @@
-// How the peers of one node start their backend's own collective, such as an NCCL communicator. The
-// first rank invites the others, and each tells the others whether it has joined. So all reach the
-// same verdict, and if any has failed they all go on with the schedules. For one thread at a time.
+// This is how the peers of one node start their backend's own collective, such as an NCCL
+// communicator. The first rank invites the others, and each tells the others whether it has joined.
+// So all reach the same verdict, and if any has failed they all go on with the schedules. It is for
+// one thread at a time.
 #pragma once
 
 #include "shared/collective/exchange.h"

@@ -1,5 +1,6 @@
-// What a backend's own collective does for one peer's call: the part within the node, before and
-// after the schedule does the part between nodes. Like a schedule, it is a pure function.
+// This plans what a backend's own collective does for one peer's call: the part within the node,
+// before and after the schedule does the part between nodes. Like a schedule, it is a pure
+// function.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// Who is in a group, and how a group is put together from its peers' registrations.
+// A Roster says who is in a group, and an Assembly puts one together from its peers' registrations.
 #pragma once
 
 #include <chrono>

@@ -1,5 +1,5 @@
-// The strategies. Each is a way to link n peers so that values flow up to a root, being reduced on
-// the way, and down from it. For a tensor of S bytes:
+// A strategy is a way to link n peers so that values flow up to a root, being reduced on the way,
+// and down from it. For a tensor of S bytes:
 //
 //   strategy      hops each way   most that a peer sends in an all-reduce
 //   Centralized   1               (n-1) S

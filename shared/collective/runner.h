@@ -1,7 +1,8 @@
-// Carries out one schedule over a link. Wave w is the w-th chunk of every piece. A peer works on a
-// window of waves, oldest first, and grants its senders the waves that it has opened. That bounds
-// what it must hold, and can't deadlock, since the oldest unfinished wave is in everyone's window.
-// It throws if the backend fails or a peer breaks the protocol. For one thread at a time.
+// A Runner carries out one schedule over a link. Wave w is the w-th chunk of every piece. A peer
+// works on a window of waves, oldest first, and grants its senders the waves that it has opened.
+// That bounds what it must hold, and can't deadlock, since the oldest unfinished wave is in
+// everyone's window. It throws if the backend fails or a peer breaks the protocol. It is for one
+// thread at a time.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// A group's types, to and from the schema's. Reading checks, and throws an Error.
+// These convert a group's types to and from the schema's. Reading checks, and throws an Error.
 #pragma once
 
 #include "schema/teletensor.capnp.h"

@@ -1,4 +1,4 @@
-// Reading a file from the front, and replacing one whole. Errors name the file.
+// These read a file from the front, and replace one whole. Errors name the file.
 #pragma once
 
 #include <filesystem>

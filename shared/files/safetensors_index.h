@@ -1,4 +1,4 @@
-// Where a safetensors file keeps each tensor, for reading parts of it.
+// An index says where a safetensors file keeps each tensor, for reading parts of it.
 #pragma once
 
 #include <map>

@@ -1,4 +1,5 @@
-// Direct convolution and its two gradients. Each body sums one element of its result.
+// These kernels do direct convolution and its two gradients. Each body sums one element of its
+// result.
 #pragma once
 
 #include "shared/kernels/image.h"

@@ -1,4 +1,4 @@
-// Kernels that make each element from the same element of their inputs.
+// These kernels make each element from the same element of their inputs.
 #pragma once
 
 #include "shared/kernels/frame.h"

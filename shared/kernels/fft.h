@@ -1,6 +1,6 @@
-// The fast Fourier transform, in Stockham's form: a pass for each prime factor p of the length N,
-// in which every element is a sum of p others. That is O(N * (sum of the factors)), so a length
-// with a large prime factor is slow.
+// This is the fast Fourier transform, in Stockham's form: a pass for each prime factor p of the
+// length N, in which every element is a sum of p others. That is O(N * (sum of the factors)), so a
+// length with a large prime factor is slow.
 #pragma once
 
 #include <numbers>

@@ -1,4 +1,4 @@
-// What a kernel gets: an op's checked arguments, with the addresses of its tensors.
+// A Frame is what a kernel gets: an op's checked arguments, with the addresses of its tensors.
 #pragma once
 
 #include "shared/kernels/walk.h"

@@ -1,5 +1,5 @@
-// Positions in a tensor of [batch, channels, depth, height, width]. One with fewer spatial axes has
-// leading ones of size 1.
+// These are positions in a tensor of [batch, channels, depth, height, width]. One with fewer
+// spatial axes has leading ones of size 1.
 #pragma once
 
 #include "shared/kernels/frame.h"

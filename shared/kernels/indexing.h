@@ -1,4 +1,4 @@
-// Kernels that move elements. Each index is checked before it is used.
+// These kernels move elements. Each index is checked before it is used.
 #pragma once
 
 #include "shared/kernels/elementwise.h"

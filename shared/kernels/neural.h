@@ -1,4 +1,4 @@
-// Matrix products, softmax, the norms and attention.
+// These kernels do matrix products, softmax, the norms and attention.
 #pragma once
 
 #include "shared/kernels/reductions.h"

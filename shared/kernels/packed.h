@@ -1,4 +1,4 @@
-// NF4 and AWQ weights, unpacked or multiplied where they lie.
+// These kernels unpack NF4 and AWQ weights, or multiply by them where they lie.
 #pragma once
 
 #include "shared/kernels/frame.h"

@@ -1,4 +1,4 @@
-// Between floats and packed codes.
+// These kernels convert between floats and packed codes.
 #pragma once
 
 #include "shared/kernels/frame.h"

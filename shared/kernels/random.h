@@ -1,4 +1,4 @@
-// Random numbers that depend only on the seed and the element's position, so that every device and
+// These random numbers depend only on the seed and the element's position, so that every device and
 // any number of threads draw the same ones. Elements 2i and 2i + 1 take the two halves of block i
 // of Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011).
 #pragma once

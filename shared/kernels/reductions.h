@@ -1,5 +1,5 @@
-// Folds, scans, searches and sorts. One body takes a whole fiber: the elements that make one
-// result.
+// These kernels do folds, scans, searches and sorts. One body takes a whole fiber: the elements
+// that make one result.
 #pragma once
 
 #include "shared/kernels/frame.h"

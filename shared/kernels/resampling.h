@@ -1,5 +1,5 @@
-// Pooling and interpolation. Along each axis an output position has a few taps, each an input
-// position with a weight, and a window is every combination of the three axes' taps.
+// These kernels do pooling and interpolation. Along each axis an output position has a few taps,
+// each an input position with a weight, and a window is every combination of the three axes' taps.
 #pragma once
 
 #include "shared/kernels/elementwise.h"

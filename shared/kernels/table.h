@@ -1,4 +1,4 @@
-// The kernel of every core op, for one way of launching.
+// This table has the kernel of every core op, for one way of launching.
 #pragma once
 
 #include "shared/kernels/convolution.h"

@@ -1,4 +1,4 @@
-// How kernels are written once for every processor.
+// Each kernel is written once for every processor.
 //
 // A kernel is `compute<W>(op, frame, launch)`, where W is the type that it computes in. It runs on
 // the host and calls `launch(walk, cost, body)`, which runs `body` once for each point of the walk,

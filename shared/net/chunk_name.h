@@ -1,4 +1,5 @@
-// How a client and a server's cache name a chunk of an upload; see `Batch.cached` in the schema.
+// This is how a client and a server's cache name a chunk of an upload; see `Batch.cached` in the
+// schema.
 #pragma once
 
 #include <algorithm>

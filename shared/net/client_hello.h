@@ -1,5 +1,5 @@
-// Finds the server name in the first record of a TLS connection, without starting a handshake, so
-// that the socket can be handed to the process that holds the right key.
+// This finds the server name in the first record of a TLS connection, without starting a handshake,
+// so that the socket can be handed to the process that holds the right key.
 #pragma once
 
 #include <string>

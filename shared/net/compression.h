@@ -1,5 +1,5 @@
-// The zstd stream that carries one connection's instructions; see `Batch.packedLength` in the
-// schema. A piece can refer to those before it, so a step that repeats costs almost nothing.
+// A zstd stream carries one connection's instructions; see `Batch.packedLength` in the schema. A
+// piece can refer to those before it, so a step that repeats costs almost nothing.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// Keys, pins and secrets, on OpenSSL. Byte strings are std::string.
+// These make and check keys, pins and secrets, with OpenSSL. Byte strings are std::string.
 #pragma once
 
 #include <openssl/types.h>

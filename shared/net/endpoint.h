@@ -1,4 +1,4 @@
-// A host and a port, as people write them.
+// An Endpoint is a host and a port, as people write them.
 #pragma once
 
 #include <cstdint>

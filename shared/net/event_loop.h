@@ -1,5 +1,5 @@
-// KJ promises on a libuv loop. Everything here belongs to the thread that made the EventLoop,
-// except Notifier::notify.
+// An EventLoop runs KJ's promises on a libuv loop. Everything here belongs to the thread that made
+// the EventLoop, except Notifier::notify.
 #pragma once
 
 #include <kj/async.h>

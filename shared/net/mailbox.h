@@ -1,4 +1,5 @@
-// Lets other threads run functions on a loop's thread, in the order in which they post them.
+// A Mailbox lets other threads run functions on a loop's thread, in the order in which they post
+// them.
 #pragma once
 
 #include <kj/function.h>

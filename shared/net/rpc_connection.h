@@ -1,4 +1,4 @@
-// Two-party Cap'n Proto RPC on a TlsStream whose handshake is done.
+// An RpcConnection speaks two-party Cap'n Proto RPC on a TlsStream whose handshake is done.
 #pragma once
 
 #include <capnp/rpc-twoparty.h>

@@ -1,7 +1,7 @@
-// Measures for how long the other end of a connection has been silent. Any byte counts as a sign of
-// life, so neither a long op nor a slow transfer looks like a dead peer. The time is counted in
-// ticks and not read from a clock, so that what this process spent stopped is not held against the
-// other end.
+// A SilenceTimer measures for how long the other end of a connection has been silent. Any byte
+// counts as a sign of life, so neither a long op nor a slow transfer looks like a dead peer. The
+// time is counted in ticks and not read from a clock, so that what this process spent stopped is
+// not held against the other end.
 #pragma once
 
 #include <chrono>

@@ -1,5 +1,5 @@
-// A non-blocking socket on an EventLoop. It says when to try reading or writing; the caller does
-// the I/O, straight from and into its own buffers.
+// A Socket is a non-blocking socket on an EventLoop. It says when to try reading or writing; the
+// caller does the I/O, straight from and into its own buffers.
 #pragma once
 
 #include <sys/socket.h>

@@ -1,6 +1,6 @@
-// TLS 1.3 over a Socket, as the byte stream that Cap'n Proto's RPC runs on. Unlike kj-tls it moves
-// many records per system call and packs small pieces into one record, which is what lets bulk
-// transfers approach the speed of raw TLS. Used on its loop's thread only.
+// A TlsStream is TLS 1.3 over a Socket, as the byte stream that Cap'n Proto's RPC runs on. Unlike
+// kj-tls it moves many records per system call and packs small pieces into one record, which is
+// what lets bulk transfers approach the speed of raw TLS. Used on its loop's thread only.
 #pragma once
 
 #include <kj/async-io.h>

@@ -1,5 +1,5 @@
-// The primitives that instructions are made of: variable-length integers, 8-byte values and counted
-// bytes. `Batch.code` in the schema specifies them.
+// These are the primitives that instructions are made of: variable-length integers, 8-byte values
+// and counted bytes. `Batch.code` in the schema specifies them.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,6 @@
-// Encodes an op call in one pass over its arguments, into its signature and its operands. The
-// signature's bytes, less its outputs, also serve a client as the key of its shape cache.
+// A CallWriter encodes an op call in one pass over its arguments, into its signature and its
+// operands. The signature's bytes, less its outputs, also serve a client as the key of its shape
+// cache.
 #pragma once
 
 #include <complex>

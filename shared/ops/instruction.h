@@ -1,5 +1,5 @@
-// The instructions that a client sends and their limits, as `Batch.code` in the schema specifies
-// them.
+// These are the instructions that a client sends and their limits, as `Batch.code` in the schema
+// specifies them.
 #pragma once
 
 #include <cstddef>

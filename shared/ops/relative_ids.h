@@ -1,6 +1,6 @@
-// Storage ids as differences from an earlier one in the same role; see `relative` in the schema. A
-// program that keeps a tensor from each step shifts the next step's ids, but not their differences,
-// so a compressor still finds the repeat.
+// Storage ids cross the wire as differences from an earlier one in the same role; see `relative` in
+// the schema. A program that keeps a tensor from each step shifts the next step's ids, but not
+// their differences, so a compressor still finds the repeat.
 #pragma once
 
 #include "shared/ops/instruction.h"

@@ -1,4 +1,4 @@
-// Sets of dtypes.
+// These sets of dtypes say what an op accepts.
 #pragma once
 
 #include <initializer_list>

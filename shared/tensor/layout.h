@@ -1,5 +1,5 @@
-// How a tensor's elements lie in a storage. A Layout is checked when it is made, so whoever holds
-// one can do arithmetic on it without overflow.
+// A Layout says how a tensor's elements lie in a storage. It is checked when it is made, so whoever
+// holds one can do arithmetic on it without overflow.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// The codes of the symmetric quantization formats. A value is its code's number times a scale.
+// These are the codes of the symmetric quantization formats. A value is its code's number times a
+// scale.
 #pragma once
 
 #include "shared/tensor/small_float.h"

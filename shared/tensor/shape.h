@@ -1,4 +1,4 @@
-// Arithmetic on shapes. Whatever could overflow is checked, and throws.
+// This is arithmetic on shapes. Whatever could overflow is checked, and throws.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// Floats narrower than 32 bits, to and from float. Encoding rounds to nearest, ties to even.
+// These convert floats narrower than 32 bits to and from float. Encoding rounds to nearest, ties to
+// even.
 #pragma once
 
 #include <cmath>

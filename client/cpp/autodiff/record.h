@@ -1,4 +1,5 @@
-// How an op takes part in autodiff.
+// An op takes part in autodiff through `record`, which runs it and keeps what its gradient will
+// need.
 #pragma once
 
 #include <mutex>

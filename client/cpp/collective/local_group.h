@@ -1,5 +1,5 @@
-// Groups whose peers are all devices of this process. They need no thread of their own: a call runs
-// on the thread of the last peer to make it.
+// A local group's peers are all devices of this process. It needs no thread of their own: a call
+// runs on the thread of the last peer to make it.
 #pragma once
 
 #include "client/cpp/state.h"

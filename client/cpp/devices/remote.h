@@ -1,4 +1,4 @@
-// The Remote device: a Backend that forwards each call over a connection.
+// The Remote device is a Backend that forwards each call over a connection.
 #pragma once
 
 #include "client/cpp/state.h"

@@ -1,7 +1,7 @@
-// Reduces replicas' gradients while their backward passes go on. Round k is the k-th pass of each
-// replica. Once all have announced what they use, a gradient joins a bucket as soon as those who
-// announced it have submitted it, and a bucket leaves when it is full or the round is complete. Any
-// thread may use it.
+// A GradientSync reduces replicas' gradients while their backward passes go on. Round k is the k-th
+// pass of each replica. Once all have announced what they use, a gradient joins a bucket as soon as
+// those who announced it have submitted it, and a bucket leaves when it is full or the round is
+// complete. Any thread may use it.
 #pragma once
 
 #include <map>

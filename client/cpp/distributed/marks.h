@@ -1,4 +1,5 @@
-// What a backward pass does with the marks that make gradients distributed.
+// A leaf can be marked as distributed. A backward pass then announces it to the other replicas,
+// submits its gradient, and gets the reduced one back.
 #pragma once
 
 #include "client/cpp/autodiff/record.h"

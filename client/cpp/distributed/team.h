@@ -1,6 +1,7 @@
-// Replicas in this process that all-reduce together. Nothing is sent for an all-reduce until every
-// replica has given its part, and then it is started for all of them at once. So each server sees
-// the same order, and never waits for a call that is stuck behind the wait.
+// A Team is the replicas in this process that all-reduce together. Nothing is sent for an
+// all-reduce until every replica has given its part, and then it is started for all of them at
+// once. So each server sees the same order, and never waits for a call that is stuck behind the
+// wait.
 #pragma once
 
 #include <deque>

@@ -1,5 +1,5 @@
-// The file of a captured graph, format version 1. It uses the encodings of `Batch.code` in the
-// schema.
+// These read and write the file of a captured graph, in format version 1. It uses the encodings of
+// `Batch.code` in the schema.
 //
 //   file     = "TTGRAPH\0" version:u64 size:u64 sha256 program constant-bytes*
 //   program  = count layout*               The inputs.

@@ -1,4 +1,4 @@
-// What sharding needs of modules and parameters, beyond what users do.
+// Sharding needs more of modules and parameters than the public headers offer, and gets it here.
 #pragma once
 
 #include "client/cpp/autodiff/record.h"

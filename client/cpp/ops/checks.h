@@ -1,4 +1,4 @@
-// What the public ops do to their arguments before a core op sees them.
+// The public ops check and prepare their arguments with these, before a core op sees them.
 #pragma once
 
 #include "client/cpp/autodiff/record.h"

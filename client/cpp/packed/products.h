@@ -1,4 +1,4 @@
-// Products with a packed matrix, which autodiff doesn't follow.
+// These multiply by a packed matrix. Autodiff doesn't follow them.
 #pragma once
 
 #include "client/cpp/autodiff/record.h"

@@ -1,4 +1,4 @@
-// The files of a checkpoint. This is format version 1.
+// A checkpoint is a folder of files. This is format version 1.
 //
 // teletensor-checkpoint.json says which save is the current one. It is replaced last, so a save
 // that is cut short leaves the one before it whole.

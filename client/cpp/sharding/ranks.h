@@ -1,4 +1,5 @@
-// What is behind a sharding::Context: a group, and the collectives that sharding makes on it.
+// Ranks is the state of a sharding::Context: its group, and the collectives that sharding makes on
+// it.
 #pragma once
 
 #include <map>

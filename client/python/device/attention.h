@@ -1,4 +1,4 @@
-// Sends scaled_dot_product_attention as one op each way, through the hook that PyTorch offers
+// This sends scaled_dot_product_attention as one op each way, through the hook that PyTorch offers
 // backends. Calls that no fused kernel would take are left to PyTorch's own decomposition.
 #pragma once
 

@@ -1,4 +1,4 @@
-// `torch.autocast("remote")`, with the casts that PyTorch makes for CUDA.
+// `torch.autocast("remote")` makes the same casts that PyTorch makes for CUDA.
 #pragma once
 
 #include <torch/library.h>

@@ -1,6 +1,7 @@
-// Turns the tensors of one `torch.distributed` call into a GroupCall. Lengths are in elements, as
-// with NCCL and Gloo, so the ranks' shapes need not agree. A tensor that the server can't use as it
-// lies gets a dense stand-in, which the Work copies back. Wrong arguments are thrown as Error.
+// A CollectiveCall turns the tensors of one `torch.distributed` call into a GroupCall. Lengths are
+// in elements, as with NCCL and Gloo, so the ranks' shapes need not agree. A tensor that the server
+// can't use as it lies gets a dense stand-in, which the Work copies back. Wrong arguments are
+// thrown as Error.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>

@@ -1,4 +1,4 @@
-// Copies to, from and between remote devices, and reading one value.
+// These kernels copy tensors to, from and between remote devices, and read one value.
 #pragma once
 
 #include <torch/library.h>

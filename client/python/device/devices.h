@@ -1,4 +1,5 @@
-// The process's remote devices: which session stands behind each index.
+// This is the table of the process's remote devices, which says which session stands behind each
+// index.
 #pragma once
 
 #include <c10/core/Device.h>

@@ -1,4 +1,5 @@
-// A boxed call, checked for mixed devices and put in the wire's form.
+// An EncodedCall is a boxed call that has been checked for mixed devices, and put in the wire's
+// form.
 #pragma once
 
 #include "client/python/device/devices.h"

@@ -1,4 +1,4 @@
-// A point in a session's one stream.
+// An Event marks a point in a session's one stream.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,5 +1,5 @@
-// The end of a program's sessions. An op may have failed that no call has raised yet, so the last
-// thing that a session does is to ask.
+// This ends a program's sessions when it exits. An op may have failed that no call has raised yet,
+// so the last thing that a session does is to ask.
 #pragma once
 
 #include <chrono>

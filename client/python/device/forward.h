@@ -1,5 +1,5 @@
-// The one path by which ops reach a server. For a signature that it has seen, it encodes the call,
-// looks up its plan, queues it and makes the outputs: no Python runs and nothing waits.
+// This is the one path by which ops reach a server. For a signature that it has seen, it encodes
+// the call, looks up its plan, queues it and makes the outputs: no Python runs and nothing waits.
 #pragma once
 
 #include <torch/library.h>

@@ -1,5 +1,6 @@
-// Random generators for remote devices. Their state is a seed and a count of the ops that have
-// drawn from them, and lives on the client, so saving and restoring it costs no round trip.
+// These are the random generators of remote devices. Their state is a seed and a count of the ops
+// that have drawn from them, and lives on the client, so saving and restoring it costs no round
+// trip.
 #pragma once
 
 #include <ATen/core/Generator.h>

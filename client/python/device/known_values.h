@@ -1,4 +1,4 @@
-// Small integer and bool tensors whose values follow from what the client sent, such as an
+// Some small integer and bool tensors have values that follow from what the client sent, such as an
 // attention mask. The client runs the same exact ops on a copy, and answers reads of them itself.
 // The server still runs every op.
 //

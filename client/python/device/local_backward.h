@@ -1,4 +1,4 @@
-// Keeps backward passes working on this machine's own GPU.
+// This keeps backward passes working on this machine's own GPU.
 //
 // Once a custom device has a name, PyTorch takes it for the process's only accelerator. Autograd
 // then finds no stream for a node on CUDA or MPS, and asserts. It has no hook for this, so such

@@ -1,5 +1,5 @@
-// The ops that only allocate, or only change how a tensor views its storage. A server never hears
-// of a view.
+// Ops that only allocate, or only change how a tensor views its storage, run in the client. A
+// server never hears of a view.
 #pragma once
 
 #include <torch/library.h>

@@ -1,4 +1,4 @@
-// Tells `teletensor.explain()` of each wait and transfer, from the thread that makes it.
+// This tells `teletensor.explain()` of each wait and transfer, from the thread that makes it.
 #pragma once
 
 #include "client/python/device/devices.h"

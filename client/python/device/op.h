@@ -1,4 +1,5 @@
-// What the device needs to know about a dispatcher op, worked out once from its schema and name.
+// An Op holds what the device needs to know about a dispatcher op, worked out once from its schema
+// and name.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -1,5 +1,6 @@
-// What the device must know about particular ops, and can't tell from their schemas or their tags.
-// One table has it all. Only the shape rules, which are functions, go by name elsewhere.
+// A trait is something that the device must know about particular ops, and can't tell from their
+// schemas or their tags. One table has it all. Only the shape rules, which are functions, go by
+// name elsewhere.
 #pragma once
 
 #include <cstdint>

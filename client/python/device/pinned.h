@@ -1,5 +1,5 @@
-// Pinned memory. It makes no transfer faster, but as with CUDA it is what a `non_blocking` read may
-// go on filling after the call has returned.
+// Pinned memory makes no transfer faster, but as with CUDA it is what a `non_blocking` read may go
+// on filling after the call has returned.
 #pragma once
 
 #include <ATen/core/Tensor.h>

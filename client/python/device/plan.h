@@ -1,4 +1,4 @@
-// What the PyTorch device has worked out about one signature.
+// A Plan is what the PyTorch device has worked out about one signature.
 #pragma once
 
 #include "client/connection/plan_cache.h"

@@ -1,5 +1,5 @@
-// The `torch.distributed` backend. A rank is the session of its current device, and its calls go
-// to that session's worker, which exchanges the tensors with the other ranks' workers.
+// This is the `torch.distributed` backend. A rank is the session of its current device, and its
+// calls go to that session's worker, which exchanges the tensors with the other ranks' workers.
 #pragma once
 
 #include <pybind11/pybind11.h>

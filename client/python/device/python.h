@@ -1,4 +1,4 @@
-// The few things that the device needs from Python. Callers need not hold the GIL.
+// These are the few things that the device needs from Python. Callers need not hold the GIL.
 #pragma once
 
 #include <functional>

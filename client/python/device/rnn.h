@@ -1,5 +1,5 @@
-// Sends nn.LSTM, nn.GRU and nn.RNN as one op each way, or with dropout as one for each layer. Where
-// one of PyTorch's transforms must see inside them, they run step by step.
+// This sends nn.LSTM, nn.GRU and nn.RNN as one op each way, or with dropout as one for each layer.
+// Where one of PyTorch's transforms must see inside them, they run step by step.
 #pragma once
 
 #include <torch/library.h>

@@ -1,5 +1,5 @@
-// What the device puts in its sessions' undo logs; client/connection/undo_log.h says why. The
-// `remember` functions come just before the change that they are named for.
+// This is what the device puts in its sessions' undo logs; client/connection/undo_log.h says why.
+// The `remember` functions come just before the change that they are named for.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,5 +1,6 @@
-// The ops whose shape functions in PyTorch are nearly right. Some of those describe only one kind
-// of device, and some disagree with every kernel about a dtype, a size or an absent result.
+// This corrects the ops whose shape functions in PyTorch are nearly right. Some of those describe
+// only one kind of device, and some disagree with every kernel about a dtype, a size or an absent
+// result.
 #pragma once
 
 #include "client/python/device/devices.h"

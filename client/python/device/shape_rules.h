@@ -1,5 +1,6 @@
-// The outputs of the ops whose shape function in PyTorch is missing, or describes another device's
-// kernel than the server's. Each rule here follows the kernels of both the CPU and CUDA.
+// These rules give the outputs of the ops whose shape function in PyTorch is missing, or describes
+// another device's kernel than the server's. Each rule here follows the kernels of both the CPU and
+// CUDA.
 #pragma once
 
 #include <ATen/core/stack.h>

@@ -1,4 +1,4 @@
-// Works out a call's outputs without running it, by running it on meta tensors.
+// This works out a call's outputs without running it, by running it on meta tensors.
 #pragma once
 
 #include "client/python/device/devices.h"

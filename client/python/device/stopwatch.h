@@ -1,4 +1,5 @@
-// Adds up the time that a program's threads spend inside the device, for the benchmarks.
+// A Stopwatch adds up the time that a program's threads spend inside the device, for the
+// benchmarks.
 #pragma once
 
 #include <atomic>

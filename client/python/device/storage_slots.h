@@ -1,6 +1,6 @@
-// The records of one device's storages, by id. Every op makes and frees some, so that takes no lock
-// and no allocation: an id has one owner at a time, who alone writes its slot. Any thread may look
-// a storage up by its address.
+// StorageSlots keeps the records of one device's storages, by id. Every op makes and frees some, so
+// that takes no lock and no allocation: an id has one owner at a time, who alone writes its slot.
+// Any thread may look a storage up by its address.
 #pragma once
 
 #include <array>

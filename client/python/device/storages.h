@@ -1,5 +1,5 @@
-// The memory of remote tensors: what stands behind a storage, and PyTorch's allocator for the
-// device.
+// A remote tensor's storage has no bytes on this machine. These allocate such storages for PyTorch,
+// and find the record behind one.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,3 +1,5 @@
+// These tell whether one of PyTorch's transforms is watching a call, so that a fused op must be
+// sent as its parts.
 #pragma once
 
 #include <ATen/TensorSubclassLikeUtils.h>

@@ -1,3 +1,5 @@
+// The device makes tensors of its own, such as the meta tensors that give a result's shape. A
+// user's dispatch modes and autograd must not see those.
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>

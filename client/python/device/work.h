@@ -1,5 +1,5 @@
-// What a process group's calls return. As with NCCL, `wait` orders the stream and doesn't block:
-// the server holds back whatever uses a call's tensors until the call has ended.
+// A Work is what a process group's calls return. As with NCCL, `wait` orders the stream and doesn't
+// block: the server holds back whatever uses a call's tensors until the call has ended.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>

@@ -1,4 +1,4 @@
-// The backend that records instead of computing. Any thread may use it.
+// The capture backend records ops instead of computing. Any thread may use it.
 #pragma once
 
 #include <mutex>

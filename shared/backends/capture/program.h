@@ -1,4 +1,5 @@
-// What a Capture device records: numbered storages, and the ops that read and make them.
+// A Program is what a Capture device records: numbered storages, and the ops that read and make
+// them.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,6 @@
-// Memory for tensors and scratch. Large blocks are kept for reuse, because the system would hand
-// them out as fresh pages, and faulting those in takes longer than most ops. Any thread may use it.
+// This allocates memory for tensors and scratch. Large blocks are kept for reuse, because the
+// system would hand them out as fresh pages, and faulting those in takes longer than most ops. Any
+// thread may use it.
 #pragma once
 
 #include <cstdint>

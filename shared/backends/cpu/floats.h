@@ -1,5 +1,5 @@
-// Tensors of any layout and any float dtype up to 32 bits, as the consecutive floats that the SIMD
-// loops take.
+// These present tensors of any layout and any float dtype up to 32 bits, as the consecutive floats
+// that the SIMD loops take.
 #pragma once
 
 #include "shared/backends/cpu/allocator.h"

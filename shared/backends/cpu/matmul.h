@@ -1,4 +1,4 @@
-// The product of two matrices, by our own loops, which need no preparation.
+// This multiplies two matrices with our own loops, which need no preparation.
 #pragma once
 
 #include "shared/backends/cpu/floats.h"

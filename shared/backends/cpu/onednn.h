@@ -1,4 +1,4 @@
-// oneDNN's primitives, made so that several threads can run one at once.
+// This wraps oneDNN's primitives so that several threads can run one at once.
 #pragma once
 
 #include <dnnl.hpp>

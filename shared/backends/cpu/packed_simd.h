@@ -1,4 +1,4 @@
-// Highway loops over NF4 and AWQ codes.
+// These are Highway loops over NF4 and AWQ codes.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// The tuned routines. Each function returns one for the calls that it can speed up, and nothing for
-// the rest, which run the shared kernels on all threads.
+// These are the tuned routines. Each function returns one for the calls that it can speed up, and
+// nothing for the rest, which run the shared kernels on all threads.
 #pragma once
 
 #include "shared/backends/cpu/floats.h"

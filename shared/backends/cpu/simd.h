@@ -1,5 +1,5 @@
-// Loops over consecutive elements, compiled with Highway for several instruction sets. None needs
-// aligned memory, and a result may be in the place of an input.
+// These loops run over consecutive elements, and are compiled with Highway for several instruction
+// sets. None needs aligned memory, and a result may be in the place of an input.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// The cpu backend's threads. They are OpenMP's, so that oneDNN's work and ours share one pool.
+// These are the cpu backend's threads. They are OpenMP's, so that oneDNN's work and ours share one
+// pool.
 #pragma once
 
 #include "shared/backends/host/host_backend.h"

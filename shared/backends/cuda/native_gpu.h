@@ -1,4 +1,5 @@
-// A GPU as the cuda backend uses it: with a stream of its own, a pool, and NVIDIA's libraries.
+// A NativeGpu is a GPU as the cuda backend uses it: with a stream of its own, a pool, and NVIDIA's
+// libraries.
 #pragma once
 
 #include <cublasLt.h>

@@ -1,5 +1,6 @@
-// The ways that the cuda backend has of running an op. Each function returns a routine for the
-// calls that it can speed up, and nothing for the rest. It is asked only if no input is empty.
+// These are the ways that the cuda backend has of running an op. Each function returns a routine
+// for the calls that it can speed up, and nothing for the rest. It is asked only if no input is
+// empty.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// One op on its way into a GPU's stream, and what it may borrow until it is all there. The GPU is
-// current for as long as this lasts.
+// A Run is one op on its way into a GPU's stream, and what it may borrow until it is all there. The
+// GPU is current for as long as this lasts.
 #pragma once
 
 #include "shared/backends/cuda/native_gpu.h"

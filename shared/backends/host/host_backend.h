@@ -1,5 +1,5 @@
-// The host backend: the shared kernels in plain loops, on the calling thread. It needs no library,
-// so it is always there. The cpu backend extends it. Any thread may use it.
+// The host backend runs the shared kernels in plain loops, on the calling thread. It needs no
+// library, so it is always there. The cpu backend extends it. Any thread may use it.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// The ops in allowed_ops.txt, which the build embeds.
+// A client may run only the ops in allowed_ops.txt, which the build embeds.
 #pragma once
 
 #include <string_view>

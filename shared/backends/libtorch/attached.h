@@ -1,4 +1,4 @@
-// Hangs an object on a tensor's memory, so that it lasts until the client frees that tensor. A
+// This hangs an object on a tensor's memory, so that it lasts until the client frees that tensor. A
 // forward op keeps in this way what its backward op needs and the client knows nothing of. A copy
 // of the tensor, as activation offloading makes, has no such object.
 #pragma once

@@ -1,7 +1,7 @@
-// Fused attention as two ops that mean the same on every device, so that a client need not know
-// which of PyTorch's kernels the server will pick, nor what that kernel saves for its backward
-// pass. `state` is one int64 that stands for whatever was saved. Query and key heads may be
-// grouped.
+// Fused attention crosses the wire as two ops that mean the same on every device, so that a client
+// need not know which of PyTorch's kernels the server will pick, nor what that kernel saves for its
+// backward pass. `state` is one int64 that stands for whatever was saved. Query and key heads may
+// be grouped.
 #pragma once
 
 #include <array>

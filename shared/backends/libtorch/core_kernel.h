@@ -1,4 +1,4 @@
-// Runs one signature of a `core::` op.
+// This kernel runs one signature of a `core::` op.
 #pragma once
 
 #include "shared/backends/libtorch/kernel.h"

@@ -1,4 +1,4 @@
-// The core ops, in terms of ATen's.
+// This implements the core ops in terms of ATen's.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,4 +1,4 @@
-// Ops about a device rather than its tensors.
+// These ops are about a device rather than its tensors.
 #pragma once
 
 #include <array>

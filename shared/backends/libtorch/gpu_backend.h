@@ -1,5 +1,5 @@
-// The LibTorch backend on GPUs. ATen runs the ops, on CUDA's default stream, and owns the memory.
-// The cuda plugin does the copies, waits and collectives.
+// This is the LibTorch backend on GPUs. ATen runs the ops, on CUDA's default stream, and owns the
+// memory. The cuda plugin does the copies, waits and collectives.
 #pragma once
 
 #include "shared/backends/backend.h"

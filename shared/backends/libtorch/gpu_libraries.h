@@ -1,5 +1,5 @@
-// The libraries that a CUDA build of PyTorch opens only when an op first needs them. Python's
-// `import torch` helps it to find some, and a worker has no Python.
+// A CUDA build of PyTorch opens some libraries only when an op first needs them. Python's `import
+// torch` helps it to find some, and a worker has no Python.
 #pragma once
 
 #include <c10/core/Device.h>

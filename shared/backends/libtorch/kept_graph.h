@@ -1,6 +1,6 @@
-// Runs one of PyTorch's composite functions under autograd on the server, so that PyTorch picks the
-// kernels as it would for a local tensor. The client sees one op each way, and a small state tensor
-// that stands for whatever those kernels have saved.
+// This runs one of PyTorch's composite functions under autograd on the server, so that PyTorch
+// picks the kernels as it would for a local tensor. The client sees one op each way, and a small
+// state tensor that stands for whatever those kernels have saved.
 #pragma once
 
 #include <ATen/core/Tensor.h>

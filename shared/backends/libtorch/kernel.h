@@ -1,4 +1,4 @@
-// Runs one signature through ATen's dispatcher.
+// This kernel runs one signature through ATen's dispatcher.
 #pragma once
 
 #include <c10/core/Storage.h>

@@ -1,4 +1,4 @@
-// The core ops on NF4 and AWQ weights, in terms of ATen's.
+// This implements the core ops on NF4 and AWQ weights in terms of ATen's.
 #pragma once
 
 #include "shared/backends/libtorch/core_ops.h"

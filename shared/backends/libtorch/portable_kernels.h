@@ -1,6 +1,6 @@
-// ATen's ops that have only a CUDA kernel, written in its other ops, with that kernel's results. A
-// client therefore sends the same ops to every server. A CPU server runs these, and so does the
-// client itself for a server of protocol 1, which refuses such ops.
+// Some of ATen's ops have only a CUDA kernel. Here they are written in its other ops, with that
+// kernel's results. A client therefore sends the same ops to every server. A CPU server runs these,
+// and so does the client itself for a server of protocol 1, which refuses such ops.
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>

@@ -1,5 +1,6 @@
-// A whole recurrent network as two ops that mean the same on every device, so that the server's
-// PyTorch can pick cuDNN or oneDNN. As for attention, `state` stands for whatever that saves.
+// A whole recurrent network crosses the wire as two ops that mean the same on every device, so that
+// the server's PyTorch can pick cuDNN or oneDNN. As for attention, `state` stands for whatever that
+// saves.
 //
 // `tensors` is the input with time first, the initial states, and then the weights in PyTorch's
 // order. With `batch_sizes` the input is a packed sequence. The outputs are the sequence and the

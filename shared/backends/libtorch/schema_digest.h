@@ -1,4 +1,5 @@
-// Tells whether a client's PyTorch and a server's mean the same by an op.
+// A digest of an op's schema tells whether a client's PyTorch and a server's mean the same by an
+// op.
 #pragma once
 
 #include <ATen/core/function_schema.h>

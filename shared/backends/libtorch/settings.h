@@ -1,5 +1,5 @@
-// The switches of torch.backends that decide which kernel runs and how it rounds. The client's go
-// with each signature, so an op runs as it would have on the client's own GPU.
+// Some switches of torch.backends decide which kernel runs and how it rounds. The client's go with
+// each signature, so an op runs as it would have on the client's own GPU.
 #pragma once
 
 #include <ATen/Context.h>

@@ -1,5 +1,5 @@
-// Between teletensor's dtypes, layouts and errors and ATen's. Shared by the LibTorch backend and
-// the PyTorch device.
+// These convert between teletensor's dtypes, layouts and errors and ATen's. The LibTorch backend
+// and the PyTorch device share them.
 #pragma once
 
 #include <ATen/core/Tensor.h>

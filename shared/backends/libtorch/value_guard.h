@@ -1,4 +1,4 @@
-// Keeps bad values, such as an index out of range, from ATen's kernels. On a GPU those kernels
+// This keeps bad values, such as an index out of range, from ATen's kernels. On a GPU those kernels
 // assert, which ruins the context and every tensor in it. On a CPU they throw, but may have updated
 // half of their target by then.
 //

@@ -1,5 +1,5 @@
-// The least and the greatest of a tensor's values, found in the order of its device's work. Making
-// one never waits. For one thread at a time.
+// A ValueRange is the least and the greatest of a tensor's values, found in the order of its
+// device's work. Making one never waits. It is for one thread at a time.
 #pragma once
 
 #include <ATen/core/Tensor.h>

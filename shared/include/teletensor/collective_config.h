@@ -1,4 +1,5 @@
-// How a group of peers is laid out, and which algorithms its collectives use.
+// A CollectiveConfig says how a group of peers is laid out, and which algorithms its collectives
+// use.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// What describes a tensor: its shape and the type of its elements.
+// A tensor is described by its shape and the type of its elements.
 #pragma once
 
 #include <array>

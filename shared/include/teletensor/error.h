@@ -1,5 +1,5 @@
-// The one exception type that teletensor throws. Its message names the cause and, where there is
-// one, the remedy.
+// Error is the one exception type that teletensor throws. Its message names the cause and, where
+// there is one, the remedy.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
-// Scalar arithmetic for the ops. Kernels compute in one of four types: float (also for the 16-bit
-// floats), double, uint64_t (for that dtype alone) and int64_t (for the other integers and bool).
-// Nothing here is undefined for any input: integers wrap, as in PyTorch.
+// This is the scalar arithmetic of the ops. Kernels compute in one of four types: float (also for
+// the 16-bit floats), double, uint64_t (for that dtype alone) and int64_t (for the other integers
+// and bool). Nothing here is undefined for any input: integers wrap, as in PyTorch.
 #pragma once
 
 #include <concepts>

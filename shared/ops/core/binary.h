@@ -1,4 +1,4 @@
-// Elementwise ops of two values. shared/ops/core/elementwise.h says how to add one.
+// These are the elementwise ops of two values. shared/ops/core/elementwise.h says how to add one.
 #pragma once
 
 #include "shared/ops/core/elementwise.h"

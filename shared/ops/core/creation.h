@@ -1,4 +1,4 @@
-// Ops that make a tensor, or the same values in another form.
+// These ops make a tensor, or the same values in another form.
 #pragma once
 
 #include "shared/ops/core/op.h"

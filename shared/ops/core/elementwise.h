@@ -1,4 +1,4 @@
-// What the ops that work element by element, on broadcast arguments, have in common.
+// This is what the ops that work element by element, on broadcast arguments, have in common.
 //
 // `operator()` is the arithmetic of one element. A `gradient` is written in tensors: `s.grad` is
 // the gradient of the result, `s.x()` or `s.a()` and `s.b()` are the inputs, and `s.y()` is the

@@ -1,4 +1,4 @@
-// Ops that rearrange elements in ways that a view can't.
+// These ops rearrange elements in ways that a view can't.
 #pragma once
 
 #include "shared/ops/core/reductions.h"

@@ -1,4 +1,4 @@
-// Matrix products, normalisations, attention and the Fourier transform.
+// These ops are the matrix products, normalisations, attention and the Fourier transform.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Weights in the 4-bit formats of other libraries' checkpoints: NF4 and AWQ.
+// These ops take weights in the 4-bit formats of other libraries' checkpoints: NF4 and AWQ.
 #pragma once
 
 #include <algorithm>

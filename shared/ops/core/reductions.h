@@ -1,4 +1,4 @@
-// Ops that combine or order the elements along axes.
+// These ops combine or order the elements along axes.
 #pragma once
 
 #include "shared/ops/core/arithmetic.h"

@@ -1,4 +1,4 @@
-// Every core op, and the check that turns a signature into a call of one.
+// This lists every core op, and has the check that turns a signature into a call of one.
 #pragma once
 
 #include "shared/ops/core/binary.h"

@@ -1,4 +1,4 @@
-// Elementwise ops of one tensor. shared/ops/core/elementwise.h says how to add one.
+// These are the elementwise ops of one tensor. shared/ops/core/elementwise.h says how to add one.
 #pragma once
 
 #include <numbers>

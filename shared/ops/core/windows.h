@@ -1,4 +1,4 @@
-// Ops that slide a window over images: tensors of [batch, channels] and one to three spatial axes.
+// These ops slide a window over images: tensors of [batch, channels] and one to three spatial axes.
 #pragma once
 
 #include "shared/ops/core/op.h"

@@ -1,4 +1,4 @@
-// Reverse-mode differentiation, to first order.
+// Autodiff finds gradients in reverse mode, to first order.
 //
 //   Tensor w = randn({3}, device).require_grad();
 //   Tensor slope = sum(w * w).backward()[w];

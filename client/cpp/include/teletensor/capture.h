@@ -1,4 +1,4 @@
-// Recording ops as a graph, to run later or elsewhere.
+// A Capture device records ops as a graph, to run later or elsewhere.
 //
 //   Device recorder = Device::capture();
 //   model.to_device(recorder);

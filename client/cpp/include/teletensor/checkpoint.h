@@ -1,5 +1,5 @@
-// Checkpoints of sharded modules: a folder with a safetensors file from each rank. They load at any
-// world size, under any ownership of the experts, and into a module that is not sharded.
+// A checkpoint of a sharded module is a folder with a safetensors file from each rank. It loads at
+// any world size, under any ownership of the experts, and into a module that is not sharded.
 //
 // Every rank of the context calls, and must see the same folder. For a mesh, pass `mesh.all`. A
 // failure reaches all the ranks and changes nothing, and their group goes on.

@@ -1,5 +1,5 @@
-// Collectives among devices: in this process, on one server, or across servers. Tensors go from
-// server to server, never through this process.
+// Collectives exchange tensors among devices in this process, on one server, or across servers.
+// Tensors go from server to server, never through this process.
 //
 //   std::vector<Peer> peers = register_peers({first, second});
 //   Pending a = all_reduce(peers[0], x), b = all_reduce(peers[1], y);

@@ -1,4 +1,4 @@
-// New tensors.
+// These functions make new tensors.
 #pragma once
 
 #include <mutex>

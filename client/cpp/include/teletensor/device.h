@@ -1,4 +1,4 @@
-// Where tensors live and ops run. A Device is a cheap handle, and any thread may use it.
+// A Device is where tensors live and ops run. It is a cheap handle, and any thread may use it.
 #pragma once
 
 #include <chrono>

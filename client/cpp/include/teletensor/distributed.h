@@ -1,6 +1,6 @@
-// Data-parallel training: replicas on several devices, whose gradients are reduced in buckets while
-// the backward pass goes on. All the replicas are in this process. One thread can drive them all,
-// or each can have its own.
+// In data-parallel training a model has replicas on several devices. Their gradients are reduced in
+// buckets while the backward pass goes on. All the replicas are in this process. One thread can
+// drive them all, or each can have its own.
 //
 //   distributed::start_communication_server(devices);
 //   for (auto& model : models) distributed::mark(model);

@@ -1,4 +1,4 @@
-// Sharing host memory with other libraries, through DLPack 1. Include <dlpack/dlpack.h> to look
+// These share host memory with other libraries, through DLPack 1. Include <dlpack/dlpack.h> to look
 // inside the struct.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Ops that work element by element. Arguments broadcast and dtypes promote as in PyTorch. An op
+// These ops work element by element. Arguments broadcast and dtypes promote as in PyTorch. An op
 // that needs floats converts integers to float32.
 #pragma once
 

@@ -1,4 +1,5 @@
-// A mixture of SwiGLU experts that are spread over owners, and sharded among each owner's replicas.
+// This is a mixture of SwiGLU experts that are spread over owners, and sharded among each owner's
+// replicas.
 //
 //   Experts own(ownership, mesh.experts.rank(), gate, up, down);
 //   own.add_adapters({.rank = 8});

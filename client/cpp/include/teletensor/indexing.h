@@ -1,4 +1,4 @@
-// Ops that rearrange elements into a new tensor. Views are methods of Tensor.
+// These ops rearrange elements into a new tensor. Views are methods of Tensor.
 //
 // Index tensors have any integer dtype, and their values run from 0. One out of range is an error.
 #pragma once

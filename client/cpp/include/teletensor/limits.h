@@ -1,5 +1,5 @@
-// Deadlines and cancellation. Each is a scope that covers every call its thread makes while it
-// lasts, on any device. Scopes nest.
+// A Deadline or a Cancellable limits how long calls may take. Each is a scope that covers every
+// call its thread makes while it lasts, on any device. Scopes nest.
 //
 //   teletensor::Deadline limit(250ms);
 //   auto logits = model(x).to_vector<float>();  // or throws ErrorKind::kDeadline

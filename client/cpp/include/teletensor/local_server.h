@@ -1,4 +1,4 @@
-// A real server on this machine, for a program's own tests.
+// A LocalServer is a real server on this machine, for a program's own tests.
 #pragma once
 
 #include <filesystem>

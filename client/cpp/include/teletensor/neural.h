@@ -1,4 +1,4 @@
-// Matrix products, the layers of neural networks as functions, and the Fourier transform.
+// These are matrix products, the layers of neural networks as functions, and the Fourier transform.
 #pragma once
 
 #include "teletensor/creation.h"

@@ -1,5 +1,5 @@
-// Parameters, modules and the usual layers. Their names, shapes and initial distributions are
-// PyTorch's, so its checkpoints load.
+// These are parameters, modules and the usual layers. Their names, shapes and initial distributions
+// are PyTorch's, so its checkpoints load.
 //
 //   struct Net : nn::Module {
 //     explicit Net(const Device& device) : hidden(784, 64, device), out(64, 10, device) {}

@@ -1,4 +1,4 @@
-// Every op on tensors.
+// This includes every op on tensors.
 #pragma once
 
 #include "teletensor/creation.h"

@@ -1,5 +1,5 @@
-// Optimizers, with PyTorch's arithmetic and defaults. They update parameters in place, skip those
-// that have no gradient, and keep their state in float32 or wider. One thread at a time.
+// The optimizers have PyTorch's arithmetic and defaults. They update parameters in place, skip
+// those that have no gradient, and keep their state in float32 or wider. One thread at a time.
 #pragma once
 
 #include <atomic>

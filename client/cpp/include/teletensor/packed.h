@@ -1,4 +1,5 @@
-// Frozen 4-bit weights, in the formats that AWQ and bitsandbytes checkpoints have.
+// A packed tensor holds frozen 4-bit weights, in the formats that AWQ and bitsandbytes checkpoints
+// have.
 //
 //   TensorsByName file = load_safetensors("model.safetensors", device);
 //   PackedTensor weight = PackedTensor::load(file, "model.layers.0.mlp.up_proj");

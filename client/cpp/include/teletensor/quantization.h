@@ -1,4 +1,4 @@
-// Symmetric quantization: each value is a small code times the scale of its block.
+// Quantization here is symmetric: each value is a small code times the scale of its block.
 //
 // A quantized tensor can be viewed in every way that a float one can, moved, cloned, printed, read
 // back and multiplied with `matmul` or `linear`. For anything else, dequantize it. Gradients are

@@ -1,4 +1,5 @@
-// Ops along axes. Sums and products of integers and bools are int64, or uint64 for that dtype.
+// These ops work along axes. Sums and products of integers and bools are int64, or uint64 for that
+// dtype.
 #pragma once
 
 #include "teletensor/tensor.h"

@@ -1,4 +1,4 @@
-// Files in the safetensors format.
+// These load and save files in the safetensors format.
 #pragma once
 
 #include <filesystem>

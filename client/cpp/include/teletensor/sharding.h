@@ -1,4 +1,4 @@
-// Modules whose parameters are cut among the ranks of a group, and gathered only while in use.
+// A sharded module's parameters are cut among the ranks of a group, and gathered only while in use.
 //
 //   std::vector<Context> contexts = contexts_for(devices);
 //   on_each_rank(contexts, [&](const Context& context) {

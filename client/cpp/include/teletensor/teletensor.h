@@ -1,4 +1,4 @@
-// All of teletensor's C++ library.
+// This includes all of teletensor's C++ library.
 #pragma once
 
 #include "teletensor/autodiff.h"

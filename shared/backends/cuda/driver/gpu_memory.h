@@ -1,5 +1,5 @@
-// What NVIDIA's management library says of a GPU's memory. It counts every program's, and makes no
-// context on the GPU.
+// This asks NVIDIA's management library about a GPU's memory. It counts every program's, and makes
+// no context on the GPU.
 #pragma once
 
 #include "shared/backends/cuda/driver/nvidia_driver.h"

@@ -1,5 +1,5 @@
-// What NVIDIA's driver says of this machine. The driver is loaded on demand, and nothing here needs
-// the CUDA toolkit or makes a context on a GPU.
+// These ask NVIDIA's driver about this machine. The driver is loaded on demand, and nothing here
+// needs the CUDA toolkit or makes a context on a GPU.
 #pragma once
 
 #include "shared/backends/backend.h"

@@ -1,5 +1,5 @@
-// All of the backend's device code that only a GPU can run: two kernels that spread bodies over a
-// grid, and the cooperation of a team's threads. The bodies are plain C++.
+// This is all of the backend's device code that only a GPU can run: two kernels that spread bodies
+// over a grid, and the cooperation of a team's threads. The bodies are plain C++.
 #pragma once
 
 #include <cub/block/block_reduce.cuh>

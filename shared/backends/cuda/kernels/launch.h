@@ -1,4 +1,5 @@
-// The launcher of shared/kernels/walk.h for a GPU. Files that include this are compiled by nvcc.
+// This is the launcher of shared/kernels/walk.h for a GPU. Files that include this are compiled by
+// nvcc.
 #pragma once
 
 #include "shared/backends/cuda/kernels/steps.h"

@@ -1,4 +1,4 @@
-// The one sort that the backend needs from CUB.
+// This is the one sort that the backend needs from CUB.
 #pragma once
 
 #include "shared/backends/cuda/run.h"

@@ -1,4 +1,4 @@
-// Kernels that are steps of other routines. No tensor that they write may be empty.
+// These kernels are steps of other routines. No tensor that they write may be empty.
 #pragma once
 
 #include "shared/backends/cuda/run.h"

@@ -1,4 +1,4 @@
-// Matrix products of floats, by cuBLASLt.
+// This multiplies matrices of floats with cuBLASLt.
 #pragma once
 
 #include "shared/backends/cuda/run.h"

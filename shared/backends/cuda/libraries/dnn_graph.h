@@ -1,5 +1,5 @@
-// cuDNN's graphs: ops on described tensors, for which it finds and compiles an engine. Making a
-// graph needs no GPU.
+// A DnnGraph describes some ops and their tensors to cuDNN, which finds and compiles an engine.
+// Making a graph needs no GPU.
 #pragma once
 
 #include <cudnn.h>

@@ -1,4 +1,4 @@
-// A cuDNN graph that is planned on its first run, and then kept.
+// A DnnPlan is a cuDNN graph that is planned on its first run, and then kept.
 #pragma once
 
 #include "shared/backends/cuda/libraries/dnn_graph.h"

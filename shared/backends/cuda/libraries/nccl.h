@@ -1,4 +1,4 @@
-// A node's collectives, by NCCL.
+// This does a node's collectives with NCCL.
 //
 // Each end has a thread, a stream and a non-blocking communicator of its own. So the caller never
 // waits, one caller can serve several GPUs without NCCL's groups, and an end that waits for a lost

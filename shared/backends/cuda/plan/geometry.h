@@ -1,4 +1,5 @@
-// How work is spread over a GPU's threads. It is all arithmetic, in 64 bits, and needs no CUDA.
+// This decides how work is spread over a GPU's threads. It is all arithmetic, in 64 bits, and needs
+// no CUDA.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Strided tensors in the terms of cuBLASLt and cuDNN. It needs neither.
+// These describe strided tensors in the terms of cuBLASLt and cuDNN. It needs neither.
 #pragma once
 
 #include "shared/backends/cuda/plan/geometry.h"

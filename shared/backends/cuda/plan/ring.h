@@ -1,4 +1,4 @@
-// Hands out pieces of a staging buffer, and takes them back in the same order.
+// A Ring hands out pieces of a staging buffer, and takes them back in the same order.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,5 @@
-// Copies, waits and collectives on one GPU, around a stream that a backend runs its ops on.
+// This does the copies, waits and collectives on one GPU, around a stream that a backend runs its
+// ops on.
 #pragma once
 
 #include "shared/backends/cuda/runtime/launch_order.h"

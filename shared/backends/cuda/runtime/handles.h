@@ -1,4 +1,4 @@
-// Owners of CUDA's objects. Each belongs to the GPU that is current when it is made.
+// These types own CUDA's objects. Each belongs to the GPU that is current when it is made.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// Keeps one process's use of NCCL in the orders that its manual asks for. An NCCL kernel spins
+// This keeps one process's use of NCCL in the orders that its manual asks for. An NCCL kernel spins
 // until its peers' kernels run, so anything that holds up a peer's launch can deadlock them all.
 //
 // - Each GPU runs one group's calls at a time, in the order in which they were made.

@@ -1,5 +1,5 @@
-// A GPU's memory, handed out and taken back in the order of one stream, so that neither waits for
-// the GPU. Any thread may use it.
+// A Pool hands out a GPU's memory and takes it back in the order of one stream, so that neither
+// waits for the GPU. Any thread may use it.
 #pragma once
 
 #include <atomic>

@@ -1,5 +1,5 @@
-// Copies between pageable host memory and a GPU, through pinned buffers. Any thread may use them,
-// with the GPU current.
+// Staging copies between pageable host memory and a GPU, through pinned buffers. Any thread may use
+// it, with the GPU current.
 #pragma once
 
 #include <mutex>

@@ -1,4 +1,4 @@
-// CUDA's statuses as Errors. The GPU concerned must be current.
+// These throw CUDA's statuses as Errors. The GPU concerned must be current.
 #pragma once
 
 #include <cuda_runtime_api.h>
