@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "shared/tensor/shape.h"
-
 namespace teletensor::client {
 
 Shape Group::split_rows(Sizes shape, std::int64_t total, Shape rows) const {

@@ -8,6 +8,7 @@
 
 #include "client/connection/stream.h"
 #include "client/group/group_call.h"
+#include "shared/tensor/shape.h"
 
 namespace teletensor::client {
 
