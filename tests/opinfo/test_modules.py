@@ -7,6 +7,7 @@ import sys
 import tomllib
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -66,8 +67,12 @@ def run_module(module, sample, device, with_grad, autocast=False):
 
 
 def check_autocast(module, sample, device, with_grad):
-    """The CPU's autocast casts other ops than CUDA's, so the reference is float32."""
-    with RandomProbe() as probe:
+    """The CPU's autocast casts other ops than CUDA's, so the reference is float32.
+
+    Autocast turns the transformers' fast path off, so the reference goes without that too.
+    """
+    slow_path = mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False)
+    with RandomProbe() as probe, slow_path:
         expected = run_module(module, sample, "cpu", with_grad)["output"]
     actual = run_module(module, sample, device, with_grad, autocast=True)["output"]
     torch.remote.synchronize(device)

@@ -63,8 +63,6 @@ def test_ops_match_native_pytorch(link, name, capsys, monkeypatch):
         limit = None if op.full_name in listed else SAMPLES
         # A GPU's atomic sums come out differently from run to run.
         tolerance = 2**-6 if NATIVE == "cuda" and dtype.itemsize == 2 else None
-        if dtype.itemsize == 2 and "linear_cross_entropy.chunked" in op.full_name:
-            tolerance = 2**-5  # PyTorch chooses the precision of its sums by the device's name.
         sweep = Sweep(device, dtype, limit, tolerance, NATIVE)
         before = teletensor.stats(device).ops
         try:

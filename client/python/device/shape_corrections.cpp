@@ -26,7 +26,7 @@ struct Call {
   Outputs& outputs;
 };
 
-// These losses don't promote their result when the target is wider.
+// These losses don't promote their result when the target or the weight is wider.
 void dtype_of_self(const Call& call) { call.set_dtype(0, call["self"].toTensor().scalar_type()); }
 
 void drop_batch_axis(const Call& call) {
@@ -57,6 +57,14 @@ void layer_norm(const Call& call) {
     for_each_tensor(call[name], [&](const at::Tensor& tensor) { saved = tensor.scalar_type(); });
   call.set_dtype(1, saved);
   call.set_dtype(2, saved);
+}
+
+// For an empty batch, its shape function gives the parameters' gradients the input's dtype.
+void layer_norm_backward(const Call& call) {
+  for_each_tensor(call["weight"],
+                  [&](const at::Tensor& own) { call.set_dtype(1, own.scalar_type()); });
+  for_each_tensor(call["bias"],
+                  [&](const at::Tensor& own) { call.set_dtype(2, own.scalar_type()); });
 }
 
 // cuSOLVER returns the right singular vectors by rows.
@@ -99,12 +107,15 @@ void correct_outputs(const Op& op, Arguments arguments, const Device& device, Ou
       {"aten::_linalg_svd", svd},
       {"aten::_native_multi_head_attention", multi_head_attention},
       {"aten::_weight_norm_interface", weight_norm},
+      {"aten::binary_cross_entropy", dtype_of_self},
+      {"aten::binary_cross_entropy_backward", dtype_of_self},
       {"aten::huber_loss", dtype_of_self},
       {"aten::huber_loss_backward", dtype_of_self},
       {"aten::mse_loss_backward", dtype_of_self},
       {"aten::multi_margin_loss", margin_loss},
       {"aten::multilabel_margin_loss_forward", multilabel_margin_loss},
       {"aten::native_layer_norm", layer_norm},
+      {"aten::native_layer_norm_backward", layer_norm_backward},
       {"aten::smooth_l1_loss_backward", dtype_of_self},
       {"aten::soft_margin_loss", dtype_of_self},
       {"aten::soft_margin_loss_backward", dtype_of_self},

@@ -80,6 +80,21 @@ def _patch_encoder() -> None:
     encoder.__call__ = call
 
 
+def _patch_chunked_loss() -> None:
+    """It sums half-precision values in float32 only on the devices that it knows by name."""
+    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if (adjust := getattr(options, "_adjust", None)) is None:
+        return
+
+    @functools.wraps(adjust)
+    def adjust_as_for_the_cpu(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(kwargs.get("device"), "type", None) == "remote":
+            kwargs["device"] = torch.device("cpu")
+        return adjust(self, *args, **kwargs)
+
+    options._adjust = adjust_as_for_the_cpu
+
+
 def _patch_barrier() -> None:
     """With no options it looks for a backend for the CPU, unless the group is NCCL's."""
     group: Any = dist.ProcessGroup
@@ -103,5 +118,6 @@ def _patch_barrier() -> None:
 def install() -> None:
     _patch_dlpack()
     _patch_encoder()
+    _patch_chunked_loss()
     if dist.is_available():
         _patch_barrier()

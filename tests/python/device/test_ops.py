@@ -107,6 +107,24 @@ def test_ops_run_on_the_server_and_views_do_not(device):
         assert (cost.ops, cost.round_trips) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, weight: F.layer_norm(x.half()[:0], (3,), weight, weight),
+        lambda x, weight: F.binary_cross_entropy(x, weight.expand(2, 3), x.detach().double()),
+    ],
+)
+def test_gradients_of_mixed_dtypes_are_the_kernels(device, program):
+    def run(where):
+        leaves = [
+            torch.full(shape, 0.25, device=where).requires_grad_() for shape in ((2, 3), (3,))
+        ]
+        result = program(*leaves)
+        return result, torch.autograd.grad(result.sum(), leaves)
+
+    assert_close(run(device), run("cpu"), check_device=False)
+
+
 def test_the_default_dtype_is_the_clients(device):
     numbers = torch.arange(3, device=device)
     torch.set_default_dtype(torch.float64)
