@@ -15,9 +15,6 @@ using Kind = Header::Kind;
 constexpr std::string_view kRemedy = ". The group is broken; form a new one";
 constexpr std::size_t kMaxFailureChars = 8192;
 constexpr std::size_t kMaxHeldMessages = 8 * kMaxPeers;
-// Peers that call two groups in opposite orders would each wait for their turn for ever. So after
-// this long a call does without, and takes the schedules, which need no order.
-constexpr std::chrono::milliseconds kLongestWaitForTurn = std::chrono::seconds(5);
 
 std::uint64_t total_bytes(const std::vector<Region>& regions) {
   std::uint64_t total = 0;
@@ -162,12 +159,20 @@ void Member::withdraw_offer(Queued& request) {
   request.turn = nullptr;
 }
 
-bool Member::awaits_turn(CallQueue& queue) const {
+// Peers that call two groups in opposite orders would each wait for their turn for ever. So a call
+// that has waited long enough does without, and takes the schedules, which need no order. A program
+// that does so once will do so again, so the wait is then much shorter, until turns come in time.
+bool Member::awaits_turn(CallQueue& queue) {
+  constexpr int kShortening = 32;
   Queued& request = queue.requests.front();
   if (!request.turn) return false;
   if (!node_join_.failure()) {
-    if (request.turn->passed()) return false;
-    if (queue.waited < std::min(kLongestWaitForTurn, context_.roster.timeout / 2)) return true;
+    if (request.turn->passed()) {
+      wait_for_turn_ = std::min(2 * wait_for_turn_, kLongestWaitForTurn);
+      return false;
+    }
+    if (queue.waited < std::min(wait_for_turn_, context_.roster.timeout / 2)) return true;
+    wait_for_turn_ = std::max(wait_for_turn_ / kShortening, std::chrono::milliseconds(1));
   }
   withdraw_offer(request);
   return false;

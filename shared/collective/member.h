@@ -57,6 +57,8 @@ class Member {
   bool needs_polling() const;
 
  private:
+  static constexpr std::chrono::milliseconds kLongestWaitForTurn = std::chrono::seconds(5);
+
   enum class Presence : std::uint8_t { kHere, kLeaving, kGone };
 
   struct QueueKey {
@@ -108,7 +110,7 @@ class Member {
   std::optional<Error> decide(CallQueue& queue);
   void offer_node_collective(Queued& request, const std::vector<Region>& regions);
   static void withdraw_offer(Queued& request);
-  bool awaits_turn(CallQueue& queue) const;
+  bool awaits_turn(CallQueue& queue);
   bool begin_exchange(const QueueKey& key, CallQueue& queue);
   bool run(CallQueue& queue);
   void finish(CallQueue& queue, std::optional<Error> failure);
@@ -128,6 +130,7 @@ class Member {
   std::vector<Presence> presence_;
   std::size_t departures_ = 0;
   NodeJoin node_join_{context_};
+  std::chrono::milliseconds wait_for_turn_ = kLongestWaitForTurn;
   std::optional<Error> failure_;
   std::vector<std::function<void()>> leavers_;
   std::set<Rank> unheard_;  // Those that have not yet answered this peer's farewell.

@@ -29,6 +29,10 @@ void put(const Values& values, const Region& region) {
   std::copy_n(reinterpret_cast<const char*>(values.data()), region.size_bytes, bytes_of(region));
 }
 
+struct Never final : Fence {
+  bool passed() override { return false; }
+};
+
 }  // namespace
 
 // Stands in for a library such as NCCL, for sums of int32. A step sends its values to some ends at
@@ -45,7 +49,9 @@ class SimulatedBackend::End final : public NodeCollective {
   std::string device_identity() const override { return concat(std::uint32_t(device_)); }
   bool reaches(Buffer&) const override { return true; }
   bool can_reduce(DType dtype, Reduction) const override { return dtype == DType::kI32; }
-  std::unique_ptr<Fence> take_turn(const void*) override { return nullptr; }
+  std::unique_ptr<Fence> take_turn(const void*) override {
+    return backend_.turns_come ? nullptr : std::make_unique<Never>();
+  }
   std::string invite() override { return concat(backend_.meetings_.size()); }
   void join(std::string_view invitation) override {
     std::shared_ptr<Meeting>& meeting = backend_.meetings_[std::string(invitation)];
@@ -152,6 +158,7 @@ Simulation::Simulation(const SimulationOptions& options)
       capacity_bytes_(std::size_t{1} << (random_() % 24)) {
   backend_.opaque = options.opaque_memory;
   backend_.has_node_collectives = options.node_collectives;
+  backend_.turns_come = options.turns_come;
   if (options.cannot_join) backend_.cannot_join = DeviceId(*options.cannot_join);
   roster_.timeout = kTimeout;
   for (const Rank node : options.node_of)
@@ -268,7 +275,7 @@ void Simulation::run() {
   constexpr std::chrono::milliseconds kStep(50);
   sent_bytes.assign(size(), 0);
   crossing_bytes = 0;
-  for (std::chrono::milliseconds idle{}; idle < 4 * kTimeout;) {
+  for (idle = {}; idle < 4 * kTimeout;) {
     while (!events_.empty()) {
       std::pop_heap(events_.begin(), events_.end());
       Event event = std::move(events_.back());

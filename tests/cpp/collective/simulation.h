@@ -30,6 +30,7 @@ class SimulatedBackend final : public Backend {
 
   bool opaque = false;
   bool has_node_collectives = false;
+  bool turns_come = true;
   std::optional<DeviceId> cannot_join;
   std::size_t node_calls = 0;
 
@@ -45,6 +46,7 @@ struct SimulationOptions {
   std::uint64_t seed = 0;
   bool opaque_memory = false;
   bool node_collectives = false;
+  bool turns_come = true;           // Or else another group is always ahead on the devices.
   std::optional<Rank> cannot_join;  // Its node collective fails to start.
 };
 
@@ -80,6 +82,8 @@ class Simulation final : private collective::Fabric {
   // The bytes of chunks in the last run.
   std::vector<std::uint64_t> sent_bytes;
   std::uint64_t crossing_bytes = 0;
+  // For how long nothing moved in the last run.
+  std::chrono::milliseconds idle{};
 
  private:
   struct Wire {

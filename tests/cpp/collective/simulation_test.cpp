@@ -264,6 +264,18 @@ TEST_F(Simulated, TheSchedulesTakeOverWhereABackendsCollectivesFailToStart) {
   }
 }
 
+TEST_F(Simulated, AGroupWhoseTurnsDoNotComeSoonStopsWaitingForThem) {
+  Simulation group({.node_of = {0, 0, 0}, .node_collectives = true, .turns_come = false});
+  std::vector<std::chrono::milliseconds> waits;
+  for (int i = 0; i < 4; ++i) {
+    ASSERT_NO_FATAL_FAILURE((TensorCall{kAllReduce, {}, {}, 100, kNoRank}.run(group)));
+    waits.push_back(group.idle);
+  }
+  EXPECT_EQ(group.backend().node_calls, 0);
+  EXPECT_EQ(waits.front(), Simulation::kTimeout / 2);
+  EXPECT_LT(waits.back(), waits.front() / 4);
+}
+
 TEST_F(Simulated, PartsOfUnequalLengthsReachTheirPeers) {
   for (Rank round = 0; round < 64 + 24; ++round) {
     const Rank peers = 1 + (round < 64 ? round : round % 12);
