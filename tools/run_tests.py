@@ -1,7 +1,7 @@
 """Runs the test suites, and closes with one line that counts them all.
 
-A suite is a list of jobs, and as many of those run at once as there are cores. With arguments for
-its runner, a suite's programs run one after another and print as they go.
+A suite is a list of jobs, and one more of those runs at once than there are cores, since tests also
+wait. With arguments for its runner, a suite's programs run one after another and print as they go.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("cpp", "cuda", "python", "hosts", "opinfo")
+SUITES = ("python", "opinfo", "cuda", "cpp", "hosts")  # The longest jobs start first.
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
 FUZZ_TARGETS = ("batch", "packed", "link", "hello", "safetensors", "settings")
@@ -84,7 +84,7 @@ def summary(counts: Counts) -> str:
 
 
 def run_jobs(jobs: list[Job], *, at_once: bool) -> list[Counts]:
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if at_once else 1) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1 if at_once else 1) as pool:
         return list(pool.map(lambda job: job.run(alone=not at_once), jobs))
 
 
@@ -129,6 +129,8 @@ def cuda_jobs(build: Path, arguments: list[str], variables: Variables, scratch: 
 
 
 def pytest_job(name: str, paths: list[str], arguments: list[str], **variables: str) -> Job:
+    folders = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python/startup")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return Job(
         name, [sys.executable, "-m", "pytest", "-q", *paths, *arguments], "--junitxml=", variables
     )

@@ -62,7 +62,7 @@ TRAININGS = {
 class Training:
     def __init__(self, name, device):
         has_norm, optimizer, options = TRAININGS[name]
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         layers = [nn.Linear(3, 2, bias=not has_norm), *[nn.BatchNorm1d(2)] * has_norm]
         self.model = nn.Sequential(*layers).to(device)
         self.optimizer = optimizer(self.model.parameters(), lr=0.1, weight_decay=0.1, **options)

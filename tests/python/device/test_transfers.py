@@ -76,14 +76,23 @@ def test_an_upload_takes_the_values_at_the_time_of_the_call(device, count):
     assert remote.sum().item() == count
 
 
-@pytest.mark.parametrize("gibibytes", [2, 4])
-def test_tensors_past_32_bit_sizes(device, gibibytes):
-    if psutil.virtual_memory().available < (3 * gibibytes + 1) << 30:
+def test_tensors_past_32_bit_sizes(device):
+    """Its offsets pass both 2**31 and 2**32, if the machine has the memory for that."""
+    gibibytes = max(
+        size for size in (0, 2, 4) if psutil.virtual_memory().available >> 30 > 2 * size
+    )
+    if gibibytes == 0:
         pytest.skip("not enough memory")
-    source = torch.arange((gibibytes << 27) + 3).mul_(0x9E3779B97F4A7C1).view(torch.uint8)
-    remote = source.to(device)
-    assert torch.equal(remote.cpu().view(torch.int64), source.view(torch.int64))
-    assert torch.equal(remote[-9:].cpu(), source[-9:])
+    count, step = (gibibytes << 27) + 3, 1 << 20
+
+    def values(start, stop):
+        return torch.arange(start, min(stop, count)).mul_(0x9E3779B97F4A7C1)
+
+    remote = values(0, count).view(torch.uint8).to(device)
+    assert torch.equal(remote[-9:].cpu(), values(count - 2, count).view(torch.uint8)[-9:])
+    parts = remote.cpu().view(torch.int64).split(step)
+    assert len(parts) == count // step + 1
+    assert all(part.equal(values(i * step, (i + 1) * step)) for i, part in enumerate(parts))
 
 
 def test_a_transposed_tensor_moves_between_servers(device, server):

@@ -1,6 +1,7 @@
-"""LoRA on distilgpt2 with `Trainer`: some steps, then the rest from their checkpoint.
+"""LoRA on a saved GPT-2 with `Trainer`: some steps, then the rest from their checkpoint.
 
-Prints the losses. The arguments are a folder, "cpu" or "remote", and "float32" or "bf16".
+Prints the losses. The arguments are the model's folder, one for checkpoints, "cpu" or "remote", and
+"float32" or "bf16".
 """
 
 import json
@@ -9,7 +10,7 @@ import sys
 import torch
 
 # As on a Mac, in a notebook whose libraries have already looked for a device.
-folder, where, precision = sys.argv[1:]
+saved, folder, where, precision = sys.argv[1:]
 if where == "remote":
     torch.backends.mps.is_built = lambda: True
     torch._C._mps_is_available = lambda: True
@@ -33,12 +34,12 @@ dtypes = set()
 
 def train(resume_from):
     transformers.set_seed(0)
-    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **NO_DROPOUT)
+    base = transformers.AutoModelForCausalLM.from_pretrained(saved, **NO_DROPOUT)
     base.transformer.h[0].mlp.register_forward_hook(lambda *call: dtypes.add(str(call[2].dtype)))
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     arguments = transformers.TrainingArguments(
         folder,
-        **{"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 3e-3},
+        **{"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 3e-2},
         **{"per_device_train_batch_size": 2, "bf16": precision == "bf16", "report_to": []},
         use_cpu=where == "cpu",
     )

@@ -1,4 +1,4 @@
-"""transformers, accelerate, peft and timm, with real weights unless a model is built here."""
+"""transformers, accelerate, peft and timm, on small models unless trained weights prove more."""
 
 import json
 import sys
@@ -15,6 +15,8 @@ transformers = pytest.importorskip("transformers")
 CLOSE = {"rtol": 2e-2, "atol": 2e-2} if ON_GPU else {"rtol": 1e-4, "atol": 1e-4}
 TEXT = ["The capital of France is Paris, and", "A laptop can"]
 pretrained = pytest.mark.pretrained
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100}
+ENDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def same_on_both(device, model, run):
@@ -29,10 +31,18 @@ def same_on_both(device, model, run):
     torch.testing.assert_close(actual, expected, check_device=False, **CLOSE)
 
 
-def tokenized(name, **options):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer(TEXT, padding=True, return_tensors="pt")
+def built(task, family, **sizes):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config)
+
+
+def padded_batch(side="right"):
+    mask = torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    mask = mask.flip(1) if side == "left" else mask
+    return transformers.BatchEncoding(
+        {"input_ids": torch.arange(3, 19).view(2, 8) * mask, "attention_mask": mask}
+    )
 
 
 def generated(model, **inputs):
@@ -48,46 +58,41 @@ def generated(model, **inputs):
     return [(result["sequences"], result["logits"]) for result in results]
 
 
-@pretrained
 @pytest.mark.parametrize(
-    ("kind", "name", "side"),
-    [("CausalLM", "openai-community/gpt2", "left"), ("Seq2SeqLM", "google-t5/t5-small", "right")],
+    ("task", "family", "side"), [("CausalLM", "GPT2", "left"), ("Seq2SeqLM", "T5", "right")]
 )
-def test_generating(device, kind, name, side):
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name)
-    inputs = tokenized(name, padding_side=side)
-    same_on_both(device, model, lambda model, move: generated(model, **move(inputs)))
+def test_generating(device, task, family, side):
+    model = built(task, family, **SMALL, **ENDS, num_decoder_layers=2, decoder_start_token_id=0)
+    same_on_both(device, model, lambda model, move: generated(model, **move(padded_batch(side))))
 
 
-@pretrained
 def test_bert(device):
-    name = "google-bert/bert-base-uncased"
-    model, inputs = transformers.AutoModelForMaskedLM.from_pretrained(name), tokenized(name)
-    same_on_both(device, model, lambda model, move: model(**move(inputs)).logits)
+    model = built("MaskedLM", "Bert", **SMALL)
+    same_on_both(device, model, lambda model, move: model(**move(padded_batch())).logits)
 
 
-@pretrained
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
-def test_image_models(device, name):
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("ViT", SMALL | {"num_hidden_layers": 4}), ("ResNet", {"hidden_sizes": [16, 32, 64, 128]})],
+)
+def test_image_models(device, family, sizes):
+    model = built("ImageClassification", family, **sizes, num_labels=10)
     same_on_both(device, model, lambda model, move: model(move(torch.randn(1, 3, 224, 224))).logits)
 
 
-@pretrained
 def test_timm(device):
     def run(model, move):
         logits = model.train()(move(torch.randn(4, 3, 64, 64)))
         return [logits, torch.autograd.grad(logits.square().mean(), model.conv1.weight)]
 
-    model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
+    torch.manual_seed(0)
+    model = pytest.importorskip("timm").create_model("resnet18", zero_init_last=False)
     same_on_both(device, model, run)
 
 
-@pretrained
 def test_whisper(device):
-    name = "openai/whisper-tiny"
     sound = torch.arange(16000).mul(0.17).sin().numpy()
-    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    extract = transformers.WhisperFeatureExtractor()
     features = extract(sound, sampling_rate=16000, return_tensors="pt").input_features
 
     def run(model, move):
@@ -95,21 +100,21 @@ def test_whisper(device):
             tokens = model.generate(move(features), max_new_tokens=5)
             return [tokens, model(move(features), decoder_input_ids=tokens).logits]
 
-    same_on_both(device, transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name), run)
+    parts = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{side}coder_{name}": parts[name] for side in ("en", "de") for name in parts}
+    tokens = ENDS | {"decoder_start_token_id": 1, "begin_suppress_tokens": [2], "vocab_size": 100}
+    same_on_both(device, built("SpeechSeq2Seq", "Whisper", d_model=32, **sizes, **tokens), run)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
-def test_models_built_from_configs(device, family):
+def test_decoders_train_and_generate(device, family):
     def run(model, move):
         tokens = move(torch.randint(3, 100, (2, 7)))
         loss = model(tokens, labels=tokens).loss
         return [torch.autograd.grad(loss, model.parameters()), generated(model, input_ids=tokens)]
 
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 100}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = getattr(transformers, f"{family}Config")(**sizes, **heads)
-    torch.manual_seed(0)
-    same_on_both(device, transformers.AutoModelForCausalLM.from_config(config), run)
+    model = built("CausalLM", family, **SMALL, intermediate_size=96, num_key_value_heads=2)
+    same_on_both(device, model, run)
 
 
 @pretrained
@@ -142,15 +147,23 @@ def test_a_pipeline(device):
     assert actual == [pytest.approx(each, abs=CLOSE["atol"]) for each in expected]
 
 
-@pretrained
-def test_a_device_map_spreads_a_model_over_devices_and_it_saves_whole(tmp_path):
+@pytest.fixture(scope="module")
+def saved_gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    sizes = SMALL | {"num_hidden_layers": 6, "vocab_size": 1000, "n_positions": 16}
+    built("CausalLM", "GPT2", **sizes, **ENDS, initializer_range=0.1).save_pretrained(folder)
+    return folder
+
+
+def test_a_device_map_spreads_a_model_over_devices_and_it_saves_whole(tmp_path, saved_gpt2):
+    pytest.importorskip("accelerate")
     script = f"""
         import torch, transformers, teletensor
-        load, name = transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2"
+        load, name = transformers.AutoModelForCausalLM.from_pretrained, "{saved_gpt2}"
         tokens = torch.arange(8)[None]
         expected = load(name)(tokens).logits
         teletensor.use_as_cuda()
-        model = load(name, device_map="auto", max_memory={{0: "250MB", 1: "250MB"}})
+        model = load(name, device_map="auto", max_memory={{0: "1200KB", 1: "1200KB"}})
         torch.testing.assert_close(model(tokens.cuda()).logits.cpu(), expected)
         model.save_pretrained("{tmp_path}")
         torch.testing.assert_close(load("{tmp_path}")(tokens).logits, expected)
@@ -180,23 +193,24 @@ def test_accelerate_trains_on_the_server_in_bfloat16(shared_server):
     assert run_script(script, shared_server.link) == "remote:0 True"
 
 
-def fine_tune(folder, where, precision, link=""):
+def fine_tune(base, folder, where, precision, link=""):
     script = Path(__file__).with_name("fine_tune.py")
-    output = run_program(sys.executable, script, folder, where, precision, link=link)
+    output = run_program(sys.executable, script, base, folder, where, precision, link=link)
     return json.loads(output.splitlines()[-1])
 
 
 @pytest.fixture(scope="module")
-def cpu_losses(tmp_path_factory):
-    return fine_tune(tmp_path_factory.mktemp("cpu"), "cpu", "float32")["losses"]
+def cpu_losses(tmp_path_factory, saved_gpt2):
+    pytest.importorskip("peft")
+    return fine_tune(saved_gpt2, tmp_path_factory.mktemp("cpu"), "cpu", "float32")["losses"]
 
 
-@pretrained
 @pytest.mark.parametrize(("precision", "dtype"), [("float32", "float32"), ("bf16", "bfloat16")])
 def test_trainer_fine_tunes_saves_and_resumes(
-    shared_server, tmp_path, cpu_losses, precision, dtype
+    shared_server, saved_gpt2, tmp_path, cpu_losses, precision, dtype
 ):
-    results = fine_tune(tmp_path, "remote", precision, shared_server.link)
+    results = fine_tune(saved_gpt2, tmp_path, "remote", precision, shared_server.link)
+    assert max(cpu_losses[-2:]) < min(cpu_losses[:2]) - 0.1
     exact = precision == "float32" and not ON_GPU
     assert results["losses"] == pytest.approx(cpu_losses, abs=1e-3 if exact else 0.1)
     assert results["resumed"] == pytest.approx(results["losses"], abs=1e-3)

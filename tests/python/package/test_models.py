@@ -41,12 +41,12 @@ def test_a_token_waits_once(device, gpt):
     assert cost_of(device, lambda: generate(model, prompt, 12)).round_trips == 12
 
 
-def test_adamw_losses_equal_the_cpus(device, gpt):
+def test_adamw_losses_equal_the_cpus(device):
     def losses(model, batch):
         optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
         return [train_step(model, optimizer, batch).item() for _ in range(10)]
 
-    model, prompt = gpt
+    model, prompt = small_gpt(), torch.arange(16)[None]
     remote = losses(copy.deepcopy(model).to(device), prompt.to(device))
     assert remote == pytest.approx(losses(model, prompt), abs=1e-3 if ON_GPU else 1e-4)
     assert remote[-1] < remote[0]
@@ -73,7 +73,8 @@ def resnet18():
 
 
 def bert():
-    config = transformers.BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    sizes = {"num_hidden_layers": 2, "vocab_size": 1000}
+    config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     tokens = torch.randint(0, config.vocab_size, (2, 12))
     padding = torch.tensor([[1] * 12, [1] * 8 + [0] * 4])
     inputs = {"input_ids": tokens, "attention_mask": padding, "labels": tokens}
