@@ -71,7 +71,7 @@ def check_autocast(module, sample, device, with_grad):
 
     Autocast turns the transformers' fast path off, so the reference goes without that too.
     """
-    slow_path = mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False)
+    slow_path = mock.patch.object(torch.backends.mha, "get_fastpath_enabled", return_value=False)
     with RandomProbe() as probe, slow_path:
         expected = run_module(module, sample, "cpu", with_grad)["output"]
     actual = run_module(module, sample, device, with_grad, autocast=True)["output"]

@@ -54,7 +54,7 @@ class ProcessGroup final : public c10d::Backend {
 
   // A forked child must not touch its parent's session, not even to leave, so it leaks them.
   ~ProcessGroup() override {
-    if (in_forked_child()) new std::pair(connection_, group_);
+    if (in_forked_child()) new (std::nothrow) std::pair(connection_, group_);
   }
 
   const std::string getBackendName() const override { return "teletensor"; }

@@ -218,7 +218,7 @@ void Simulation::leave(Rank rank, const std::function<void()>& done) {
 }
 
 void Simulation::lose(Rank rank, std::size_t after_messages, bool noticed) {
-  doomed_ = rank;
+  victim_ = rank;
   messages_to_live_ = after_messages;
   noticed_ = noticed;
   if (after_messages == 0) die();
@@ -228,14 +228,14 @@ void Simulation::die() {
   dead_ = true;
   for (Rank other = 0; noticed_ && other < size(); ++other) {
     post({.time =
-              std::max(now_, wires_[(doomed_ * size()) + other].last_arrival) + (random_() % 100),
+              std::max(now_, wires_[(victim_ * size()) + other].last_arrival) + (random_() % 100),
           .header = {.to = std::uint16_t(other)},
-          .action = [this, other] { members_[other].lose(doomed_, "has died"); }});
+          .action = [this, other] { members_[other].lose(victim_, "has died"); }});
   }
 }
 
 void Simulation::send(const Header& header, std::string_view payload) {
-  if (dead_ && header.from == doomed_) return;
+  if (dead_ && header.from == victim_) return;
   if (header.kind == Header::Kind::kChunk) {
     sent_bytes[header.from] += payload.size();
     if (roster_.entries[header.from].node != roster_.entries[header.to].node)
@@ -260,7 +260,7 @@ bool Simulation::has_room(Rank to) {
 void Simulation::happen(Event& event) {
   const Header& header = event.header;
   now_ = event.time;
-  if (dead_ && header.to == doomed_) return;
+  if (dead_ && header.to == victim_) return;
   acting_ = header.to;
   if (event.action) return event.action();
   members_[header.to].receive(header, event.payload);

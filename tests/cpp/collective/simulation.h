@@ -125,7 +125,7 @@ class Simulation final : private collective::Fabric {
   Rank acting_ = 0;
   std::size_t unfinished_ = 0;
 
-  Rank doomed_ = collective::kNoRank;
+  Rank victim_ = collective::kNoRank;
   std::size_t messages_to_live_ = 0;
   bool noticed_ = false;
   bool dead_ = false;

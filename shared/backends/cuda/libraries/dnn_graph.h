@@ -1,5 +1,8 @@
 // A DnnGraph describes some ops and their tensors to cuDNN, which finds and compiles an engine.
 // Making a graph needs no GPU.
+//
+// NVIDIA's cudnn-frontend does the same for many more graphs. It is not used, since it takes over a
+// minute to compile, and would make this plugin need NVRTC in order to load.
 #pragma once
 
 #include <cudnn.h>

@@ -96,21 +96,21 @@ LocalEnd::Launch::Launch(LocalEnd& end) : key_(end.id_, end.launches_++) {
 
 LocalEnd::Launch::~Launch() {
   const std::scoped_lock lock(process().mutex);
-  GroupLaunch& joint = process().launches[key_];
-  if (--joint.present > 0) return;
-  if (joint.holds_up_calls && --process().launches_under_way == 0) process().launched.notify_all();
+  GroupLaunch& launch = process().launches[key_];
+  if (--launch.present > 0) return;
+  if (launch.holds_up_calls && --process().launches_under_way == 0) process().launched.notify_all();
   process().launches.erase(key_);
 }
 
 bool LocalEnd::Launch::may_begin() {
   const std::scoped_lock lock(process().mutex);
-  GroupLaunch& joint = process().launches[key_];
-  if (!joint.holds_up_calls) {
+  GroupLaunch& launch = process().launches[key_];
+  if (!launch.holds_up_calls) {
     const int ends = process().ends_by_id[key_.first];
     // A lone end's peers are in other processes, where no call of this one can hold them up.
     if (ends == 1) return true;
-    if (joint.present < ends) return false;
-    joint.holds_up_calls = true;
+    if (launch.present < ends) return false;
+    launch.holds_up_calls = true;
     ++process().launches_under_way;
   }
   return process().blocking_calls == 0;
