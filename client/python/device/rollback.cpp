@@ -48,7 +48,11 @@ void clear_gradients(const client::Connection* session, std::uint64_t position) 
   const py::gil_scoped_acquire gil;
   static std::pair<const client::Connection*, std::uint64_t> last_cleared;
   if (std::exchange(last_cleared, {session, position}) == std::pair(session, position)) return;
-  for (const py::handle object : py::module_::import("gc").attr("get_objects")()) {
+  // The collector doesn't list frozen objects. They stay thawed, since freezing again would also
+  // keep the failed step's tensors for ever.
+  const py::module_ collector = py::module_::import("gc");
+  collector.attr("unfreeze")();
+  for (const py::handle object : collector.attr("get_objects")()) {
     if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) == 0)
       continue;
     const at::Tensor& tensor = THPVariable_Unpack(object.ptr());

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -183,8 +184,11 @@ def test_a_schedule_does_not_advance_over_skipped_steps(device, name, make_rate)
     torch.testing.assert_close(rates(device), rates("cpu"))
 
 
-def test_a_bad_label_skips_its_step_whole_and_leaves_no_gradients(device):
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_bad_label_skips_its_step_whole_and_leaves_no_gradients(device, freezes):
     model = nn.Linear(4, 3).to(device)
+    if freezes:
+        gc.freeze()  # As training loops do, to keep collections short.
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
     x = torch.ones(1, 4, device=device)
 
