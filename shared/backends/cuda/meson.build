@@ -109,7 +109,8 @@ nvcc_flags = [
   '-x', 'cu', '-std=c++20', '-O2', '-DNDEBUG', '--extended-lambda', '-ccbin', compiler[-1],
   '-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall,-Wextra',
   '-Xcompiler=-Wno-missing-field-initializers',
-  '-I' + meson.project_source_root(), '-I' + meson.project_source_root() / 'shared/include',
+  # These expand to relative paths, so that ccache serves a second clone too.
+  '-I@SOURCE_ROOT@', '-I@SOURCE_ROOT@/shared/include',
 ]
 foreach include : cuda_includes
   nvcc_flags += '-Xcompiler=' + include

@@ -65,7 +65,8 @@ Drawn Draw::viewed(const Shape& shape, at::ScalarType type, const std::function<
 Drawn Draw::values(const Shape& shape, double low, double high) {
   constexpr std::array<double, 6> kSpecial = {NAN, INFINITY, -INFINITY, 0.0, -0.0, 1};
   Drawn drawn = viewed(shape, libtorch::to_aten(dtype), [&]() -> double {
-    const double value = std::uniform_real_distribution(low, high)(random_);
+    // Unoptimised, std::uniform_real_distribution takes two logarithms for each value.
+    const double value = (double(random_()) * 0x1p-64 * (high - low)) + low;
     if (dtype == DType::kBool) return flag();
     if (kUnsigned.contains(dtype)) return std::abs(value * 10);
     if (kSigned.contains(dtype)) return value * 10;

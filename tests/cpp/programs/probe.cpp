@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "examples/gpt2.h"
+#include "shared/base/huge_pages.h"
 
 namespace tt = teletensor;
 
@@ -60,7 +61,10 @@ void linger() {
 
 // Sends that many bytes there and back, and prints whether they are the same.
 void round_trip(std::int64_t size_bytes) {
-  std::vector<std::uint8_t> bytes(size_bytes);
+  std::vector<std::uint8_t> bytes;
+  bytes.reserve(size_bytes);
+  tt::prefer_huge_pages(bytes.data(), size_bytes);
+  bytes.resize(size_bytes);
   const auto pattern = [](std::uint64_t i) { return std::uint8_t((i >> 12) % 251); };
   for (std::int64_t i = 0; i < size_bytes; i += 4096) bytes[i] = pattern(i);
   const tt::Tensor remote = tt::Tensor::from(bytes, tt::Device::remote());

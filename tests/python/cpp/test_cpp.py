@@ -26,19 +26,25 @@ def distilgpt2():
     return model, huggingface_hub.hf_hub_download(name, "model.safetensors")
 
 
-@pytest.mark.pretrained
-@pytest.mark.parametrize("where", ["remote", "cpu", "libtorch"])
-def test_gpt2_gives_the_tokens_of_transformers(distilgpt2, shared_server, where):
-    model, weights = distilgpt2
-    expected = list(PROMPT)
+@pytest.fixture(scope="module")
+def greedy_tokens(distilgpt2):
+    tokens = list(PROMPT)
     with torch.no_grad():
         for _ in range(32):
-            expected.append(model(torch.tensor([expected])).logits[0, -1].argmax().item())
+            logits = distilgpt2[0](torch.tensor([tokens]), logits_to_keep=1).logits
+            tokens.append(logits.argmax().item())
+    return tokens
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("where", ["remote", "cpu", "libtorch"])
+def test_gpt2_gives_the_tokens_of_transformers(distilgpt2, greedy_tokens, shared_server, where):
+    _, weights = distilgpt2
     output = run_program(
         BUILD / "examples/gpt2", where, weights, 32, *PROMPT, link=shared_server.link
     )
     tokens, summary = output.splitlines()
-    assert PROMPT + [int(token) for token in tokens.split()] == expected
+    assert PROMPT + [int(token) for token in tokens.split()] == greedy_tokens
     assert summary.endswith(f"and {32 if where == 'remote' else 0} round trips")
 
 
