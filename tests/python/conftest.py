@@ -1,6 +1,9 @@
 import contextlib
+import fcntl
 import os
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -39,6 +42,14 @@ def server():
     """A server of the test's own, to do with as it likes."""
     with teletensor.local_server(DEVICES) as server:
         yield server
+
+
+@pytest.fixture
+def spare_gibibytes():
+    """The machine's free memory, for one test at a time, since test files run in parallel."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield psutil.virtual_memory().available >> 30
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 
-import psutil
 import pytest
 import torch
 
@@ -115,8 +114,8 @@ def test_a_program_exits_cleanly_with_remote_tensors_alive(server, ending):
         assert program.wait(20) == 0
 
 
-def test_a_tensor_past_4_gib_goes_up_and_down(server):
-    if psutil.virtual_memory().available < 9 << 30:
+def test_a_tensor_past_4_gib_goes_up_and_down(spare_gibibytes, server):
+    if spare_gibibytes < 11:
         pytest.skip("not enough memory")
     assert run_program(PROBE, "round-trip", (4 << 30) + 11, link=server.link) == "same"
 

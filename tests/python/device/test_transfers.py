@@ -2,7 +2,6 @@
 
 import random
 
-import psutil
 import pytest
 import torch
 
@@ -76,13 +75,12 @@ def test_an_upload_takes_the_values_at_the_time_of_the_call(device, count):
     assert remote.sum().item() == count
 
 
-def test_tensors_past_32_bit_sizes(device):
+def test_tensors_past_32_bit_sizes(spare_gibibytes, server):
     """Its offsets pass both 2**31 and 2**32, if the machine has the memory for that."""
-    gibibytes = max(
-        size for size in (0, 2, 4) if psutil.virtual_memory().available >> 30 > 2 * size
-    )
+    gibibytes = max((size for size in (2, 4) if spare_gibibytes > 2 * size + 2), default=0)
     if gibibytes == 0:
         pytest.skip("not enough memory")
+    device = teletensor.connect(server.link)
     count, step = (gibibytes << 27) + 3, 1 << 20
 
     def values(start, stop):
