@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import caching
+import compiling
 import crowding
 import loading
+import pacing
 import ranks
 import teletensor
 from against_peers import chain, connect, generate, item, launches, scale, train, transfer
@@ -140,7 +142,7 @@ def load(_bench: Bench) -> Iterator[Row]:
             yield compared(f"GPT-2 as {dtype}: to its largest tensor", "MiB", pairs, "<= 1.5")
 
 
-NEED_TRANSFORMERS = ("train", "generate", "launches")
+NEED_TRANSFORMERS = ("train", "generate", "launches", "compiled", "waits")
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
@@ -148,6 +150,8 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         train,
         generate,
         launches,
+        compiling.compiled,
+        pacing.waits,
         item,
         transfer,
         connect,

@@ -1,7 +1,8 @@
 """One side of a benchmark, in a process of its own: `trials.py WORKLOAD SIZE WHERE`.
 
-WHERE is a link, "rgpu", or a local device, with which it never imports teletensor. It sets the
-workload up, then runs one trial for each line of input and answers with a line of JSON.
+WORKLOAD is a function of this file, or MODULE.FUNCTION. WHERE is a link, "rgpu", or a local device,
+with which it never imports teletensor. It sets the workload up, then runs one trial for each line
+of input and answers with a line of JSON.
 """
 
 import contextlib
@@ -234,18 +235,13 @@ def there_and_back(meter: Meter, size_bytes: int) -> Trial:
     return trial
 
 
-WORKLOADS = (
-    *(chain, train, generate, item, transfer, tensors, there_and_back),
-    *(train_narrow, generate_narrow, classify, classify_any_size, lstm),
-)
-
-
 def main() -> None:
     name, size, where = sys.argv[1:]
     torch.set_num_threads(1)
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     meter = Meter(where)
-    trial = {workload.__name__: workload for workload in WORKLOADS}[name](meter, int(size))
+    module, _, function = name.rpartition(".")
+    trial = getattr(importlib.import_module(module or "__main__"), function)(meter, int(size))
     meter.finish()
     print("ready", flush=True)
     for _ in sys.stdin:

@@ -46,6 +46,7 @@ server = declare_dependency(
     'worker/interpreter.cpp',
     'worker/memory_budget.cpp',
     'worker/pending_checks.cpp',
+    'worker/programs.cpp',
     'worker/quota.cpp',
     'worker/sandbox.cpp',
     'worker/self_test.cpp',

@@ -6,12 +6,14 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "client/python/device/compiled.h"
 #include "client/python/device/devices.h"
 #include "client/python/device/exiting.h"
 #include "client/python/device/file_guard.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
 #include "client/python/device/known_values.h"
+#include "client/python/device/later.h"
 #include "client/python/device/local_backward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/optimizer_watch.h"
@@ -272,6 +274,8 @@ PYBIND11_MODULE(_C, module) {
     }
     return py::bytes(text);
   });
+  define_compiled(module);
+  define_later(module);
   define_optimizer_watch(module);
   define_process_group(module);
 }

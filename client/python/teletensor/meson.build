@@ -3,6 +3,7 @@ python_package += python.extension_module(
   '../device/attention.cpp',
   '../device/autocast.cpp',
   '../device/collective_call.cpp',
+  '../device/compiled.cpp',
   '../device/composites.cpp',
   '../device/copy.cpp',
   '../device/devices.cpp',
@@ -13,6 +14,7 @@ python_package += python.extension_module(
   '../device/forward.cpp',
   '../device/generator.cpp',
   '../device/known_values.cpp',
+  '../device/later.cpp',
   '../device/local_backward.cpp',
   '../device/local_ops.cpp',
   '../device/module.cpp',
@@ -46,7 +48,6 @@ foreach source : [
   '_backward.py',
   '_build.pyi',
   '_choosers.py',
-  '_compiling.py',
   '_connect.py',
   '_distributed.py',
   '_exiting.py',
@@ -68,7 +69,9 @@ foreach source : [
   python_package += fs.copyfile(source)
   python.install_sources(source, subdir: 'teletensor')
 endforeach
+subdir('_compiling')
 subdir('_cuda')
+subdir('_pacing')
 subdir('_startup')
 
 configure_file(

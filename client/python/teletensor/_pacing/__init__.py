@@ -1,0 +1,1 @@
+"""Removes the waits that libraries add to each token and each training step."""
