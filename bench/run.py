@@ -15,6 +15,7 @@ from pathlib import Path
 import caching
 import compiling
 import crowding
+import graphs
 import loading
 import pacing
 import ranks
@@ -142,7 +143,7 @@ def load(_bench: Bench) -> Iterator[Row]:
             yield compared(f"GPT-2 as {dtype}: to its largest tensor", "MiB", pairs, "<= 1.5")
 
 
-NEED_TRANSFORMERS = ("train", "generate", "launches", "compiled", "waits")
+NEED_TRANSFORMERS = ("train", "generate", "launches", "graphs", "compiled", "waits")
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
@@ -150,6 +151,7 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         train,
         generate,
         launches,
+        graphs.graphs,
         compiling.compiled,
         pacing.waits,
         item,

@@ -25,13 +25,15 @@ struct VersionRange {
   newest @1 :UInt16;
 }
 
-const versions :VersionRange = (oldest = 1, newest = 3);
+const versions :VersionRange = (oldest = 1, newest = 4);
 # Version 2 adds the instructions `trim` and `resetPeak`, the last two results of a `memory` wait, the
 # `teletensor::rnn` ops, and the ATen ops that only CUDA has kernels for, on every device. A client
 # sends none of those to a server of version 1.
 #
 # Version 3 adds the instructions `hold`, `recover` and `commit`, `Batch.paced`, the `ceilings`, and the
 # fields of a `Receipt` from `cause` on.
+#
+# Version 4 adds the instructions `replay`, `program` and `drop`.
 
 const certifiedName :Text = "ca.teletensor.invalid";
 
@@ -210,7 +212,11 @@ struct Batch {
   #  13 recover    uint             Ends the incident of that number, if it is still open.
   #  14 commit                      Waits for the thread's `inStream` reductions, so that the failure of one
   #                                 stops all of the updates that follow.
+  #  15 replay     number:uint times:uint bytes   Runs a program that many times; see below.
   #   16+n run     operands         Runs signature n, which must declare its outputs.
+  # 4112 program   number:uint last:uint bytes    The next piece of a program. It is defined once `last`
+  #                                 is not 0.
+  # 4113 drop      number:uint      Forgets a program.
   #
   # An instruction's position is that of its first byte among all of the session's code, counted from 1.
   #
@@ -269,6 +275,31 @@ struct Batch {
   # seeded, then a new storage id for each output that is not absent. Each output gets a storage of
   # its own, laid out as declared: the server copies a result whose strides differ, and fails the op
   # if its sizes or dtype do.
+  #
+  # A program is a sequence of ops that is sent once. The client picks its number, below 1,024. A
+  # session's programs take at most 16 MiB together.
+  #
+  #   program    = slots:uint bound inputs:list outputs:list strides draws code:bytes
+  #   bound      = count:uint (slot:uint id:uint)*
+  #   list       = count:uint slot:uint*
+  #   strides    = count:uint u64*                      One for each generator.
+  #   draws      = count:uint (step:uint generator:uint)*
+  #
+  # Its code has a table of signatures of its own, and only the instructions `relative`, `define`,
+  # `allocate` and `run`. The last two are its steps, counted from 0. Its storage ids are slots, from 1
+  # to `slots`, and at most one step makes each, before any uses it. A slot that is in none of the
+  # three lists is freed after its last use.
+  #
+  # A bound slot is a storage that exists when the program is defined. If that has been freed since,
+  # a replay fails. A step that makes a bound slot overwrites the storage, which is poisoned until
+  # then unless it has been written. The bytes of a `replay` are an id for each input, a new id for each
+  # output, and a u64 state for each generator. Only a program without outputs can run more than once.
+  #
+  # A step that is among the draws adds its generator's state to its seed, and takes the SplitMix64
+  # output for that sum. Each time through, a state then grows by its stride.
+  #
+  # Each step fails, or is skipped, as the same op would outside a program. All have the position of
+  # the `replay`.
 
   packedLength @13 :UInt32;
   # Unless it is 0, `code` is the next piece of a zstd stream, flushed, and gives this many bytes of

@@ -156,6 +156,70 @@ def cnn(device: Any, on_gpu: bool) -> Outcome:
     return results | {"logits": evaluated}, seconds
 
 
+def replayed(device: Any, step: Callable[[], Any]) -> Callable[[], Any]:
+    """It runs the step once. On a server it then captures it, and elsewhere it stays eager."""
+    import torch
+
+    step()
+    if torch.device(device).type != "remote":
+        return step
+    with vars(torch)["remote"].graph() as graph:
+        result = step()
+    return lambda: graph.replay() or result
+
+
+def graph_step(device: Any, on_gpu: bool) -> Outcome:
+    """A whole training step as a graph, beside native PyTorch's eager one."""
+    import torch
+
+    model = make_gpt2(on_gpu).to(device).train()
+    batch = torch.randint(0, 2048, (2, 32)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, capturable=device != "cpu")
+
+    def eager_step() -> Any:
+        optimizer.zero_grad()
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    step = replayed(device, eager_step)
+
+    def four_steps() -> Any:
+        return torch.stack([step().clone() for _ in range(4)]).cpu()
+
+    return {"losses": four_steps()}, median_seconds(four_steps) / 4
+
+
+def graph_token(device: Any, on_gpu: bool) -> Outcome:
+    """Decoding as a graph that feeds itself, beside native PyTorch's eager loop."""
+    import torch
+    import transformers
+
+    tokens = 32
+    model = make_gpt2(on_gpu).to(device).eval().requires_grad_(False)
+    cache: Any = transformers.StaticCache(model.config, tokens)
+    places = torch.arange(tokens, device=device)
+    position, token = torch.zeros(2, 1, 1, dtype=torch.long, device=device)
+
+    def eager_step() -> Any:
+        mask = (places <= position)[None, None]
+        logits = model(token, attention_mask=mask, position_ids=position, past_key_values=cache)[0]
+        token.copy_(logits.argmax(-1))
+        position.add_(1)
+        return logits
+
+    step = replayed(device, eager_step)
+
+    def decode() -> Any:
+        cache.reset()
+        position.zero_()
+        token.fill_(1)
+        return torch.stack([step()[..., :64].clone() for _ in range(tokens)]).cpu()
+
+    return {"logits": decode()}, median_seconds(decode) / tokens
+
+
 def kernels(device: Any, on_gpu: bool) -> Outcome:
     """The ops that have other outputs on a GPU, or that need a library which is opened late."""
     import torch
@@ -206,6 +270,8 @@ WORKLOADS: dict[Callable[[Any, bool], Outcome], float] = {
     generation: 1e-3,
     training: 3e-2,
     cnn: 2e-2,
+    graph_step: 1e-2,
+    graph_token: 1e-3,
     kernels: 3e-2,
 }
 
@@ -423,6 +489,41 @@ def index(place: Place) -> str:
     return "each is an ordinary error, the model stays, and the worker keeps its lead"
 
 
+def programs(place: Place) -> str:
+    """From its second replay on, a GPU runs a program as CUDA graphs with single ops between."""
+    import torch
+
+    from teletensor import remote
+
+    device = place.connect()
+    table, place_in_it = torch.ones(6, 64, device=device), torch.zeros(1, device=device).long()
+
+    def step() -> Any:
+        row = table[place_in_it]
+        for _ in range(4):
+            row = torch.dropout((row @ table.T @ table).sin() + 1, 0.2, train=True).tanh()
+        table.lerp_(row, 0.1)
+        return place_in_it.add_(1)
+
+    def six_steps(run: Callable[[], Any]) -> Any:
+        torch.manual_seed(0)
+        table.fill_(0.1)
+        place_in_it.zero_()
+        for _ in range(6):
+            run()
+        return table.cpu()
+
+    expected = six_steps(step)
+    with remote.graph() as graph:
+        step()
+    torch.testing.assert_close(six_steps(graph.replay), expected)
+    raises(IndexError, lambda: graph.replay(times=3))
+    torch.testing.assert_close(table.cpu(), expected)
+    remote.empty_cache()
+    torch.testing.assert_close(six_steps(graph.replay), expected)
+    return "replays draw the numbers of their ops, and a bad index in one changes nothing"
+
+
 def own_gpu(place: Place) -> str:
     import torch
 
@@ -461,7 +562,7 @@ def conformance(place: Place) -> str:
 STEPS: dict[str, Callable[[Place], str]] = {
     **{step.__name__: step for step in (install, doctor, serve, native)},
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
-    **{step.__name__: step for step in (ranks, memory, index, own_gpu, conformance)},
+    **{step.__name__: step for step in (ranks, memory, index, programs, own_gpu, conformance)},
 }
 
 

@@ -41,7 +41,7 @@ class Backlog {
   void define(std::uint32_t signature, double guessed_seconds);
 
   // These add to the open batch.
-  void add_op(std::uint32_t signature) { add(kFirstOp + signature, 1); }
+  void add_op(std::uint32_t signature, double times = 1) { add(kFirstOp + signature, times); }
   void add_upload(std::size_t size_bytes) { add(kUplink, double(size_bytes)); }
   void add_download(std::size_t size_bytes) { add(kDownlink, double(size_bytes)); }
   // Whether the open batch ends a stretch. It should then be sent now, and paced.

@@ -17,7 +17,7 @@ StorageId Encoder::new_id() {
 
 void Encoder::free(StorageId id) {
   put(instruction::Free{{id}});
-  free_ids_.push(id);
+  take_back(id);
 }
 
 void Encoder::enter_thread(std::uint64_t thread) {
@@ -26,8 +26,7 @@ void Encoder::enter_thread(std::uint64_t thread) {
 
 bool Encoder::define(EncodedSignature& signature) {
   if (signature.table == table_) return false;
-  if (defined_count_ == kMaxSignatures ||
-      defined_bytes_ + signature.bytes.size() > kMaxSignatureTableBytes) {
+  if (!has_room_for(signature)) {
     // Those still in use are sent again as they come up, which costs less than tracking their ages.
     put(instruction::Forget());
     ++table_;
@@ -42,7 +41,6 @@ bool Encoder::define(EncodedSignature& signature) {
   return true;
 }
 
-// The operands are copied as they are, except that each tensor's id becomes a difference.
 void Encoder::put_call(EncodedSignature& signature, const Operands& operands,
                        std::span<StorageId> outputs) {
   for (StorageId& id : outputs) id = new_id();
@@ -53,13 +51,7 @@ void Encoder::put_call(EncodedSignature& signature, const Operands& operands,
     if (role == last_ids.size()) last_ids.emplace_back();
     return difference_from(last_ids[role++], id);
   };
-  ByteReader rest(operands.bytes.view());
-  for (ByteReader starts(operands.view_starts.view()); !starts.done();) {
-    code_.put_raw(rest.get_raw(starts.get_uint() - (operands.bytes.size() - rest.remaining())));
-    const std::uint64_t tagged = rest.get_uint();
-    code_.put_uint((2 * difference(StorageId(tagged / 2))) + (tagged % 2));
-  }
-  code_.put_raw(rest.get_raw(rest.remaining()));
+  operands.copy_to(code_, difference);
   for (const StorageId id : outputs) code_.put_uint(difference(id));
 }
 

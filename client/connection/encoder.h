@@ -34,7 +34,7 @@ class Encoder {
   template <class Instruction>
   void put(Instruction instruction) {
     if (!can_put<Instruction>()) return;
-    constexpr std::uint8_t kOpcode = Instruction::kFormat.opcode;
+    constexpr std::uint16_t kOpcode = Instruction::kFormat.opcode;
     code_.put_uint(kOpcode);
     std::apply([&](const auto&... fields) { (this->put_field(fields, kOpcode), ...); },
                instruction.fields());
@@ -43,11 +43,18 @@ class Encoder {
   // The lowest free id is used first, which keeps ids short and makes steps repeat exactly.
   StorageId new_id();
   void free(StorageId id);
+  // For a new id that the server has never heard of.
+  void take_back(StorageId id) { free_ids_.push(id); }
 
   // Says whose the next instructions are, unless that has not changed.
   void enter_thread(std::uint64_t thread);
   std::uint64_t thread() const { return thread_; }
 
+  // Whether the table can take it without being emptied.
+  bool has_room_for(const EncodedSignature& signature) const {
+    return defined_count_ < kMaxSignatures &&
+           defined_bytes_ + signature.bytes.size() <= kMaxSignatureTableBytes;
+  }
   // Adds the signature to the server's table unless it is there, and says whether it has done so.
   bool define(EncodedSignature& signature);
   // These two take a signature that is defined, and fill `outputs` with new ids. The second returns
@@ -65,7 +72,7 @@ class Encoder {
 
  private:
   template <class Field>
-  void put_field(const Field& field, std::uint8_t opcode) {
+  void put_field(const Field& field, std::uint16_t opcode) {
     if constexpr (std::is_same_v<Field, RelativeId>) {
       code_.put_uint(difference_from(last_ids_.at(opcode), field.value));
     } else if constexpr (std::is_same_v<Field, std::string_view>) {

@@ -34,6 +34,14 @@ void unless_interrupted(const Action& action) {
   }
 }
 
+void refuse_captured_read() {
+  Capture::refuse("reading a tensor's values", "keep the tensor, and read it after a replay");
+}
+
+void refuse_captured_wait() {
+  Capture::refuse("waiting for a device", "wait after the capture, or after a replay");
+}
+
 }  // namespace
 
 // Wakes the transport only as it lets go. Woken earlier, that would at once block on the mutex.
@@ -102,6 +110,7 @@ void Stream::begin(std::uint16_t protocol, const std::vector<DeviceName>& device
   while (accounts_.size() < devices.size()) accounts_.emplace_back();
   encoder_.set_protocol(protocol);
   encoder_.put(instruction::Hold());
+  has_programs_ = encoder_.can_put<instruction::Program>();
 }
 
 void Stream::set_ceiling(DeviceId device, std::uint64_t size_bytes) {
@@ -137,6 +146,61 @@ Stream::Lock Stream::lock_with_credit() {
 }
 
 void Stream::wait_for_credit() { lock_with_credit(); }
+
+Stream::Lock Stream::lock_for(Capture& capture) {
+  if (capture.stream_ != nullptr && capture.stream_ != this)
+    capture.fail("an op on a second server", "give each server a graph of its own");
+  if (!has_programs()) capture.fail("an op on this server", "upgrade the server's teletensor");
+  Lock lock(*this);
+  if (ended_) throw Error(*ended_);
+  capture.stream_ = this;
+  return lock;
+}
+
+bool Stream::with_lock(const std::function<bool()>& action) {
+  const Lock lock(*this);
+  return action();
+}
+
+// It takes no credit. The size of the server's table of programs bounds it.
+std::shared_ptr<Program> Stream::end_capture(Capture& capture) {
+  const auto drop = [this](Program* dropped) {
+    const std::unique_ptr<Program> program(dropped);
+    const Lock lock(*this);
+    programs_.drop(*program);
+    appended();
+  };
+  const Lock lock(*this);
+  encoder_.enter_thread(current_thread());
+  std::unique_ptr<Program> program = programs_.define(capture, [this] { appended(); });
+  note_fallible();
+  if (program->size_bytes > 0)
+    backlog_.define(kMaxSignatures + program->number, capture.guessed_seconds_);
+  return {program.release(), drop};
+}
+
+std::optional<Error> Stream::fault_of(const Program& program) const {
+  const Lock lock(*this);
+  return program.fault;
+}
+
+void Stream::replay(const Program& program, std::uint64_t times, std::span<const StorageId> inputs,
+                    std::span<StorageId> outputs, std::span<const std::uint64_t> states) {
+  Capture::refuse("another graph's replay", "capture that graph's ops themselves");
+  const Lock lock = lock_with_credit();
+  if (program.fault) throw Error(*program.fault);
+  ByteWriter arguments;
+  for (const StorageId id : inputs) arguments.put_enum(id);
+  for (StorageId& id : outputs) arguments.put_enum(id = encoder_.new_id());
+  for (const std::uint64_t state : states) arguments.put_fixed(state);
+  encoder_.put(instruction::Replay{program.number, times, arguments.view()});
+  note_fallible();
+  backlog_.add_op(kMaxSignatures + program.number, double(times));
+  ++open_->ops;
+  ++ops_;
+  // It is many ops' work, which an idle server may as well start on.
+  window_.batches().size() < 2 ? seal() : appended();
+}
 
 void Stream::append(const std::function<void()>& encode) {
   const Lock lock = lock_with_credit();
@@ -256,6 +320,10 @@ void Stream::seal() {
 }
 
 StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
+  if (Capture* const capture = Capture::current()) {
+    const Lock lock = lock_for(*capture);
+    return programs_.allocate(*capture, device, size_bytes);
+  }
   const Lock lock = lock_with_credit();
   const StorageId id = encoder_.new_id();
   encoder_.put(instruction::Allocate{{id}, device, size_bytes});
@@ -266,7 +334,7 @@ StorageId Stream::allocate(DeviceId device, std::uint64_t size_bytes) {
 
 void Stream::release(StorageId id) noexcept {
   const Lock lock(*this);
-  if (ended_ || id == StorageId::kEmpty) return;
+  if (id == StorageId::kEmpty || programs_.absorbs_release(id) || ended_) return;
   encoder_.free(id);
   appended();
 }
@@ -283,6 +351,10 @@ void Stream::define(EncodedSignature& signature) {
 void Stream::run(EncodedSignature& signature, const Operands& operands,
                  std::span<StorageId> outputs) {
   check_call_size(signature, operands);
+  if (Capture* const capture = Capture::current()) {
+    const Lock lock = lock_for(*capture);
+    return programs_.run(*capture, signature, operands, outputs);
+  }
   const Lock lock = lock_with_credit();
   define(signature);
   encoder_.put_call(signature, operands, outputs);
@@ -297,6 +369,7 @@ void Stream::run(EncodedSignature& signature, const Operands& operands,
 std::vector<Result> Stream::ask(EncodedSignature& signature, const Operands& operands,
                                 std::span<StorageId> outputs) {
   check_call_size(signature, operands);
+  Capture::refuse("an op whose results depend on values", "move it out of the capture");
   bool sent = false;
   try {
     Waiter waiter(*this);
@@ -340,6 +413,7 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
 
 void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
                     std::shared_ptr<void> owner) {
+  Capture::refuse("an upload", "make the tensor before the capture");
   // A chunk with more than this behind it has been acknowledged by the time the last one is let
   // through, so it can go straight from the caller's memory. Only the tail is copied.
   constexpr std::size_t kTailBytes = wire::CREDIT_BYTES + (2 * kChunkBytes);
@@ -376,6 +450,7 @@ std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::
 
 void Stream::download(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                       bool all_or_nothing) {
+  refuse_captured_read();
   prefer_huge_pages(into.data(), into.size());
   Waiter waiter(*this);
   Completion& completion = waiter.completion();
@@ -426,6 +501,7 @@ void Stream::send_reads(StorageId id, std::uint64_t offset_bytes, std::span<char
 
 void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                             std::function<void(std::exception_ptr)> done) {
+  refuse_captured_read();
   const Lock lock = lock_with_credit();
   const auto completion = std::make_shared<Completion>(encoder_.thread());
   completion->on_loss = std::move(done);
@@ -439,6 +515,7 @@ void Stream::download_later(StorageId id, std::uint64_t offset_bytes, std::span<
 
 std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                                      std::shared_ptr<void> owner) {
+  refuse_captured_read();
   const Lock lock = lock_with_credit();
   const auto completion = std::make_shared<Completion>(encoder_.thread());
   send_reads(id, offset_bytes, into, completion);
@@ -452,6 +529,7 @@ bool Stream::can_skip_read() const {
 }
 
 std::uint64_t Stream::synchronize_ahead() {
+  refuse_captured_wait();
   const Lock lock(*this);
   if (ended_) throw Error(*ended_);
   encoder_.enter_thread(current_thread());
@@ -501,6 +579,7 @@ void Stream::fail_later_downloads(const Error& why) {
 }
 
 void Stream::synchronize() {
+  refuse_captured_wait();
   Waiter waiter(*this);
   Lock lock = lock_with_credit();
   waiter.send(Batch::Wait::kSynchronize);
@@ -515,6 +594,7 @@ void Stream::confirm() {
 }
 
 void Stream::confirm_allocation(DeviceId device) {
+  if (Capture::current() != nullptr) return;  // The server has been asked for nothing yet.
   unless_interrupted([&] {
     const std::uint64_t free_bytes = memory(device).free_bytes;
     set_ceiling(device, account(device).allocated_bytes() + free_bytes);

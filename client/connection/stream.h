@@ -23,6 +23,7 @@
 #include "client/connection/encoder.h"
 #include "client/connection/memory_account.h"
 #include "client/connection/pacing.h"
+#include "client/connection/program_table.h"
 #include "client/connection/send_window.h"
 #include "shared/backends/backend.h"
 
@@ -69,6 +70,14 @@ class Stream {
   // releases them all. If it throws there are none to release.
   std::vector<Result> ask(EncodedSignature& signature, const Operands& operands,
                           std::span<StorageId> outputs);
+
+  // Whether the server can take programs, and so whether a Capture can use this stream.
+  bool has_programs() const { return has_programs_; }
+  std::optional<Error> fault_of(const Program& program) const;
+  // Runs a program that many times, and fills `outputs` with the ids of its new storages. `states`
+  // has one for each of its generators.
+  void replay(const Program& program, std::uint64_t times, std::span<const StorageId> inputs,
+              std::span<StorageId> outputs, std::span<const std::uint64_t> states);
 
   // Sends the bytes as they are during the call. If it is interrupted, only some are written, and
   // `owner` is kept for as long as chunks of that memory are on their way. With no owner, every
@@ -166,8 +175,11 @@ class Stream {
   std::optional<Error> ended() const;
   std::uint64_t ops() const { return ops_; }
   std::uint64_t round_trips() const { return round_trips_; }
-  // How many waits have reported one.
-  std::uint64_t failures() const { return failure_count_; }
+  // How many waits have reported one. What a client knows of a tensor's values holds only while
+  // this stays the same. A capture has a number of its own, since its ops will meet other values.
+  std::uint64_t failures() const {
+    return Capture::current() != nullptr ? Capture::current()->serial() : failure_count_.load();
+  }
   // Whether a read whose values the caller knows may be left out. Programs count on any read to
   // complete those that they have started ahead of it.
   bool can_skip_read() const;
@@ -201,12 +213,16 @@ class Stream {
   void drop_batches();
 
  private:
+  friend class Capture;
   class Lock;
   class Waiter;
 
   template <class Condition>
   void block_until(Lock& lock, const Condition& condition);
   Lock lock_with_credit();
+  Lock lock_for(Capture& capture);
+  bool with_lock(const std::function<bool()>& action);
+  std::shared_ptr<Program> end_capture(Capture& capture);
   void append(const std::function<void()>& encode);
   std::uint64_t current_thread() const;
   bool holds_incidents() const { return encoder_.can_put<instruction::Hold>(); }
@@ -237,6 +253,7 @@ class Stream {
   std::optional<Error> silence_;
 
   Encoder encoder_;
+  ProgramTable programs_{encoder_};
   std::unique_ptr<Batch> open_ = std::make_unique<Batch>();  // Its code is still in the encoder.
   SendWindow window_;
   Failures failures_;
@@ -257,6 +274,7 @@ class Stream {
   std::vector<DeviceName> devices_;
   CacheIndex cache_;
 
+  std::atomic<bool> has_programs_ = false;
   std::atomic<bool> is_impatient_ = false;
   std::atomic<std::chrono::milliseconds> silent_for_{};
   std::atomic<std::uint64_t> ops_ = 0;

@@ -15,6 +15,7 @@ client_sources = files(
   'devices/graph.cpp',
   'devices/local_server.cpp',
   'devices/remote.cpp',
+  'devices/remote_function.cpp',
   'dispatch.cpp',
   'distributed/all_reduce.cpp',
   'distributed/gradient_sync.cpp',

@@ -100,6 +100,7 @@ void RemoteGroup::wait_until_joined() {
 }
 
 std::shared_ptr<OngoingCall> RemoteGroup::start(GroupCall call) {
+  Capture::refuse("a collective", "capture the parts before and after it as two graphs");
   const std::shared_ptr<Connection> connection = live_connection();
   connection->stream().wait_for_credit();
   auto ongoing = std::make_shared<RemoteCall>(connection, submit(call));

@@ -43,6 +43,7 @@ std::shared_ptr<Route> route_between(const std::shared_ptr<Connection>& first,
 
 void transfer(const std::shared_ptr<Connection>& source, Place from,
               const std::shared_ptr<Connection>& target, Place to, std::uint64_t size_bytes) {
+  Capture::refuse("a copy between servers", "make it before the replay");
   source->stream().wait_for_credit();
   target->stream().wait_for_credit();
   const bool forward = source->welcome().worker_pin < target->welcome().worker_pin;

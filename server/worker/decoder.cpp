@@ -25,6 +25,8 @@ void Decoder::read(Field& field, std::uint64_t opcode, ByteReader& code) {
     field = DeviceId(code.get_below(device_count_, "device"));
   } else if constexpr (std::is_same_v<Field, std::string_view>) {
     field = code.get_bytes();
+  } else if constexpr (std::is_same_v<Field, bool>) {
+    field = code.get_uint() != 0;
   } else {
     field = code.get_uint();
   }
@@ -45,10 +47,13 @@ instruction::Any Decoder::decode(std::uint64_t opcode, ByteReader& code) {
 
 std::variant<OpCall*, instruction::Any> Decoder::next(ByteReader& code, ByteReader& data) {
   const std::uint64_t opcode = code.get_uint();
-  if (opcode < instruction::kFirstSignature) {
+  if (opcode < instruction::kFirstSignature || opcode >= instruction::kEndOfSignatures) {
     instruction::Any decoded = decode(opcode, code);
     if (auto* const write = std::get_if<instruction::Write>(&decoded))
       write->bytes = data.get_raw(write->size_bytes);
+    const auto* const allocate = std::get_if<instruction::Allocate>(&decoded);
+    if (allocate != nullptr && allocate->size_bytes >= INT64_MAX)
+      throw Error(ErrorKind::kProtocol, "size ", allocate->size_bytes, " is out of range");
     return decoded;
   }
   decode_operands(opcode - instruction::kFirstSignature, code, ids_are_relative_);

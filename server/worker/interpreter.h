@@ -4,18 +4,9 @@
 // used after one. Used by one thread at a time, except `ops` and `is_caching`.
 #pragma once
 
-#include <atomic>
-
-#include "server/worker/collectives.h"
-#include "server/worker/decoder.h"
-#include "server/worker/memory_budget.h"
+#include "server/worker/programs.h"
 
 namespace teletensor::server {
-
-// The client has broken the protocol, or the backend has lost a device.
-inline bool ends_session(const Error& error) {
-  return error.kind() == ErrorKind::kProtocol || error.kind() == ErrorKind::kSessionEnded;
-}
 
 class Interpreter {
  public:
@@ -44,28 +35,19 @@ class Interpreter {
   std::unique_ptr<Fence> fence() { return backend_.fence_all(); }
 
   // As the instruction `trim`, for a session that is idle.
-  void trim_memory() { budget_.trim(); }
+  void trim_memory();
 
-  std::uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
+  std::uint64_t ops() const { return runner_.ops(); }
   bool is_caching() const { return !filler_.is_idle(); }
 
  private:
   // There is one of these for each instruction.
   template <class Instruction>
   void run(const Instruction& decoded);
-  void run(OpCall& op);
+  void run(const OpCall& op);
 
-  // Runs the op's kernel. If an earlier failure stops that, it returns the cause.
-  Cause invoke(OpCall& op);
-  Cause bind_tensors(OpCall& op);
-  void note_updates(const Signature& signature);
-  void keep_warnings(const Signature& signature);
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
   void throw_pending_failure();
-
-  // Runs the action. A failure starts an incident, and is returned.
-  template <class Action>
-  Cause attempt(const Action& action);
 
   Backend& backend_;
   std::size_t device_count_;
@@ -77,15 +59,11 @@ class Interpreter {
   Collectives collectives_;
   CacheFiller filler_;
   StorageAccess access_{storages_, failures_, checks_, filler_, collectives_};
+  Machinery parts_{backend_, storages_, failures_, checks_, budget_, collectives_, access_};
+  OpRunner runner_{parts_};
+  Programs programs_{parts_, runner_};
   bool data_is_cached_ = false;
   std::uint64_t code_bytes_ = 0;  // Of all the batches so far.
-  std::vector<std::string> warnings_;
-  std::atomic<std::uint64_t> ops_ = 0;
-
-  // These are of the op in hand, and are kept for their capacity.
-  Call call_;
-  std::vector<StorageUse> uses_;
-  PendingChecks::Set depends_on_ = 0;
 };
 
 }  // namespace teletensor::server

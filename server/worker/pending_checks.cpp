@@ -68,11 +68,11 @@ void PendingChecks::fail(std::uint64_t number, const Pending& failed, const Erro
   failures_.enter_thread(failed.thread);
   failures_.move_to(failed.position);
   const Cause cause = failures_.fail(in_op(error, *failed.signature));
-  for (Storage& storage : storages_.all()) {
+  storages_.for_each([&](Storage& storage) {
     const auto& [as_of, poisoning, holding] = storage.checks;
     if (includes(poisoning, as_of, number) && !storage.poison) storage.poison = cause;
     if (includes(holding, as_of, number)) failures_.skip_update(storage, cause);
-  }
+  });
   // Those ops would have been skipped, so their own verdicts don't count.
   for (Pending& later : pending_) {
     if (includes(later.inputs.poisoning, later.inputs.as_of, number)) later.check = nullptr;

@@ -81,6 +81,12 @@ void StorageAccess::skip(std::span<const StorageUse> uses, const Cause& cause) {
   }
 }
 
+void StorageAccess::replace_memory(Storage& storage, std::unique_ptr<Buffer> buffer) {
+  if (storage.size_bytes == 0) return;
+  storage.buffer = std::move(buffer);
+  storages_.quota().account(storage.device, 0);  // It ends the claim for the new memory.
+}
+
 void StorageAccess::free(Storage& storage) {
   filler_.before_free(storage);
   storage.loans.empty() ? storages_.free(storage) : collectives_.free_after_calls(storage);

@@ -61,6 +61,9 @@ class StorageAccess {
   // Notes that the writes among these have not happened.
   void skip(std::span<const StorageUse> uses, const Cause& cause);
 
+  // Gives a storage other memory of the same size, under a lease to overwrite all of it.
+  void replace_memory(Storage& storage, std::unique_ptr<Buffer> buffer);
+
   // Frees the storage's id now, and its memory when nothing is using that.
   void free(Storage& storage);
 

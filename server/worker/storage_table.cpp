@@ -1,16 +1,13 @@
 #include "server/worker/storage_table.h"
 
 namespace teletensor::server {
+namespace {
 
-StorageTable::StorageTable(Backend& backend, const Quota& quota)
-    : backend_(backend), quota_(quota), by_id_(1) {
-  by_id_.front().live = true;
-}
-
-Storage& StorageTable::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+Storage& create_in(std::deque<Storage>& table, StorageId id, DeviceId device,
+                   std::uint64_t size_bytes) {
   const auto index = static_cast<std::size_t>(id);
-  if (index >= by_id_.size()) by_id_.resize(index + 1);
-  Storage& storage = by_id_[index];
+  if (index >= table.size()) table.resize(index + 1);
+  Storage& storage = table[index];
   if (storage.live) throw Error(ErrorKind::kProtocol, "storage ", index, " already exists");
   storage.live = true;
   storage.device = device;
@@ -18,12 +15,29 @@ Storage& StorageTable::create(StorageId id, DeviceId device, std::uint64_t size_
   return storage;
 }
 
-Storage& StorageTable::at(StorageId id) {
+}  // namespace
+
+StorageTable::StorageTable(Backend& backend, const Quota& quota)
+    : backend_(backend), quota_(quota), by_id_(1) {
+  by_id_.front().live = true;
+}
+
+Storage& StorageTable::create(StorageId id, DeviceId device, std::uint64_t size_bytes) {
+  return create_in(by_id_, id, device, size_bytes);
+}
+
+Storage& StorageTable::create_local(StorageId slot, DeviceId device, std::uint64_t size_bytes) {
+  return create_in(locals_, slot, device, size_bytes);
+}
+
+Storage* StorageTable::find(StorageId id) {
   const auto index = static_cast<std::size_t>(id);
-  if (index >= by_id_.size() || !by_id_[index].live) {
-    throw Error(ErrorKind::kValue, "this session has no storage ", index);
-  }
-  return by_id_[index];
+  return index < by_id_.size() && by_id_[index].live ? &by_id_[index] : nullptr;
+}
+
+Storage& StorageTable::at(StorageId id) {
+  if (Storage* const storage = find(id)) return *storage;
+  throw Error(ErrorKind::kValue, "this session has no storage ", std::size_t(id));
 }
 
 void StorageTable::free(Storage& storage) {

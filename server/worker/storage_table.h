@@ -2,6 +2,7 @@
 // It is used by the executor's thread, except `new_memory`.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 
@@ -60,8 +61,16 @@ class StorageTable {
   Storage& create(StorageId id, DeviceId device, std::uint64_t size_bytes);
   Storage& at(StorageId id);
   void free(Storage& storage);
+  // Null if there is none.
+  Storage* find(StorageId id);
+  // As `create`, for a storage of the program that is running, which has a slot and no id.
+  Storage& create_local(StorageId slot, DeviceId device, std::uint64_t size_bytes);
   // With those that are not live.
-  std::deque<Storage>& all() { return by_id_; }
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    std::ranges::for_each(by_id_, visit);
+    std::ranges::for_each(locals_, visit);
+  }
 
   const Quota& quota() const { return quota_; }
   void give_memory(Storage& storage, std::unique_ptr<Buffer> buffer);
@@ -74,6 +83,7 @@ class StorageTable {
   Backend& backend_;
   const Quota& quota_;
   std::deque<Storage> by_id_;
+  std::deque<Storage> locals_;
 };
 
 }  // namespace teletensor::server

@@ -62,6 +62,8 @@ struct Call {
   std::uint64_t seed = 0;
   // Whether the caller takes the `check` and calls it later. Otherwise `run` waits for it.
   bool takes_check = false;
+  // Whether a Recorder is taking the call's work, which then doesn't run.
+  bool is_recorded = false;
 
   // The kernel adds a buffer for each new tensor, which may be null for an empty one. Nothing else
   // refers to that memory, and the tensor starts at its first byte.
@@ -70,6 +72,9 @@ struct Call {
   std::vector<Result> results;
   Check check;
   std::vector<std::string> warnings;  // For the user to read.
+  // The kernel sets this if a recording of the call would be right whatever its tensors hold. One
+  // that draws random numbers or has a verdict to give is not.
+  bool can_be_recorded = false;
 };
 
 // A signature made ready to run many times.
@@ -152,6 +157,35 @@ class NodeCollective {
   virtual bool finished() = 0;
 };
 
+// Work that a device does again on the same memory, for the price of one launch, such as a CUDA
+// graph.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void launch() = 0;
+};
+
+// Makes recordings on one device, for one thread. What is allocated while it records comes from
+// memory of its own, which lasts as long as it does and is used again by later recordings. So a
+// recording can count on a buffer's bytes only where the buffer was alive in the order of
+// recording.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  // Between these two the thread's work on the device is recorded. The second throws if that work
+  // can't be repeated.
+  virtual void begin() = 0;
+  virtual std::unique_ptr<Recording> end() = 0;
+
+  virtual const void* address(Buffer& buffer) = 0;
+  // The same memory, which it doesn't keep alive.
+  virtual std::unique_ptr<Buffer> alias(Buffer& buffer) = 0;
+  // Copies the bytes at the same offset in both, in the order of the ops.
+  virtual void copy(Buffer& to, Buffer& from, std::uint64_t offset_bytes,
+                    std::uint64_t size_bytes) = 0;
+};
+
 // What a backend that keeps freed memory for reuse has taken from one device.
 struct MemoryUse {
   std::uint64_t in_use_bytes = 0;    // By tensors and scratch.
@@ -211,6 +245,9 @@ class Backend {
                                          const std::shared_ptr<void>& /*owner*/) {
     return nullptr;
   }
+
+  // Null if the backend has no quicker way to repeat ops than to run them again.
+  virtual std::unique_ptr<Recorder> recorder(DeviceId /*device*/) { return nullptr; }
 
   // End `index` of `count`, which may be in other processes. With none, a node's peers exchange
   // chunks as different nodes do.

@@ -16,6 +16,26 @@ struct Fences final : Fence {
 
 }  // namespace
 
+void GpuRecorder::begin() {
+  use_own_memory(true);
+  try {
+    gpu_.begin_recording();
+  } catch (...) {
+    use_own_memory(false);
+    throw;
+  }
+}
+
+std::unique_ptr<Recording> GpuRecorder::end() {
+  use_own_memory(false);
+  return gpu_.end_recording();
+}
+
+void GpuRecorder::copy(Buffer& to, Buffer& from, std::uint64_t offset_bytes,
+                       std::uint64_t size_bytes) {
+  gpu_.copy(locate_(to).data + offset_bytes, locate_(from).data + offset_bytes, size_bytes);
+}
+
 GpuBackend::GpuBackend(std::vector<DeviceName> devices, OpenGpu* open, Locate locate)
     : names_(std::move(devices)),
       open_(open),

@@ -49,6 +49,13 @@ class Gpu {
   // Copies the bytes as the ops so far leave them, and returns at once.
   virtual std::unique_ptr<Readback> read_soon(const char* from, std::size_t size_bytes) = 0;
 
+  // As in Recorder. Only `copy` and the ops are recorded, and one thread records at a time.
+  virtual void begin_recording() = 0;
+  virtual std::unique_ptr<Recording> end_recording() = 0;
+  // The vendor's stream that this thread's ops must go to while it records, or else null.
+  virtual void* recording_stream() const = 0;
+  virtual void copy(char* to, const char* from, std::size_t size_bytes) = 0;
+
   // Throws kSessionEnded if an error has ruined the GPU's context.
   virtual void require_healthy() = 0;
 
@@ -60,6 +67,25 @@ class Gpu {
 };
 
 using OpenGpu = Gpu*(std::uint32_t index);
+
+// A backend adds the memory: where allocations come from while it records, and aliases.
+class GpuRecorder : public Recorder {
+ public:
+  GpuRecorder(Gpu& gpu, Locate locate) : gpu_(gpu), locate_(locate) {}
+
+  void begin() override;
+  std::unique_ptr<Recording> end() override;
+  const void* address(Buffer& buffer) override { return locate_(buffer).data; }
+  void copy(Buffer& to, Buffer& from, std::uint64_t offset_bytes,
+            std::uint64_t size_bytes) override;
+
+ protected:
+  virtual void use_own_memory(bool uses) = 0;
+
+ private:
+  Gpu& gpu_;
+  Locate locate_;
+};
 
 class GpuBackend : public Backend {
  public:

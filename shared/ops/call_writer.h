@@ -49,6 +49,20 @@ struct Operands {
     if (offset != 0) bytes.put_uint(offset);
   }
 
+  // Copies the operands as they are, but that `change` gives the number for each storage's id.
+  // `starts`, if there is one, gets the places of the ids in the copy.
+  template <class Change>
+  void copy_to(ByteWriter& out, const Change& change, ByteWriter* starts = nullptr) const {
+    ByteReader rest(bytes.view());
+    for (ByteReader own(view_starts.view()); !own.done();) {
+      out.put_raw(rest.get_raw(own.get_uint() - (bytes.size() - rest.remaining())));
+      const std::uint64_t tagged = rest.get_uint();
+      if (starts != nullptr) starts->put_uint(out.size());
+      out.put_uint((2 * std::uint64_t(change(StorageId(tagged / 2)))) + (tagged % 2));
+    }
+    out.put_raw(rest.get_raw(rest.remaining()));
+  }
+
   ByteWriter bytes;
   ByteWriter view_starts;
 };

@@ -26,12 +26,13 @@ struct RelativeId {
 namespace instruction {
 
 struct Format {
-  std::uint8_t opcode = 0;
+  std::uint16_t opcode = 0;
   std::uint16_t since = 1;  // The first version of the protocol that has it.
 };
 
-// The opcodes from here on run the signatures of the table, in their order.
+// The opcodes in this range run the signatures of the table, in their order.
 inline constexpr std::uint8_t kFirstSignature = 16;
+inline constexpr std::uint16_t kEndOfSignatures = 4112;
 
 struct Allocate {
   static constexpr Format kFormat{.opcode = 0};
@@ -134,14 +135,43 @@ struct Commit {
   auto fields() { return std::tie(); }
 };
 
+struct Replay {
+  static constexpr Format kFormat{.opcode = 15, .since = 4};
+  auto fields() { return std::tie(program, times, arguments); }
+
+  std::uint64_t program{};
+  std::uint64_t times{};
+  std::string_view arguments{};
+};
+
+struct Program {
+  static constexpr Format kFormat{.opcode = 4112, .since = 4};
+  auto fields() { return std::tie(number, is_last, piece); }
+
+  std::uint64_t number{};
+  bool is_last{};
+  std::string_view piece{};
+};
+
+struct Drop {
+  static constexpr Format kFormat{.opcode = 4113, .since = 4};
+  auto fields() { return std::tie(program); }
+
+  std::uint64_t program{};
+};
+
 using Any = std::variant<Allocate, Free, Write, Revive, Abandon, Define, Forget, Thread, Start,
-                         Relative, Trim, ResetPeak, Hold, Recover, Commit>;
+                         Relative, Trim, ResetPeak, Hold, Recover, Commit, Replay, Program, Drop>;
 
 }  // namespace instruction
 
 inline constexpr std::size_t kMaxStorages = std::size_t{1} << 22;
-inline constexpr std::size_t kMaxSignatures = 4096;
+inline constexpr std::size_t kMaxSignatures =
+    instruction::kEndOfSignatures - instruction::kFirstSignature;
 inline constexpr std::size_t kMaxSignatureTableBytes = std::size_t{8} << 20;
+
+inline constexpr std::size_t kMaxPrograms = 1024;
+inline constexpr std::size_t kMaxProgramTableBytes = std::size_t{16} << 20;
 
 // One call's signature and its operands may each be this large.
 inline constexpr std::size_t kMaxCallBytes = std::size_t{1} << 20;

@@ -1,5 +1,8 @@
 // Finishing a recording, and running it.
 
+#include <set>
+
+#include "client/cpp/devices/remote_function.h"
 #include "client/cpp/files/graph_file.h"
 #include "client/cpp/ops/checks.h"
 #include "shared/backends/capture/capture_backend.h"
@@ -41,14 +44,28 @@ class Loaded {
     }
   }
 
-  Tensors operator()(const Tensors& inputs) const {
+  // On a server the first call turns the steps into a program.
+  Tensors operator()(const Tensors& given) {
     const autodiff::NoGrad unrecorded;
-    Tensors slots = checked(inputs);
+    const Tensors inputs = checked(given);
+    std::call_once(captured_, [&] {
+      remote_ = RemoteFunction::capture(device_, inputs,
+                                        [this](const Tensors& own) { return run_steps(own); });
+    });
+    return remote_ ? (*remote_)(inputs) : run_steps(inputs);
+  }
+
+ private:
+  struct Use {
+    std::size_t last_step = 0;
+    // If it is an input or a constant: a step changes it, or the caller gets it and could.
+    bool needs_copy = false;
+  };
+
+  Tensors run_steps(Tensors slots) const {
     slots.insert(slots.end(), constants_.begin(), constants_.end());
     for (Slot slot = 0; slot < slots.size(); ++slot) {
-      if (uses_[slot].needs_copy || !slots[slot].is_contiguous() ||
-          state_of(slots[slot]).offset != 0)
-        slots[slot] = slots[slot].clone();
+      if (uses_[slot].needs_copy) slots[slot] = slots[slot].clone();
     }
     for (std::size_t i = 0; i < program_->steps.size(); ++i) {
       run_step(program_->steps[i], slots);
@@ -62,17 +79,12 @@ class Loaded {
     return outputs;
   }
 
- private:
-  struct Use {
-    std::size_t last_step = 0;
-    // If it is an input or a constant: a step changes it, or the caller gets it and could.
-    bool needs_copy = false;
-  };
-
+  // Each is contiguous, at the start of a storage that no other has.
   Tensors checked(const Tensors& inputs) const {
     require(inputs.size() == program_->inputs.size(), "graph", "it takes ", program_->inputs.size(),
             " inputs, not ", inputs.size());
     Tensors plain;
+    std::set<const Storage*> storages;
     for (const Tensor& input : inputs) {
       const Layout& expected = program_->inputs[plain.size()];
       require(input.shape() == expected.sizes() && input.dtype() == expected.dtype() &&
@@ -80,7 +92,9 @@ class Loaded {
               "graph", "input ", plain.size(), " must be ", expected, ", not ", Described{input});
       require(input.device() == device_, "graph", "input ", plain.size(), " is on ", input.device(),
               ", not ", device_, "; move it with to_device");
-      plain.push_back(input.with_context({}));
+      const bool is_usable = input.is_contiguous() && state_of(input).offset == 0 &&
+                             storages.insert(state_of(input).storage.get()).second;
+      plain.push_back(is_usable ? input.with_context({}) : input.with_context({}).clone());
     }
     return plain;
   }
@@ -140,6 +154,8 @@ class Loaded {
   Device device_;
   Tensors constants_;
   std::vector<Use> uses_;  // By slot.
+  std::once_flag captured_;
+  std::unique_ptr<RemoteFunction> remote_;
 };
 
 }  // namespace

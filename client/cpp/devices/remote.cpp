@@ -41,10 +41,6 @@ double guess_seconds(const Signature& signature, bool on_gpu) {
   return time.seconds(signature.op, on_gpu);
 }
 
-StorageId id_of(const Buffer* buffer) {
-  return buffer != nullptr ? static_cast<const RemoteBuffer*>(buffer)->id : StorageId::kEmpty;
-}
-
 class RemoteKernel final : public Kernel {
  public:
   RemoteKernel(client::Stream& stream, const Signature& signature, bool on_gpu)
@@ -264,6 +260,15 @@ bool detail::uses_libtorch(const DeviceState& device) {
 
 bool detail::is_only_device(const DeviceState& device) {
   return static_cast<RemoteBackend&>(*device.backend).has_one_device();
+}
+
+StorageId detail::id_of(const Buffer* buffer) {
+  return buffer != nullptr ? static_cast<const RemoteBuffer*>(buffer)->id : StorageId::kEmpty;
+}
+
+std::unique_ptr<Buffer> detail::adopt_remote(const DeviceState& device, StorageId id,
+                                             std::uint64_t size_bytes) {
+  return std::make_unique<RemoteBuffer>(connection_of(device)->stream(), id, device.id, size_bytes);
 }
 
 client::Place detail::place_of(const Region& region) {

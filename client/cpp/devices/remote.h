@@ -13,6 +13,10 @@ bool uses_libtorch(const DeviceState& device);
 bool is_only_device(const DeviceState& device);
 
 // Of a Remote device's memory.
+StorageId id_of(const Buffer* buffer);
+// Takes ownership of a storage that the server has made.
+std::unique_ptr<Buffer> adopt_remote(const DeviceState& device, StorageId id,
+                                     std::uint64_t size_bytes);
 client::Place place_of(const Region& region);
 
 }  // namespace teletensor::detail

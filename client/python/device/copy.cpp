@@ -8,6 +8,7 @@
 
 #include "client/connection/uninterrupted.h"
 #include "client/group/routes.h"
+#include "client/python/device/capturing.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
@@ -235,6 +236,8 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     if (to.is_privateuseone() && from.is_privateuseone() &&
         storage_of(to).device->connection == storage_of(from).device->connection) {
       copy_on_server(to, from);
+    } else if (Capturing::current() != nullptr && !from.is_privateuseone()) {
+      Capturing::current()->upload(to, from);
     } else if (from.numel() == to.numel()) {
       copy_across_link(to, source, non_blocking);
       finish_call(*storage_of(to.is_privateuseone() ? to : from).device);

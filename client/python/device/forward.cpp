@@ -124,7 +124,21 @@ class Answer {
   std::size_t next_id_ = 0;
 };
 
+void refuse_in_capture(const Op& op, const Plan& plan) {
+  if (client::Capture::current() == nullptr) return;
+  const std::string call = Signature::decode(plan.signature.bytes).describe();
+  if (op.data_dependent) {
+    client::Capture::refuse(
+        concat(call, ", whose result depends on values,"),
+        "use torch.where or a mask of fixed size, or move it out of the capture");
+  }
+  client::Capture::refuse(call,
+                          "its arguments don't fit, or its shape depends on their values; run "
+                          "it before the capture to see which");
+}
+
 Returns ask(const Op& op, Arguments arguments, Device& device, Plan& plan) {
+  refuse_in_capture(op, plan);
   EncodedCall call(op, arguments, device, /*fresh_outs=*/true);
   Ids ids(most_outputs(op, arguments));
   std::optional<Answer> received;
@@ -294,7 +308,7 @@ bool is_sent_undivided(const c10::OperatorHandle& op) {
 
 void finish_call(const Device& device) {
   has_used_device = true;
-  if (is_blocking) device.stream().synchronize();
+  if (is_blocking && client::Capture::current() == nullptr) device.stream().synchronize();
   trim_undo_log(device);
   issue_warnings();
 }

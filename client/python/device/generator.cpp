@@ -5,7 +5,7 @@
 #include <array>
 #include <cstring>
 
-#include "client/python/device/devices.h"
+#include "client/python/device/capturing.h"
 #include "shared/base/split_mix.h"
 
 namespace teletensor::device {
@@ -16,8 +16,9 @@ class RemoteGenerator final : public c10::GeneratorImpl {
   explicit RemoteGenerator(c10::DeviceIndex index)
       : GeneratorImpl({kRemote, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
-  std::uint64_t next() {
-    return split_mix(split_mix(state_.seed) + (++state_.draws * kSplitMixIncrement));
+  std::uint64_t skip(std::uint64_t draws) {
+    const std::uint64_t before = std::exchange(state_.draws, state_.draws + draws);
+    return split_mix(state_.seed) + (before * kSplitMixIncrement);
   }
 
   void set_current_seed(std::uint64_t seed) override { state_ = {.seed = seed}; }
@@ -89,13 +90,18 @@ void seed_all(std::uint64_t seed) {
   }
 }
 
-std::uint64_t next_seed(const at::Generator& generator) {
+std::uint64_t skip(const at::Generator& generator, std::uint64_t draws) {
   TORCH_CHECK(generator.device().type() == kRemote,
               "Expected a 'remote' device type for generator but found '",
               generator.device().type(), "'; make one with torch.Generator(device)");
   auto* const remote = generator.get<RemoteGenerator>();
   const std::scoped_lock lock(remote->mutex_);
-  return remote->next();
+  return remote->skip(draws);
+}
+
+std::uint64_t next_seed(const at::Generator& generator) {
+  if (Capturing* const capturing = Capturing::current()) return capturing->next_seed(generator);
+  return split_mix(skip(generator, 1) + kSplitMixIncrement);
 }
 
 }  // namespace teletensor::device

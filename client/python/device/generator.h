@@ -13,6 +13,8 @@ const at::Generator& default_generator(c10::DeviceIndex index);
 // Seeds every default generator, those of devices that are connected later included.
 void seed_all(std::uint64_t seed);
 
+// Advances the generator by that many ops, and returns its state before them, as a replay takes it.
+std::uint64_t skip(const at::Generator& generator, std::uint64_t draws);
 // Advances the generator, and returns the seed for one op.
 std::uint64_t next_seed(const at::Generator& generator);
 

@@ -12,12 +12,14 @@
 #include "client/python/device/file_guard.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/graph.h"
 #include "client/python/device/known_values.h"
 #include "client/python/device/later.h"
 #include "client/python/device/local_backward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/optimizer_watch.h"
 #include "client/python/device/process_group.h"
+#include "client/python/device/program.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
 #include "client/python/device/runtime.h"
@@ -158,6 +160,11 @@ void issue_warnings() {
   }
 }
 
+std::string locate_in_python() {
+  const py::gil_scoped_acquire gil;
+  return py::bytes(py::module_::import("teletensor._graphs").attr("locate")());
+}
+
 void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
                        std::uint64_t size_bytes, double seconds) {
   const py::gil_scoped_acquire gil;
@@ -275,7 +282,9 @@ PYBIND11_MODULE(_C, module) {
     return py::bytes(text);
   });
   define_compiled(module);
+  define_graph(module);
   define_later(module);
+  define_program(module);
   define_optimizer_watch(module);
   define_process_group(module);
 }

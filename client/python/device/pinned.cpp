@@ -20,7 +20,7 @@ struct Block {
   std::vector<Read> last_reads;  // One for each session.
 };
 
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   // Never destroyed, since tensors may be used until the very end.
   static PinnedAllocator& shared() {
@@ -43,6 +43,15 @@ class PinnedAllocator final : public c10::Allocator {
     default_copy_data(to, from, count);
   }
 
+  // It keeps no freed memory, and no account.
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return false;
+  }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
   std::shared_ptr<Block> find(const void* data) {
     if (in_forked_child()) return nullptr;
     const std::scoped_lock lock(mutex_);
@@ -64,7 +73,7 @@ class PinnedAllocator final : public c10::Allocator {
 
 }  // namespace
 
-c10::Allocator& pinned_allocator() { return PinnedAllocator::shared(); }
+at::HostAllocator& pinned_allocator() { return PinnedAllocator::shared(); }
 
 bool is_pinned(const void* data) { return PinnedAllocator::shared().find(data) != nullptr; }
 

@@ -2,13 +2,14 @@
 // on filling after the call has returned.
 #pragma once
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 
 #include "client/python/device/storages.h"
 
 namespace teletensor::device {
 
-c10::Allocator& pinned_allocator();
+at::HostAllocator& pinned_allocator();
 // Takes the start of a storage.
 bool is_pinned(const void* data);
 

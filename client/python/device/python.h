@@ -19,6 +19,9 @@ void tell_in_python(const std::string& line);
 void warn_later(std::string_view text);
 void issue_warnings();
 
+// The user's innermost line, as "train.py:12".
+std::string locate_in_python();
+
 // Calls `teletensor._explain.record`.
 void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
                        std::uint64_t size_bytes, double seconds);

@@ -13,6 +13,7 @@
 #include "client/python/device/event.h"
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
+#include "client/python/device/graph.h"
 #include "client/python/device/local_backward.h"
 #include "client/python/device/local_ops.h"
 #include "client/python/device/normalization.h"
@@ -92,6 +93,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         [&] { return Event(device_at(stream.device_index()), false).has_happened(); });
   }
 
+  // Older versions of PyTorch have no such method to override.
+  // NOLINTNEXTLINE(*-use-override, clang-diagnostic-inconsistent-missing-override)
+  virtual bool isStreamCapturing(const c10::Stream& /*stream*/) const {
+    return client::Capture::current() != nullptr;
+  }
+
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 
   void synchronizeStream(const c10::Stream& stream) const override {
@@ -144,6 +151,8 @@ void install() {
   c10::impl::DeviceGuardImplRegistrar(kRemote, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kRemote, &allocator());
+  at::setHostAllocator(kRemote, &pinned_allocator());
+  register_graph();
   static auto* const libraries = new std::deque<torch::Library>;
   const auto library = [](const char* name, std::optional<c10::DispatchKey> key) -> auto& {
     return libraries->emplace_back(key ? torch::Library::IMPL : torch::Library::DEF, name, key,

@@ -13,6 +13,7 @@ from teletensor import (
     _choosers,
     _compiling,
     _exiting,
+    _graphs,
     _notices,
     _printing,
     _quirks,
@@ -106,6 +107,7 @@ def _install() -> None:
         backend_registration.generate_methods_for_privateuse1_backend()
         for part in (_printing, _compiling, _backward, _rollback, _saving, _quirks, _choosers):
             part.install()
+        _graphs.install()
         _notices.install()
         _exiting.install()
         _installed.set()

@@ -8,6 +8,10 @@ from typing import Any, Self
 import torch
 
 from teletensor import _C
+from teletensor._graphs import Graph as Graph
+from teletensor._graphs import graph as graph
+from teletensor._graphs import graph_pool_handle as graph_pool_handle
+from teletensor._graphs import is_current_stream_capturing as is_current_stream_capturing
 
 DeviceLike = torch.device | str | int | None
 
@@ -103,10 +107,6 @@ def default_stream(device: DeviceLike = None) -> torch.Stream:
 
 def set_stream(stream: torch.Stream) -> None:
     set_device(stream.device)
-
-
-def is_current_stream_capturing() -> bool:
-    return False
 
 
 def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:

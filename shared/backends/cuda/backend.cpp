@@ -13,8 +13,8 @@ namespace {
 constexpr std::array kArchitectures = {TELETENSOR_CUDA_ARCHITECTURES};
 
 struct CudaBuffer final : Buffer {
-  CudaBuffer(NativeGpu& on, std::uint64_t size_bytes)
-      : gpu(on), memory(on.pool().allocate(size_bytes)) {}
+  CudaBuffer(NativeGpu& on, Pool::Memory own) : gpu(on), memory(std::move(own)) {}
+  CudaBuffer(NativeGpu& on, std::uint64_t size_bytes) : CudaBuffer(on, on.allocate(size_bytes)) {}
 
   NativeGpu& gpu;
   Pool::Memory memory;
@@ -41,7 +41,10 @@ Routine find_routine(const ops::CheckedCall& call, const Signature& signature) {
 class CudaKernel final : public Kernel {
  public:
   CudaKernel(NativeGpu& gpu, const Signature& signature)
-      : gpu_(gpu), plan_(signature), routine_(find_routine(plan_.call(), signature)) {}
+      : gpu_(gpu),
+        is_seeded_(signature.seeded),
+        plan_(signature),
+        routine_(find_routine(plan_.call(), signature)) {}
 
   ~CudaKernel() override {
     const std::shared_lock<Gpu> may_block(gpu_);
@@ -60,8 +63,9 @@ class CudaKernel final : public Kernel {
           char* const data = own.memory.get() + offset_bytes;
           return &own.gpu == &gpu_ ? data : run.fetch(own.gpu, data, size_bytes);
         });
-    if (!plan_.has_work()) return;
-    if (!routine_ || !routine_(frame, run)) run_shared_kernel(plan_.call(), frame, run);
+    if (plan_.has_work() && (!routine_ || !routine_(frame, run)))
+      run_shared_kernel(plan_.call(), frame, run);
+    call.can_be_recorded = !is_seeded_ && run.is_self_contained();
     run.report_fault(plan_.call().info().name, call);
   }
 
@@ -74,8 +78,24 @@ class CudaKernel final : public Kernel {
   }
 
   NativeGpu& gpu_;
+  bool is_seeded_;
   FramePlan plan_;
   Routine routine_;
+};
+
+class CudaRecorder final : public GpuRecorder {
+ public:
+  explicit CudaRecorder(NativeGpu& gpu) : GpuRecorder(gpu, locate), gpu_(gpu), arena_(gpu.pool()) {}
+
+  std::unique_ptr<Buffer> alias(Buffer& buffer) override {
+    return std::make_unique<CudaBuffer>(gpu_, Pool::Memory(locate(buffer).data, {}));
+  }
+
+ private:
+  void use_own_memory(bool uses) override { gpu_.set_arena(uses ? &arena_ : nullptr); }
+
+  NativeGpu& gpu_;
+  Arena arena_;
 };
 
 class CudaBackend final : public GpuBackend {
@@ -98,6 +118,10 @@ class CudaBackend final : public GpuBackend {
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) override {
     return std::make_unique<CudaKernel>(static_cast<NativeGpu&>(use(signature.device)), signature);
+  }
+
+  std::unique_ptr<Recorder> recorder(DeviceId device) override {
+    return std::make_unique<CudaRecorder>(static_cast<NativeGpu&>(use(device)));
   }
 
   // cuDNN opens most of itself only when it is first used.

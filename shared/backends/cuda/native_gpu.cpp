@@ -40,10 +40,9 @@ cudnnHandle_t NativeGpu::dnn() {
   if (!dnn_) {
     cudnnHandle_t handle = nullptr;
     check(cudnnCreate(&handle), "start");
-    decltype(dnn_) owned(handle);
-    check(cudnnSetStream(handle, stream()), "start");
-    dnn_ = std::move(owned);
+    dnn_.reset(handle);
   }
+  check(cudnnSetStream(dnn_.get(), stream()), "start");
   return dnn_.get();
 }
 

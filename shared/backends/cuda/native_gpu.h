@@ -5,8 +5,8 @@
 #include <cublasLt.h>
 #include <cudnn.h>
 
+#include "shared/backends/cuda/runtime/arena.h"
 #include "shared/backends/cuda/runtime/gpu.h"
-#include "shared/backends/cuda/runtime/pool.h"
 
 namespace teletensor::cuda {
 
@@ -18,6 +18,13 @@ class NativeGpu final : public CudaGpu {
   explicit NativeGpu(int index) : CudaGpu(index, make_stream()), pool_(index, stream()) {}
 
   Pool& pool() { return pool_; }
+  // From the pool, unless this thread is recording. The GPU must be current.
+  Pool::Memory allocate(std::uint64_t size_bytes) {
+    return recording_stream() != nullptr ? arena_->allocate(size_bytes)
+                                         : pool_.allocate(size_bytes);
+  }
+  // Comes before a recording.
+  void set_arena(Arena* arena) { arena_ = arena; }
 
   // The libraries' handles and plans are for one thread at a time. A handle is made on first use,
   // since it takes time and memory. The GPU must be current.
@@ -27,6 +34,7 @@ class NativeGpu final : public CudaGpu {
 
  private:
   Pool pool_;
+  Arena* arena_ = nullptr;
   std::mutex mutex_;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
   Owned<cudnnHandle_t, cudnnDestroy> dnn_;

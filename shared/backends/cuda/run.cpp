@@ -3,7 +3,7 @@
 namespace teletensor::cuda {
 
 void* Run::scratch(std::uint64_t size_bytes) {
-  return scratch_.emplace_back(gpu_.pool().allocate(size_bytes)).get();
+  return scratch_.emplace_back(gpu_.allocate(size_bytes)).get();
 }
 
 Array Run::scratch_array(DType dtype, Sizes sizes) {
@@ -14,6 +14,7 @@ Array Run::scratch_array(DType dtype, Sizes sizes) {
 
 char* Run::fetch(const CudaGpu& owner, const char* data, std::uint64_t size_bytes) {
   auto* const copy = static_cast<char*>(scratch(size_bytes));
+  has_fetched_ = true;
   owner.mark().hold(stream());
   check(cudaMemcpyPeerAsync(copy, gpu_.index(), data, owner.index(), size_bytes, stream()),
         "copy between GPUs");

@@ -29,6 +29,8 @@ class Run {
   kernels::Fault* fault(ErrorKind kind, std::string message);
   // If the op has a flag, this makes it the call's check.
   void report_fault(std::string_view op, Call& call);
+  // Whether all its work is in the one stream, and needs nothing of the host.
+  bool is_self_contained() const { return fault_ == nullptr && !has_fetched_; }
 
  private:
   NativeGpu& gpu_;
@@ -36,6 +38,7 @@ class Run {
   OnGpu current_;
   std::vector<Pool::Memory> scratch_;
   std::vector<Shape> shapes_;
+  bool has_fetched_ = false;
   kernels::Fault* fault_ = nullptr;
   ErrorKind fault_kind_ = ErrorKind::kRuntime;
   std::string fault_message_;

@@ -5,6 +5,8 @@
 #include <c10/core/StreamGuard.h>
 #if TELETENSOR_TORCH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
 #endif
 
 #include "shared/backends/gpu_backend.h"
@@ -52,14 +54,22 @@ void clear_new_segments() {
 #endif
 }
 
+// A program that uses LibTorch itself may have given this thread another stream than these two.
+c10::Stream stream_for_ops([[maybe_unused]] const Gpu& gpu, c10::Device device) {
+#if TELETENSOR_TORCH_CUDA
+  if (void* const recorded = gpu.recording_stream())
+    return c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(recorded), device.index());
+#endif
+  return c10::Stream(c10::Stream::DEFAULT, device);
+}
+
 // ATen reports a ruined context as it does any other error, so the GPU is asked.
 template <class Action>
 auto on_gpu(Gpu& gpu, c10::Device device, const Action& action) {
   try {
     return translating_errors([&] {
       const std::shared_lock may_block(gpu);
-      // A program that uses LibTorch itself may have given this thread another stream.
-      const c10::StreamGuard stream(c10::Stream(c10::Stream::DEFAULT, device));
+      const c10::StreamGuard stream(stream_for_ops(gpu, device));
       return action();
     });
   } catch (const std::exception&) {
@@ -83,6 +93,80 @@ class GpuKernel final : public Kernel {
   std::unique_ptr<Kernel> kernel_;
 };
 
+#if TELETENSOR_TORCH_CUDA
+// Its memory is a private pool of the caching allocator, as that of PyTorch's own graphs is.
+class TorchRecorder final : public GpuRecorder {
+ public:
+  TorchRecorder(Gpu& gpu, c10::DeviceIndex index)
+      : GpuRecorder(gpu, locate), gpu_(gpu), index_(index) {}
+
+  ~TorchRecorder() override {
+    for (; pool_uses_ > 0; --pool_uses_) allocator().releasePool(index_, pool_);
+  }
+
+  std::unique_ptr<Recording> end() override {
+    try {
+      return GpuRecorder::end();
+    } catch (const Error&) {
+      forget_last_error();
+      throw;
+    }
+  }
+
+  std::unique_ptr<Buffer> alias(Buffer& buffer) override {
+    const c10::Storage& storage = static_cast<TorchBuffer&>(buffer).storage;
+    return std::make_unique<TorchBuffer>(
+        c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                     c10::DataPtr(storage.mutable_data(), storage.device())));
+  }
+
+ private:
+  static c10::cuda::CUDACachingAllocator::CUDAAllocator& allocator() {
+    return *c10::cuda::CUDACachingAllocator::get();
+  }
+
+  // A library may have left the capture's error in PyTorch's CUDA runtime, where the next kernel
+  // would take it for its own. Reporting any error clears that.
+  static void forget_last_error() {
+    try {
+      C10_CUDA_CHECK(cudaErrorStreamCaptureInvalidated);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  // PyTorch numbers its own pools from 1.
+  static c10::MempoolId_t new_pool() {
+    static std::atomic<c10::CaptureId_t> last = c10::CaptureId_t{1} << 40;
+    return {0, ++last};
+  }
+
+  // Only some versions of the allocator have to be told of a capture.
+  void mark_capture(auto& told, bool has_begun) const {
+    if constexpr (requires { told.markCaptureBegin(index_); })
+      has_begun ? told.markCaptureBegin(index_) : told.markCaptureEnd(index_);
+  }
+
+  void use_own_memory(bool uses) override {
+    translating_errors([&] {
+      if (uses) {
+        allocator().beginAllocateToPool(index_, pool_, [&gpu = gpu_](cudaStream_t stream) {
+          return stream != nullptr && stream == gpu.recording_stream();
+        });
+        ++pool_uses_;
+      } else {
+        allocator().endAllocateToPool(index_, pool_);
+      }
+      mark_capture(allocator(), uses);
+    });
+  }
+
+  Gpu& gpu_;
+  c10::DeviceIndex index_;
+  c10::MempoolId_t pool_ = new_pool();
+  std::size_t pool_uses_ = 0;
+};
+#endif
+
 class TorchGpuBackend final : public GpuBackend {
  public:
   explicit TorchGpuBackend(std::vector<DeviceName> devices)
@@ -97,6 +181,12 @@ class TorchGpuBackend final : public GpuBackend {
     return std::make_unique<GpuKernel>(use(signature.device),
                                        cuda_device(index_of(signature.device)), signature);
   }
+
+#if TELETENSOR_TORCH_CUDA
+  std::unique_ptr<Recorder> recorder(DeviceId id) override {
+    return std::make_unique<TorchRecorder>(use(id), c10::DeviceIndex(index_of(id)));
+  }
+#endif
 
   void try_libraries(DeviceId id) override {
     const c10::Device device = cuda_device(index_of(id));

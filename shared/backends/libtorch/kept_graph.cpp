@@ -57,10 +57,10 @@ bool has_inputs_of(const Graph& graph, const Differentiable& call) {
 }  // namespace
 
 std::pair<Tensors, Tensor> run_forward(const Differentiable& call) {
+  if (!wants_any(call)) return {record(call).outputs, Tensor()};
   const Tensor& first = call.inputs.at(0);
   const auto seed = static_cast<std::int64_t>(last_seed(first.device()));
   Graph graph = record(call);
-  if (!wants_any(call)) return {std::move(graph.outputs), Tensor()};
   Tensors outputs;
   for (const Tensor& output : graph.outputs) outputs.push_back(output.detach());
   return {outputs,

@@ -1,5 +1,6 @@
 #include "shared/backends/libtorch/kernel.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -126,6 +127,21 @@ const c10::KernelFunction* find_own_kernel(const std::string& op, c10::Device de
   return find_portable_kernel(op);
 }
 
+// A capture fails for a kernel that waits for the GPU, but it doesn't notice one that keeps state
+// on the host: a library's plans and staging, or the graph behind our own ops' state tensors.
+bool keeps_host_state(const Signature& signature) {
+  if (signature.op == "teletensor::attention")
+    return signature.outputs.size() != 2 || signature.outputs[1].has_value();
+  return std::ranges::any_of(
+      std::array{"teletensor::", "linalg", "fft", "cholesky", "solve", "aten::lu_", "qr", "ctc"},
+      [&](const char* part) { return signature.op.find(part) != std::string::npos; });
+}
+
+// Since the GPU's generator was seeded. Attention without dropout, for one, draws nothing.
+bool has_drawn(c10::Device device) {
+  return at::globalContext().defaultGenerator(device).get_offset() != 0;
+}
+
 class TorchKernel final : public Kernel {
  public:
   TorchKernel(const Signature& signature, c10::Device device, Gpu* gpu)
@@ -134,7 +150,8 @@ class TorchKernel final : public Kernel {
         gpu_(gpu),
         op_(find_op(signature.op)),
         own_kernel_(find_own_kernel(signature.op, device)),
-        value_rule_(find_value_rule(op_.schema())) {
+        value_rule_(find_value_rule(op_.schema())),
+        may_be_recorded_(gpu != nullptr && value_rule_ == nullptr && !keeps_host_state(signature)) {
     const auto& parameters = op_.schema().arguments();
     if (parameters.size() != signature.arguments.size() ||
         (signature.schema_digest && signature.schema_digest != digest_of(op_.schema()))) {
@@ -164,7 +181,8 @@ class TorchKernel final : public Kernel {
         c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_aten(signature_.default_float)));
       }
       adopt_settings(signature_.settings);
-      if (signature_.seeded) seed_device(device_, call.seed);
+      const bool is_seeded = signature_.seeded && !call.is_recorded;
+      if (is_seeded) seed_device(device_, call.seed);
       Frame frame{call};
       torch::jit::Stack stack = box_arguments(frame);
       std::optional<ValueGuard> guard;
@@ -174,6 +192,7 @@ class TorchKernel final : public Kernel {
       for (const Mutated& mutated : frame.mutated) restore_layout(mutated);
       if (Check check = guard ? guard->finish() : nullptr) call.add_check(std::move(check));
       collect_results(stack, frame);
+      call.can_be_recorded = may_be_recorded_ && !(is_seeded && has_drawn(device_));
     });
   }
 
@@ -405,6 +424,7 @@ class TorchKernel final : public Kernel {
   c10::OperatorHandle op_;
   const c10::KernelFunction* own_kernel_;
   ValueRule value_rule_;
+  bool may_be_recorded_;
   std::vector<c10::IValue> constants_;
   std::vector<c10::TypePtr> element_types_;
   // For each argument, the earlier tensors that have the same layout.

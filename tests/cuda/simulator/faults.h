@@ -15,6 +15,9 @@ inline constexpr std::string_view kRuinousBytes = "ruin the context";
 inline constexpr std::int64_t kFailingCount = 4242;
 inline constexpr std::int64_t kEndlessCount = 4243;
 
+// A Fourier transform of this length ruins a graph's capture, as a library that waits would.
+inline constexpr std::int64_t kUncapturableLength = 13;
+
 // While the simulator's folder has a file of this name, rank 1 fails to join its communicator.
 inline constexpr std::string_view kNoNcclFile = "no-nccl";
 

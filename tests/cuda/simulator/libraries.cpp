@@ -104,6 +104,8 @@ Transform& transform(cufftHandle plan) {
 template <class T>
 cufftResult run_transform(cufftHandle plan, const void* from, void* to, int direction) {
   const Transform given = transform(plan);
+  if (given.length == kUncapturableLength && invalidate_capture(given.stream))
+    return CUFFT_EXEC_FAILED;
   require_on_gpu(given.workspace, kWorkspaceBytes);
   require_on_gpu(to, given.batch * given.length * sizeof(std::complex<T>));
   const auto work = [=, n = given.length] {

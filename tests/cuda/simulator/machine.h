@@ -24,6 +24,9 @@ void require_on_gpu(const void* data, std::size_t size_bytes);
 // For a call that may wait for a whole GPU. It must not come in the middle of an NCCL launch.
 void note_blocking_call();
 
+// For a library call that a graph can't have. False if the stream is not being captured.
+bool invalidate_capture(cudaStream_t stream);
+
 // The stream must be the current GPU's. A task that returns false is tried again later.
 cudaError_t enqueue_task(cudaStream_t stream, std::function<bool()> task);
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <memory>
@@ -111,8 +112,25 @@ std::function<void()> retire(void* data) {
 using namespace teletensor::simulator;
 
 // NOLINTBEGIN(readability-*): the names are NVIDIA's
+struct CUgraphNode_st {
+  std::function<bool()> task;
+  cudaGraphNodeType type = cudaGraphNodeTypeKernel;
+  cudaMemcpy3DParms copy{};
+};
+
+struct CUgraph_st {
+  int gpu = current_gpu();
+  std::deque<CUgraphNode_st> nodes;
+  bool is_invalid = false;
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<const CUgraph_st> graph;
+};
+
 struct CUstream_st {
   std::shared_ptr<Queue> queue;
+  std::unique_ptr<CUgraph_st> capture;
 };
 
 struct CUevent_st {
@@ -144,6 +162,17 @@ std::shared_ptr<Queue> queue_of(cudaStream_t stream) {
   return own;
 }
 
+// Null unless the stream is being captured.
+CUgraph_st* capture_of(cudaStream_t stream) {
+  return stream != nullptr && stream != cudaStreamLegacy ? stream->capture.get() : nullptr;
+}
+
+// A line for each launch, with its count of nodes, goes to the file $SIMULATED_GRAPH_LOG.
+void log_launch(const CUgraph_st& graph) {
+  if (const char* const path = std::getenv("SIMULATED_GRAPH_LOG"))
+    std::ofstream(path, std::ios::app) << graph.nodes.size() << '\n';
+}
+
 cudaError_t status_of(bool complete) {
   return machine().sticky != cudaSuccess ? machine().sticky
          : complete                      ? cudaSuccess
@@ -169,10 +198,20 @@ void require_on_gpu(const void* data, std::size_t size_bytes) {
   require_in(current_gpu(), data, size_bytes);
 }
 
+bool invalidate_capture(cudaStream_t stream) {
+  const auto held = lock();
+  CUgraph_st* const graph = capture_of(stream);
+  return graph != nullptr && (graph->is_invalid = true);
+}
+
 cudaError_t enqueue_task(cudaStream_t stream, std::function<bool()> task) {
   const auto held = lock();
   if (machine().sticky != cudaSuccess) return machine().sticky;
   const std::shared_ptr<Queue> queue = queue_of(stream);
+  if (CUgraph_st* const graph = capture_of(stream)) {
+    graph->nodes.push_back({std::move(task)});
+    return graph->is_invalid ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+  }
   queue->tasks.push_back(std::move(task));
   if (queue->tasks.size() > kLongestQueue) queue->advance(queue->done + 1);
   return cudaSuccess;
@@ -235,6 +274,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto held = lock();
+  require(capture_of(stream) == nullptr, "an event of a capture can't be waited for");
   event->queue = queue_of(stream);
   event->count = event->queue->end();
   require(event->gpu == event->queue->gpu, "an event is recorded on its own GPU");
@@ -324,6 +364,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t size_bytes, cudaMem
                                     cudaStream_t stream) {
   note_blocking_call();
   const auto held = lock();
+  require(capture_of(stream) == nullptr, "a graph must not own memory");
   if (const cudaError_t status = allocate(data, pool->gpu, size_bytes)) return status;
   machine().pools[*data] = pool;
   pool->used_bytes += size_bytes;
@@ -334,6 +375,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t size_bytes, cudaMem
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const auto held = lock();
+  require(capture_of(stream) == nullptr, "a graph must not free memory");
   machine().pools.extract(data).mapped()->used_bytes -=
       machine().allocations.at(static_cast<char*>(data)).size_bytes;
   return enqueue(stream, retire(data));
@@ -351,9 +393,82 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
   const std::string_view bytes(static_cast<const char*>(from), size_bytes);
   require(std::size_t(std::abs(static_cast<char*>(to) - bytes.data())) >= size_bytes,
           "the ends of a copy must not overlap");
-  return enqueue(stream, [=] {
+  const auto held = lock();
+  const cudaError_t status = enqueue(stream, [=] {
     std::memcpy(to, from, size_bytes);
     if (bytes.starts_with(kRuinousBytes)) machine().sticky = cudaErrorIllegalAddress;
+  });
+  if (CUgraph_st* const graph = capture_of(stream); graph != nullptr && status == cudaSuccess) {
+    CUgraphNode_st& node = graph->nodes.back();
+    node.type = cudaGraphNodeTypeMemcpy;
+    node.copy.srcPtr.ptr = const_cast<void*>(from);  // NOLINT(*-const-cast)
+    node.copy.dstPtr.ptr = to;
+  }
+  return status;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
+  const auto held = lock();
+  const auto after = machine().allocations.upper_bound(static_cast<const char*>(data));
+  require(after != machine().allocations.begin(), "an address must be allocated");
+  attributes->type =
+      std::prev(after)->second.gpu == kPinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  const auto held = lock();
+  require(stream != cudaStreamLegacy && !stream->capture, "a stream has one capture at a time");
+  require(mode == cudaStreamCaptureModeRelaxed, "other calls must be allowed during a capture");
+  stream->capture = std::make_unique<CUgraph_st>();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const auto held = lock();
+  require(capture_of(stream) != nullptr, "a capture must have begun");
+  std::unique_ptr<CUgraph_st> captured = std::move(stream->capture);
+  *graph = captured->is_invalid ? nullptr : captured.release();
+  return *graph != nullptr ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, std::size_t* count) {
+  for (std::size_t i = 0; nodes != nullptr && i < *count; ++i) nodes[i] = &graph->nodes.at(i);
+  *count = graph->nodes.size();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphNodeGetType(cudaGraphNode_t node, cudaGraphNodeType* type) {
+  *type = node->type;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphMemcpyNodeGetParams(cudaGraphNode_t node, cudaMemcpy3DParms* copy) {
+  *copy = node->copy;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                          unsigned long long /*flags*/) {
+  *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  delete executable;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  require(executable->graph->gpu == current_gpu(), "a graph runs on the GPU of its capture");
+  log_launch(*executable->graph);
+  return enqueue(stream, [graph = executable->graph] {
+    for (const CUgraphNode_st& node : graph->nodes) require(node.task(), "a graph never waits");
   });
 }
 

@@ -83,13 +83,13 @@ def test_each_way_to_name_a_gpu(shared_server):
         assert torch.cuda.get_device_properties("cuda").major >= 7
         print(torch.cuda.device_count(), teletensor.stats().ops > 10)
         try:
-            torch.cuda.CUDAGraph()
+            torch.cuda.cudart()
         except NotImplementedError as error:
             print(error)
     """
     output = run_script(script, shared_server.link)
     assert output.startswith("1 True\n")
-    assert "CUDA graphs" in output
+    assert "CUDA extensions" in output
 
 
 def test_spawned_ranks_that_ask_for_nccl_train_together(tmp_path):

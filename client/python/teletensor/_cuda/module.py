@@ -16,9 +16,10 @@ _WITH_A_SERVER = """
     memory_stats memory_summary reset_accumulated_memory_stats reset_peak_memory_stats seed seed_all
     set_device set_rng_state set_rng_state_all set_stream stream synchronize
 """
-_WITHOUT = (
-    "_is_in_bad_fork empty_cache is_bf16_supported is_current_stream_capturing manual_seed_all"
-)
+_WITHOUT = """
+    _is_in_bad_fork empty_cache graph graph_pool_handle is_bf16_supported
+    is_current_stream_capturing manual_seed_all
+"""
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 
 
@@ -85,8 +86,8 @@ def _patch_tensor_types() -> None:
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
-        "this needs CUDA on this machine, but the GPU is a server's: CUDA graphs, CUDA extensions "
-        "and raw device memory can't be used. Take the program's path in plain PyTorch"
+        "this needs CUDA on this machine, but the GPU is a server's: CUDA extensions and raw device "
+        "memory can't be used. Take the program's path in plain PyTorch"
     )
 
 
@@ -97,15 +98,15 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 def patch() -> None:
     names: dict[str, Any] = {name: getattr(remote, name) for name in _WITHOUT.split()}
     names |= {name: _served(getattr(remote, name)) for name in _WITH_A_SERVER.split()}
-    names |= dict.fromkeys(("_lazy_init", "graph", "make_graphed_callables"), _refuse)
+    names["_lazy_init"] = _refuse
     names["ipc_collect"] = _nothing
     names |= dict.fromkeys(
         ("reset_max_memory_allocated", "reset_max_memory_cached"), names["reset_peak_memory_stats"]
     )
     names |= {"Stream": _Stream, "Event": _Event, "device": _Device, "init": require_connection}
     names |= {"is_available": lambda: True, "device_of": lambda tensor: _Device(tensor.device)}
-    names["CUDAGraph"] = type("CUDAGraph", (), {"__new__": _refuse})
-    for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+    names["CUDAGraph"] = remote.Graph
+    for owner in (torch.cuda, torch.cuda.graphs, torch.cuda.memory, torch.cuda.random):
         vars(owner).update({name: names[name] for name in names.keys() & vars(owner).keys()})
     vars(torch.cuda.nvtx).update(
         dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _nothing),

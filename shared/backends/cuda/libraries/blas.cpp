@@ -110,7 +110,7 @@ bool multiply_batch(const Matrices& left, const Matrices& right, const Matrices&
     if (left.dtype == DType::kF64) return &kDoubleFactors[i];
     return &kFloatFactors[i];
   };
-  const Pool::Memory workspace = run.gpu().pool().allocate(best.workspaceSize);
+  const Pool::Memory workspace = run.gpu().allocate(best.workspaceSize);
   status = cublasLtMatmul(run.gpu().blas(), operation.get(), factor(0), left.data, a.get(),
                           right.data, b.get(), factor(1), result.data, c.get(), result.data,
                           c.get(), &best.algo, workspace.get(), best.workspaceSize, run.stream());

@@ -22,7 +22,7 @@ class FftPlan {
   ~FftPlan() { cufftDestroy(handle_); }
 
   // False if cuFFT can't do that length.
-  bool make(const Array& data, cudaStream_t stream) {
+  bool make(const Array& data) {
     long long length = data.size_back(2);
     // Its workspace then comes from the pool, where it counts and is shared.
     check(cufftSetAutoAllocation(handle_, 0), "plan a transform");
@@ -32,11 +32,11 @@ class FftPlan {
                             data.count() / 2 / length, &workspace_bytes_);
     if (status == CUFFT_INVALID_SIZE || status == CUFFT_NOT_SUPPORTED) return false;
     check(status, "plan a transform");
-    check(cufftSetStream(handle_, stream), "plan a transform");
     return true;
   }
 
   void execute(const Array& data, int direction, Run& run) const {
+    check(cufftSetStream(handle_, run.stream()), "run a transform");
     if (workspace_bytes_ > 0)
       check(cufftSetWorkArea(handle_, run.scratch(workspace_bytes_)), "take its workspace");
     auto* const wide = static_cast<cufftDoubleComplex*>(data.data);
@@ -61,7 +61,7 @@ Routine fft_routine(const ops::CheckedCall& call) {
     const auto lock = run.gpu().lock_libraries();
     if (!*kept) {
       auto plan = std::make_unique<FftPlan>();
-      if (!plan->make(result, run.stream())) return false;
+      if (!plan->make(result)) return false;
       *kept = std::move(plan);
     }
     copy(result, frame.array(0), run);

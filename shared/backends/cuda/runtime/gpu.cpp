@@ -1,6 +1,7 @@
 #include "shared/backends/cuda/runtime/gpu.h"
 
 #include "shared/backends/cuda/libraries/nccl.h"
+#include "shared/backends/cuda/runtime/graph.h"
 
 namespace teletensor::cuda {
 namespace {
@@ -102,6 +103,27 @@ std::unique_ptr<Readback> CudaGpu::read_soon(const char* from, std::size_t size_
   check(cudaMemcpyAsync(slot.get(), from, size_bytes, cudaMemcpyDeviceToHost, stream_),
         "read a flag");
   return std::make_unique<SlotReadback>(*this, std::move(slot), size_bytes);
+}
+
+void CudaGpu::begin_recording() {
+  const std::shared_lock<Gpu> may_block(*this);
+  const OnGpu current(index_);
+  if (!recorded_) recorded_ = make_stream();
+  begin_capture(recorded_.get());
+  recording_thread_ = std::this_thread::get_id();
+}
+
+std::unique_ptr<Recording> CudaGpu::end_recording() {
+  recording_thread_ = std::thread::id();
+  const std::shared_lock<Gpu> may_block(*this);
+  const OnGpu current(index_);
+  return end_capture(recorded_.get(), index_, stream_);
+}
+
+void CudaGpu::copy(char* to, const char* from, std::size_t size_bytes) {
+  const std::shared_lock<Gpu> may_block(*this);
+  const OnGpu current(index_);
+  check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDeviceToDevice, stream()), "copy");
 }
 
 void CudaGpu::require_healthy() {

@@ -1,6 +1,7 @@
 #include "shared/backends/cuda/runtime/pool.h"
 
 #include "shared/backends/cuda/driver/nvidia_driver.h"
+#include "shared/backends/cuda/runtime/arena.h"
 
 namespace teletensor::cuda {
 
@@ -98,6 +99,8 @@ Pool::Memory Pool::allocate(std::uint64_t size_bytes) {
 }
 
 void Pool::Return::operator()(char* data) const noexcept {
+  if (arena != nullptr) arena->take_back(data);
+  if (pool == nullptr) return;
   const OnGpu current(pool->gpu_, std::nothrow);
   drop(cudaFreeAsync(data, pool->stream_));
   pool->used_bytes_ -= size_bytes;

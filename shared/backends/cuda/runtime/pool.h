@@ -10,13 +10,16 @@
 
 namespace teletensor::cuda {
 
+class Arena;
+
 class Pool {
  public:
   struct Return {
     void operator()(char* data) const noexcept;
 
-    Pool* pool = nullptr;
+    Pool* pool = nullptr;  // With neither this nor an arena, the memory is someone else's.
     std::uint64_t size_bytes = 0;
+    Arena* arena = nullptr;
   };
   // Aligned to 256 bytes. The stream's work so far may go on using it after it is destroyed.
   using Memory = std::unique_ptr<char, Return>;

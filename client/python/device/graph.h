@@ -1,0 +1,14 @@
+// A graph is a captured program whose tensors stay the same from one replay to the next, as a CUDA
+// graph's do. It stands behind `torch.remote.Graph` and `torch.accelerator.Graph`.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace teletensor::device {
+
+// Adds the class `Graph`.
+void define_graph(pybind11::module_& module);
+// Makes it the one that `torch.accelerator` uses, where PyTorch has such a thing.
+void register_graph();
+
+}  // namespace teletensor::device
