@@ -191,12 +191,13 @@ bool Segments::is_recordable(std::size_t step) const {
          (can_record_[step] || program_.steps[step].call.definition == nullptr);
 }
 
-// A bound storage moves when a step that runs by itself overwrites it, which a failure can cause
-// once. An input that has moved will move again.
-bool Segments::stays_in_place(StorageId slot) const {
-  const Kind kind = program_.slot(slot).kind;
-  return (kind == Kind::kBound && moves_[std::size_t(slot)] < 2) ||
-         (kind == Kind::kInput && moves_[std::size_t(slot)] == 0);
+// A bound storage moves whenever a step that runs by itself overwrites it, which a failure can
+// cause once. An input that has moved will move again.
+bool Segments::stays_in_place(StorageId id) const {
+  const Program::Slot& slot = program_.slot(id);
+  const int moves = moves_[std::size_t(id)];
+  if (slot.kind != Kind::kBound) return slot.kind == Kind::kInput && moves == 0;
+  return moves < 2 && (slot.made_in == Program::kNever || is_recordable(slot.made_in));
 }
 
 void Segments::note_move(StorageId slot) {

@@ -58,7 +58,7 @@ class Segments {
   class Pass;
 
   bool is_recordable(std::size_t step) const;
-  bool stays_in_place(StorageId slot) const;
+  bool stays_in_place(StorageId id) const;
 
   const Program& program_;
   std::optional<DeviceId> device_;  // Of all its steps, if that is one.

@@ -331,7 +331,7 @@ class TorchKernel final : public Kernel {
     at::Tensor tensor =
         view.buffer == nullptr
             ? allocate(argument.layout())
-            : view_of(static_cast<TorchBuffer*>(view.buffer)->storage, argument.layout(), offset);
+            : static_cast<TorchBuffer*>(view.buffer)->view(argument.layout(), offset);
     if (value_rule_ != nullptr && view.buffer != nullptr)
       frame.sources.emplace_back(tensor, static_cast<TorchBuffer*>(view.buffer));
     if (argument.flags.conjugated) tensor._set_conj(true);
@@ -432,6 +432,23 @@ class TorchKernel final : public Kernel {
 };
 
 }  // namespace
+
+// Making a tensor is a good part of a small op's time, and an optimizer's state is used in the same
+// way by many ops of every step. A kernel may have changed the last one, or kept it.
+at::Tensor TorchBuffer::view(const Layout& layout, std::int64_t offset) {
+  constexpr int kViewsBeforeKeeping = 2;
+  if (last_view_.defined() && last_view_.use_count() == 1 && !last_view_.is_conj() &&
+      !last_view_.is_neg() && last_view_.storage().is_alias_of(storage) &&
+      last_view_.scalar_type() == to_aten(layout.dtype()) &&
+      last_view_.storage_offset() == offset &&
+      last_view_.sizes() == at::IntArrayRef(layout.sizes()) &&
+      last_view_.strides() == at::IntArrayRef(layout.strides()))
+    return last_view_;
+  at::Tensor made = view_of(storage, layout, offset);
+  if (views_ == kViewsBeforeKeeping) return last_view_ = made;
+  ++views_;
+  return made;
+}
 
 std::unique_ptr<Buffer> allocate_buffer(c10::Device device, std::uint64_t size_bytes) {
   const auto options = at::device(device).dtype(at::kByte);

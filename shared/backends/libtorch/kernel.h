@@ -13,8 +13,15 @@ struct TorchBuffer final : Buffer {
     storage.unsafeGetStorageImpl()->set_resizable(false);
   }
 
+  // A tensor on this memory, which no other part of the call in hand has.
+  at::Tensor view(const Layout& layout, std::int64_t offset);
+
   c10::Storage storage;
   std::unique_ptr<KnownRange> known_range;
+
+ private:
+  at::Tensor last_view_;
+  int views_ = 0;
 };
 
 // It throws ATen's own errors.

@@ -214,7 +214,9 @@ TEST_P(Programs, RandomOnesWithBoundResultsEqualTheirOps) {
         indices, [&](int) { return random_body(*session, seed, states[0], indices); }, replayed,
         states);
   }
-  if (const auto launches = take_launches()) EXPECT_GT(launches->size(), 25U * 6);
+  if (const auto launches = take_launches()) {
+    EXPECT_GT(launches->size(), 25U * 6);
+  }
 }
 
 TEST_P(Programs, RandomOnesWithInputsAndOutputsEqualTheirOps) {
@@ -245,7 +247,9 @@ TEST_P(Programs, RandomOnesWithInputsAndOutputsEqualTheirOps) {
     };
     compare_rounds(indices, eagerly, replayed, states);
   }
-  if (const auto launches = take_launches()) EXPECT_GT(launches->size(), 25U * 4);
+  if (const auto launches = take_launches()) {
+    EXPECT_GT(launches->size(), 25U * 4);
+  }
 }
 
 TEST_P(Programs, AfterItsFirstPassAProgramOfPlainOpsIsOneLaunch) {
@@ -257,7 +261,9 @@ TEST_P(Programs, AfterItsFirstPassAProgramOfPlainOpsIsOneLaunch) {
   take_launches();
   session->stream().replay(*program, 4, {}, {}, {});
   EXPECT_EQ(session->read(total), (Floats{20, 41, 62, 83, 104, 125, 146, 167}));
-  if (const auto launches = take_launches()) EXPECT_EQ(*launches, std::vector(3, 10));
+  if (const auto launches = take_launches()) {
+    EXPECT_EQ(*launches, std::vector(3, 10));
+  }
 }
 
 TEST_P(Programs, AnInputThatIsGivenTwiceIsOneStorage) {
@@ -294,9 +300,9 @@ TEST_P(Programs, TheServerNeverTakesAnotherStorageForAFreedOne) {
 
 TEST_P(Programs, AGraphWithLibraryCallsAndOneThatCannotBeCapturedIsRight) {
   const auto model = [](const Tensor& x) {
-    const Tensor images = reshape(matmul(x, x.transpose()) * 0.1, {1, 1, 13, 13});
+    const Tensor images = (matmul(x, x.transpose()) * 0.1).reshape({1, 1, 13, 13});
     const Tensor blurred = conv(images, ones({1, 1, 1, 1}, x.device())) + 1;
-    const Tensor spectrum = rfft(reshape(blurred, {13, 13}) * 2).real;
+    const Tensor spectrum = rfft(blurred.reshape({13, 13}) * 2).real;
     return softmax(tanh(spectrum * 0.01) + 1, 0) * 3;
   };
   static_assert(simulator::kUncapturableLength == 13);
@@ -312,7 +318,9 @@ TEST_P(Programs, AGraphWithLibraryCallsAndOneThatCannotBeCapturedIsRight) {
     EXPECT_EQ(device.stats().ops - before, 1U);
     EXPECT_LT(max(abs(found.to_device(Device::host()) - model(input))).item<float>(), 1e-4);
   }
-  if (const auto launches = take_launches()) EXPECT_GE(launches->size(), 6U);
+  if (const auto launches = take_launches()) {
+    EXPECT_GE(launches->size(), 6U);
+  }
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "shared/ops/call_writer.h"
+#include "shared/tensor/shape.h"
 #include "tests/cpp/expect_error.h"
 
 namespace teletensor::testing {
