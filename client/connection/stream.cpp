@@ -523,6 +523,21 @@ std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, s
   return last_read_ahead_ = window_.last_pushed();
 }
 
+std::uint64_t Stream::download_aside(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                                     std::function<void(std::exception_ptr)> done) {
+  const Lock lock = lock_with_credit();
+  const auto completion = std::make_shared<Completion>(encoder_.thread());
+  completion->on_loss = std::move(done);
+  completion->on_done = [this](Completion& ended) {
+    const std::optional<Failure>& failure = ended.failure;
+    if (failure) failures_.keep(ended.thread, *failure);
+    std::exchange(ended.on_loss,
+                  nullptr)(failure ? std::make_exception_ptr(failure->error) : nullptr);
+  };
+  send_reads(id, offset_bytes, into, completion);
+  return window_.last_pushed();
+}
+
 bool Stream::can_skip_read() const {
   const Lock lock(*this);
   return !ended_ && window_.last_acknowledged() >= last_read_ahead_;
@@ -561,11 +576,12 @@ bool Stream::has_answered(std::uint64_t batch) {
   return true;
 }
 
-void Stream::await_answer(std::uint64_t batch) {
+void Stream::await_answer(std::uint64_t batch, std::chrono::steady_clock::time_point deadline) {
   Lock lock(*this);
-  if (window_.last_acknowledged() < batch) ++round_trips_;
-  block_until(lock, [&] { return window_.last_acknowledged() >= batch; });
-  throw_unclaimed(batch);
+  const auto is_answered = [&] { return window_.last_acknowledged() >= batch; };
+  if (!is_answered()) ++round_trips_;
+  block_until(lock, [&] { return is_answered() || std::chrono::steady_clock::now() >= deadline; });
+  if (is_answered()) throw_unclaimed(batch);
 }
 
 void Stream::fail_later_downloads(const Error& why) {

@@ -131,11 +131,17 @@ class Stream {
   std::uint64_t download_ahead(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                                std::shared_ptr<void> owner);
   std::uint64_t synchronize_ahead();
+  // As `download_later`, but a later wait throws the failure too, since whoever gets it here can't
+  // stop the program. No other read depends on it. It returns the number of its last batch.
+  std::uint64_t download_aside(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
+                               std::function<void(std::exception_ptr)> done);
   // A batch that is answered only when all work so far is done, or 0 if none has been sent.
   std::uint64_t covering_wait() const;
-  // These throw what has failed up to that batch, once it has been answered.
+  // These throw what has failed up to that batch, once it has been answered. The second returns
+  // early at the deadline.
   bool has_answered(std::uint64_t batch);
-  void await_answer(std::uint64_t batch);
+  void await_answer(std::uint64_t batch, std::chrono::steady_clock::time_point deadline =
+                                             std::chrono::steady_clock::time_point::max());
 
   struct Memory {
     std::uint64_t free_bytes;

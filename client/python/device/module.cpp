@@ -182,6 +182,10 @@ void block_interruptibly(const std::function<bool()>& wait_briefly) {
 
 void raise_in_python(const Error& error) {
   roll_back();
+  throw_for_python(error);
+}
+
+void throw_for_python(const Error& error) {
   switch (error.kind()) {
     case ErrorKind::kRuntime:
       C10_THROW_ERROR(Error, error.what());

@@ -29,6 +29,8 @@ void explain_in_python(std::string_view cause, int device, std::uint64_t round_t
 // Throws what PyTorch will show as the Python exception for that kind of error. It first takes back
 // what the program has done since an op that has failed.
 [[noreturn]] void raise_in_python(const Error& error);
+// The same, but it takes nothing back.
+[[noreturn]] void throw_for_python(const Error& error);
 
 template <class Action>
 auto raising_in_python(Action&& action) {
