@@ -20,6 +20,7 @@ from teletensor._connect import Stats, connect, stats
 from teletensor._cuda import use_as_cuda
 from teletensor._explain import Cost, Explanation, explain
 from teletensor._local_server import LocalServer, local_server
+from teletensor._pacing.futures import later
 from teletensor._reading import to_cpu
 from teletensor.errors import (
     ConnectError,
@@ -44,6 +45,7 @@ __all__ = [
     "Stats",
     "connect",
     "explain",
+    "later",
     "local_server",
     "stats",
     "to_cpu",

@@ -15,12 +15,14 @@ from teletensor import (
     _exiting,
     _graphs,
     _notices,
+    _pacing,
     _printing,
     _quirks,
     _rollback,
     _saving,
     remote,
 )
+from teletensor._pacing import switch
 from teletensor.errors import Error, LinkError
 
 _install_lock = threading.Lock()
@@ -70,6 +72,7 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
     _check_device_slot()
     _C.set_blocking(_switch("TELETENSOR_BLOCKING", default=False))
     _C.set_known_values(_switch("TELETENSOR_KNOWN_VALUES", default=True))
+    switch.turn(on=_switch("TELETENSOR_PACING", default=True))
     remote._follow_cpu_seed()
     index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
     _install()
@@ -108,6 +111,7 @@ def _install() -> None:
         for part in (_printing, _compiling, _backward, _rollback, _saving, _quirks, _choosers):
             part.install()
         _graphs.install()
+        _pacing.install()
         _notices.install()
         _exiting.install()
         _installed.set()

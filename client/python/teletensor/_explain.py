@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import dataclasses
 import linecache
 import math
@@ -11,6 +12,8 @@ import sys
 import sysconfig
 import threading
 import time
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Self
@@ -21,8 +24,11 @@ from teletensor import _C
 from teletensor.errors import Error
 
 _CURES = {
-    "item": "keep the values on the device, and read several at once with teletensor.to_cpu",
-    "download": "read less, or read several tensors at once with teletensor.to_cpu",
+    "item": "log it with teletensor.later, or read several at once with teletensor.to_cpu",
+    "download": "read less, log it with teletensor.later, or read several with teletensor.to_cpu",
+    "later": "it does not wait, and costs only its bytes",
+    "result": "ask for the result a few steps later, or use add_done_callback",
+    "token": "generate runs ahead, and waits only at its ends or while the server is behind",
     "upload": "move it once and keep it there, or send a narrower dtype",
     "synchronize": "drop it unless you are timing: reads wait by themselves",
     "memory": "memory_allocated() needs no round trip",
@@ -30,6 +36,9 @@ _CURES = {
     "file": "a failed op must not cost a file its contents; read a result first, or append",
 }
 _SHAPE_CURE = "its result depends on the data; try torch.where or a mask of fixed size"
+_SCALER_CURE = (
+    "GradScaler must know whether to step; give the optimizer fused=True, or use bfloat16"
+)
 _SHOWN_LINES = 20
 # A transfer this small takes no longer than a round trip does.
 _SMALL_BYTES = 1 << 16
@@ -43,6 +52,7 @@ _LIBRARIES = tuple(
 
 _lock = threading.RLock()
 _running: list["Explanation"] = []
+_advice = contextvars.ContextVar("advice", default="")
 
 
 @dataclasses.dataclass
@@ -52,7 +62,7 @@ class Cost:
     file: str
     line: int
     cause: str
-    """item, download, upload, synchronize, memory, first, or the name of an op."""
+    """item, download, upload, later, result, token, synchronize, memory, room, file, or an op."""
     by_way_of: str
     """The line in a library that did it, if the user's line only called that."""
     device: int
@@ -62,10 +72,12 @@ class Cost:
     """Spent in those calls, which includes waiting for the server to compute."""
     lost_seconds: float = 0.0
     """The part of that which is the link's doing."""
+    advice: str = ""
+    """A cure for this very case, if one is known."""
 
     @property
     def cure(self) -> str:
-        return _CURES.get(self.cause, _SHAPE_CURE)
+        return self.advice or _CURES.get(self.cause, _SHAPE_CURE)
 
 
 class Explanation:
@@ -154,6 +166,16 @@ def explain() -> Explanation:
     return Explanation()
 
 
+@contextlib.contextmanager
+def curing(advice: str) -> Iterator[None]:
+    """The waits within get this in place of their usual cure."""
+    token = _advice.set(advice)
+    try:
+        yield
+    finally:
+        _advice.reset(token)
+
+
 def _blame(frame: FrameType | None) -> tuple[str, int, str]:
     """The user's innermost line, and the innermost in a library other than torch below it."""
     inside = None
@@ -167,15 +189,23 @@ def _blame(frame: FrameType | None) -> tuple[str, int, str]:
     return (frame.f_code.co_filename, frame.f_lineno, by_way_of) if frame else ("torch", 0, "")
 
 
+def _is_scalers_check(frame: FrameType) -> bool:
+    codes = (each.f_code for each, _line in traceback.walk_stack(frame))
+    return any(code.co_qualname.startswith("GradScaler._maybe_opt_step.") for code in codes)
+
+
 def record(cause: str, device: int, round_trips: int, size_bytes: int, seconds: float) -> None:
     """The extension calls this."""
     if not (round_trips or size_bytes):
         return
     file, line, by_way_of = _blame(sys._getframe())
     key = (file, line, cause, by_way_of, device)
+    in_scaler = cause == "item" and _is_scalers_check(sys._getframe())
+    advice = _SCALER_CURE if in_scaler else _advice.get() if round_trips else ""
     with _lock:
         for explanation in _running:
             cost = explanation._costs.setdefault(key, Cost(*key))
             cost.round_trips += round_trips
             cost.bytes += size_bytes
+            cost.advice = advice or cost.advice
             cost.seconds += seconds

@@ -35,6 +35,7 @@ def test_each_wait_and_transfer_is_put_down_to_its_line(server, capsys):
     assert 5 * 0.020 <= costs[0].lost_seconds <= costs[0].seconds
     table = capsys.readouterr().err.splitlines()
     assert f"test_explain.py:{first + 1}: sums = " in table[1]
+    assert "teletensor.later" in table[2]
     assert "teletensor.to_cpu" in table[2]
 
 

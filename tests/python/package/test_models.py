@@ -35,7 +35,9 @@ def test_greedy_tokens_equal_the_cpus(device, gpt):
     assert (teletensor.stats(device) - before).ops > 32 * 50
 
 
-def test_a_token_waits_once(device, gpt):
+def test_a_token_of_the_stock_loop_waits_once(shared_server, gpt, monkeypatch):
+    monkeypatch.setenv("TELETENSOR_PACING", "0")
+    device = teletensor.connect(shared_server.link)
     model, prompt = gpt
     model.to(device)
     assert cost_of(device, lambda: generate(model, prompt, 12)).round_trips == 12
