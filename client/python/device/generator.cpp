@@ -11,6 +11,8 @@
 namespace teletensor::device {
 namespace {
 
+thread_local std::uint64_t own_draws = 0;
+
 class RemoteGenerator final : public c10::GeneratorImpl {
  public:
   explicit RemoteGenerator(c10::DeviceIndex index)
@@ -96,12 +98,10 @@ std::uint64_t skip(const at::Generator& generator, std::uint64_t draws) {
               generator.device().type(), "'; make one with torch.Generator(device)");
   auto* const remote = generator.get<RemoteGenerator>();
   const std::scoped_lock lock(remote->mutex_);
+  own_draws += draws;
   return remote->skip(draws);
 }
 
-std::uint64_t next_seed(const at::Generator& generator) {
-  if (Capturing* const capturing = Capturing::current()) return capturing->next_seed(generator);
-  return split_mix(skip(generator, 1) + kSplitMixIncrement);
-}
+std::uint64_t draws_of_this_thread() { return own_draws; }
 
 }  // namespace teletensor::device
