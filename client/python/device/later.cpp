@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "client/python/device/forward.h"
+#include "client/python/device/generator.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/storages.h"
 #include "client/python/device/unobserved.h"
@@ -136,6 +137,7 @@ void define_later(py::module_& module) {
       .def("wait", &Read::wait, py::arg("cause"), py::arg("timeout_s") = py::none())
       .def("values", &Read::values);
   module.def("steady_seconds", steady_seconds);
+  module.def("draws_of_this_thread", draws_of_this_thread);
   module.def("has_room", has_room);
   module.def("raise_known_failure", raise_known_failure);
 }

@@ -6,7 +6,7 @@
 
 namespace teletensor::device {
 
-// Adds the class `Read`, with `steady_seconds`, `has_room` and `raise_known_failure`.
+// Adds the class `Read`, and a few functions.
 void define_later(pybind11::module_& module);
 
 }  // namespace teletensor::device

@@ -3,6 +3,7 @@
 The stock loop runs on the same device, with TELETENSOR_PACING off, so results must be identical.
 """
 
+import concurrent.futures
 import contextlib
 import copy
 import sys
@@ -14,7 +15,7 @@ import torch
 
 import teletensor
 from harness import eventually, invite, run_script, through_relay
-from teletensor._pacing import generation, lead, switch
+from teletensor._pacing import generation, lead, surplus, switch
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [
@@ -68,11 +69,11 @@ def loop(far, *, paced):
         far.relay.set_speed(0, None)
 
 
-def built(family, device, **more):
+def built(family, device, attention="eager", **more):
     """Its `steps` counts the loop's steps, as a hook would if that didn't turn pacing off."""
     torch.manual_seed(0)
     settings = SIZES | FAMILIES[family] | {"bos_token_id": 1, "eos_token_id": None} | more
-    config = getattr(transformers, f"{family}Config")(**settings, attn_implementation="eager")
+    config = getattr(transformers, f"{family}Config")(**settings, attn_implementation=attention)
     task = "Seq2SeqLM" if family == "T5" else "CausalLM"
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval().to(device)
     update, model.steps = model._update_model_kwargs_for_generation, 0
@@ -165,14 +166,15 @@ def assert_stock_loop_runs(far, model, inputs, reason):
     ],
 )
 def test_surplus_steps_leave_no_trace(far, family, rows, options):
-    model = built(family, far.device)
+    # Fused attention gives no weights. It takes a seed, so even a greedy step moves the generator.
+    model = built(family, far.device, "eager" if "output_attentions" in options else "sdpa")
     inputs = ending_early(far, model, inputs_for(model, rows, **options))
     streamed = assert_runs_ahead_unseen(far, model, inputs)
     assert 2 < len(streamed) <= LENGTH + 2
 
 
 def test_greedy_tokens_equal_the_cpus_and_most_steps_dont_wait(far):
-    model = built("Llama", "cpu")
+    model = built("Llama", "cpu", "sdpa")
     expected = model.generate(**inputs_for(model, 2, eos_token_id=99, min_new_tokens=24))
     inputs = inputs_for(model.to(far.device), 2, eos_token_id=99, min_new_tokens=24)
 
@@ -305,6 +307,18 @@ def test_threads_generate_side_by_side(far):
         for thread in threads:
             thread.join()
     assert [each.seen for each in streamers] == [expected] * 3
+
+
+def test_the_generator_is_not_wound_back_over_another_threads_draw(device):
+    traces = surplus.Traces([device], layers=None)
+    mark = traces.mark()
+    first = torch.rand(4, device=device)
+    traces.return_to(mark)
+    mark = traces.mark()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        assert other.submit(torch.rand, 4, device=device).result().equal(first)
+    traces.return_to(mark)
+    assert not torch.rand(4, device=device).equal(first)
 
 
 def test_a_pipeline_streams_to_another_thread_under_cudas_name(far):

@@ -54,7 +54,7 @@ class _Call:
         return surplus.obstacle(self.model, rules)
 
     def make_check(self) -> LateStopCheck:
-        traces = surplus.Traces(self.prompt.device, int(bool(self.config.do_sample)), self._layers)
+        traces = surplus.Traces(list(self.residents), self._layers)
         lead = _leads.setdefault(self.model, Lead())
         return LateStopCheck(self.streamer, lead, traces, self._careful_length())
 

@@ -97,7 +97,7 @@ class LateStopCheck:
     def _return_to(self, step: _Step) -> None:
         self.surplus_steps = len(self._unread)
         self._unread.clear()
-        self._traces.return_to(step.mark, self.surplus_steps + self.is_inside_step)
+        self._traces.return_to(step.mark)
 
 
 def dismiss_failures(residents: list[torch.Tensor]) -> None:

@@ -68,37 +68,32 @@ def growing_layers(cache: Any) -> list[Any] | None:
 class Mark:
     """The state after one step."""
 
-    seed: int
-    draws: int
+    seeds: list[int]
+    offsets: list[int]
+    own_draws: int
     layers: list[dict[str, Any]]
 
 
 class Traces:
-    """The random generator, and the cache if the caller will see it.
+    """The devices' random generators, and the cache if the caller will see it.
 
     A mark holds on to the cache's tensors. Cropping the last ones instead would take no memory,
     but they have no values if a surplus step has failed, as one that embeds the padding may.
     """
 
-    def __init__(self, device: torch.device, draws_per_step: int, layers: list[Any] | None) -> None:
-        self._generator = _C.default_generator(device.index)
-        self._draws_per_step = draws_per_step
+    def __init__(self, devices: list[torch.device], layers: list[Any] | None) -> None:
+        self._generators = [_C.default_generator(device.index) for device in devices]
         self._layers = layers
-        self._draws = self._generator.get_offset()
         self._length = self._cache_length()
-        self._has_known_draws = False
         self._is_cache_in_use = True
 
     def mark(self) -> Mark:
         """Comes after each step."""
-        draws, length = self._generator.get_offset(), self._cache_length()
-        # One step is enough to show that the model draws nothing, whatever other threads draw.
-        self._has_known_draws |= draws - self._draws == self._draws_per_step
         # A model may put a new cache in place of the one that it was given.
-        self._is_cache_in_use = self._layers is None or length > self._length
-        self._draws, self._length = draws, length
+        length, self._length = self._length, self._cache_length()
+        self._is_cache_in_use = self._layers is None or self._length > length
         layers = [dict(vars(layer)) for layer in self._layers or ()]
-        return Mark(self._generator.initial_seed(), draws, layers)
+        return Mark(self._seeds(), self._offsets(), _C.draws_of_this_thread(), layers)
 
     def can_hold_mark(self) -> bool:
         """Whether the last mark can be kept while another step runs, and be returned to."""
@@ -107,17 +102,22 @@ class Traces:
             sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.nbytes
         # The step makes one more copy of the cache, and as much again is left for its own needs.
         has_room = all(_C.has_room(device.index, 2 * size) for device, size in sizes.items())
-        return has_room and self._has_known_draws and self._is_cache_in_use
+        return has_room and self._is_cache_in_use
 
-    def return_to(self, mark: Mark, steps_since: int) -> None:
-        """`steps_since` includes one that was only begun."""
+    def return_to(self, mark: Mark) -> None:
         for layer, attributes in zip(self._layers or (), mark.layers, strict=False):
             vars(layer).update(attributes)
         # If another thread has drawn too, going back would give it the same numbers again.
-        drawn = self._generator.get_offset() - mark.draws
-        is_ours = 0 <= drawn <= steps_since * self._draws_per_step
-        if is_ours and self._generator.initial_seed() == mark.seed:
-            self._generator.set_offset(mark.draws)
+        drawn = sum(self._offsets()) - sum(mark.offsets)
+        if drawn == _C.draws_of_this_thread() - mark.own_draws and self._seeds() == mark.seeds:
+            for generator, offset in zip(self._generators, mark.offsets, strict=True):
+                generator.set_offset(offset)
+
+    def _seeds(self) -> list[int]:
+        return [generator.initial_seed() for generator in self._generators]
+
+    def _offsets(self) -> list[int]:
+        return [generator.get_offset() for generator in self._generators]
 
     def _cache_length(self) -> int:
         return int(self._layers[0].get_seq_length()) if self._layers else 0
