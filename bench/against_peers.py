@@ -36,7 +36,7 @@ def _beside_native_and_rgpu(bench: Bench, workload: str, link: Link, size: int) 
         return arena.run(bench.rounds)
 
 
-def _times(
+def time_rows(
     name: str, unit: str, rounds: list[Round], count: int, **targets: str | None
 ) -> Iterator[Row]:
     """The time for one of `count` things, beside each other side that was timed."""
@@ -51,7 +51,7 @@ def _times(
             yield compared(label, unit, pairs, targets.get(peer))
 
 
-def _most(rounds: list[Round], figure: str) -> float:
+def highest(rounds: list[Round], figure: str) -> float:
     return float(max(one["teletensor"]["all"][figure] for one in rounds))
 
 
@@ -60,8 +60,8 @@ def chain(bench: Bench) -> Iterator[Row]:
     for link in LINKS:
         rounds = _beside_native_and_rgpu(bench, "chain", link, ops)
         targets = {"native": "<= 2", "rgpu": "<= 0.1"} if link == LOOPBACK else {}
-        yield from _times(f"small op, {link.name}", "us", rounds, ops, **targets)
-        yield Row(f"small op, {link.name}: bytes sent", "B", _most(rounds, "bytes_sent") / ops)
+        yield from time_rows(f"small op, {link.name}", "us", rounds, ops, **targets)
+        yield Row(f"small op, {link.name}: bytes sent", "B", highest(rounds, "bytes_sent") / ops)
 
 
 def train(bench: Bench) -> Iterator[Row]:
@@ -70,20 +70,20 @@ def train(bench: Bench) -> Iterator[Row]:
     for link in LINKS:
         name = f"training step, {link.name}"
         rounds = _beside_native_and_rgpu(bench, "train", link, steps)
-        yield from _times(name, "ms", rounds, steps, native=targets.get(link))
+        yield from time_rows(name, "ms", rounds, steps, native=targets.get(link))
         if link == LOOPBACK:
-            per_op = 1e6 / _most(rounds, "ops")
+            per_op = 1e6 / highest(rounds, "ops")
             parts = [one["teletensor"]["client"] for one in rounds]
             total = statistics.median(sum(part.values()) for part in parts) * per_op
             yield Row(f"{name}: in the client, for an op", "us", total, target="<= 5")
             for thread in parts[0]:
                 own = statistics.median(part[thread] for part in parts) * per_op
                 yield Row(f"{name}: on {thread}", "us", own)
-            yield Row(f"{name}: ops", "", _most(rounds, "ops") / steps)
-            waits = _most(rounds, "round_trips")
+            yield Row(f"{name}: ops", "", highest(rounds, "ops") / steps)
+            waits = highest(rounds, "round_trips")
             yield Row(f"{name}: round trips in ten", "", waits, target="== 1")
         data = steps * math.prod(workloads.BATCH_SHAPE) * 8
-        sent = (_most(rounds, "bytes_sent") - data) / _most(rounds, "ops")
+        sent = (highest(rounds, "bytes_sent") - data) / highest(rounds, "ops")
         yield Row(f"{name}: bytes for an op", "B", sent, target="<= 4" if link == HOME else None)
 
 
@@ -94,7 +94,7 @@ def generate(bench: Bench) -> Iterator[Row]:
         rounds = _beside_native_and_rgpu(bench, "generate", link, tokens)
         to_native = "<= 1.15" if NATIVE == "cpu" else "<= 1.1"
         targets = {"native": to_native, "rgpu": "< 1"} if link == LOOPBACK else {}
-        yield from _times(name, "ms", rounds, tokens, **targets)
+        yield from time_rows(name, "ms", rounds, tokens, **targets)
         if link == HOME:
             lost = statistics.median(
                 one["teletensor"]["all"]["seconds"] - one["native"]["all"]["seconds"]
@@ -102,7 +102,7 @@ def generate(bench: Bench) -> Iterator[Row]:
             )
             trips = lost / tokens / (link.rtt_ms / 1e3)
             yield Row(f"{name}: time over native, in round trips", "", trips, target="<= 1.2")
-            yield Row(f"{name}: waits", "", _most(rounds, "round_trips") / tokens)
+            yield Row(f"{name}: waits", "", highest(rounds, "round_trips") / tokens)
 
 
 def launches(bench: Bench) -> Iterator[Row]:
@@ -121,9 +121,9 @@ def launches(bench: Bench) -> Iterator[Row]:
             arena.add_teletensor()
             arena.add_native()
             rounds = arena.run(bench.rounds)
-        yield from _times(name, "ms", rounds, count, native=time_target)
-        yield Row(f"{name}: ops", "", _most(rounds, "ops") / count, target=ops_target)
-        waits = _most(rounds, "round_trips") / count
+        yield from time_rows(name, "ms", rounds, count, native=time_target)
+        yield Row(f"{name}: ops", "", highest(rounds, "ops") / count, target=ops_target)
+        waits = highest(rounds, "round_trips") / count
         yield Row(f"{name}: round trips", "", waits, target=waits_target)
 
 
@@ -137,7 +137,7 @@ def item(bench: Bench) -> Iterator[Row]:
                 arena.add_rpc()
                 arena.trials["raw"] = bench.raw_tls
             rounds = arena.run(bench.rounds)
-        yield from _times(name, "us", rounds, reads, rpc="<= 0.333")
+        yield from time_rows(name, "us", rounds, reads, rpc="<= 0.333")
         ours = [one["teletensor"]["all"]["seconds"] * 1e6 / reads for one in rounds]
         if link == LOOPBACK:
             pairs = [(a, b["raw"]["round_trip_us"]) for a, b in zip(ours, rounds, strict=True)]

@@ -120,6 +120,18 @@ def test_a_slow_callback_holds_the_program_back_at_the_bound(device, monkeypatch
     assert [future.result() for future in made] == [1] * 9
 
 
+def test_a_callback_that_never_returns_is_an_error_at_the_bound(device, monkeypatch):
+    monkeypatch.setattr(futures, "_MOST_BYTES", 8)
+    monkeypatch.setattr(futures, "_CALLBACK_SECONDS", 0.05)
+    pair, gate = torch.ones(2, device=device), threading.Event()
+    eventually(lambda: not futures._courier._pending)
+    with futures._courier._changed:
+        teletensor.later(pair).add_done_callback(lambda _: gate.wait(60))
+    with pytest.raises(teletensor.Error, match="hand slow work to another thread"):
+        teletensor.later(pair)
+    gate.set()
+
+
 def test_the_last_callbacks_run_before_the_program_ends(shared_server):
     script = """
         import time, torch, teletensor

@@ -6,6 +6,7 @@ The stock loop runs on the same device, with TELETENSOR_PACING off, so results m
 import concurrent.futures
 import contextlib
 import copy
+import string
 import sys
 import threading
 import types
@@ -18,6 +19,7 @@ from harness import eventually, invite, run_script, through_relay
 from teletensor._pacing import generation, lead, surplus, switch
 
 transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
 pytestmark = [
     pytest.mark.usefixtures("known_values"),
     pytest.mark.skipif(not switch.knows("transformers"), reason="this version isn't paced"),
@@ -29,6 +31,8 @@ FAMILIES = {
     "GPT2": {"initializer_range": 0.5, "n_positions": 32},
     "Llama": DECODER,
     "Mistral": DECODER | {"sliding_window": 4},
+    # It puts a new cache in place of the old one in the step after the text's last.
+    "Phi3": DECODER | {"original_max_position_embeddings": 10, "pad_token_id": 0},
     "T5": {"num_decoder_layers": 2, "decoder_start_token_id": 0, "d_ff": 16, "d_kv": 8},
 }
 EVERYTHING = {"return_dict_in_generate": True} | {
@@ -123,7 +127,7 @@ def outcome(model, inputs, streamer=None):
         streamer.seen.append(type(error))
     if (cache := seen.pop("past_key_values", inputs.get("past_key_values"))) is not None:
         seen["cache"] = state_of(cache)
-    seen["random state"] = torch.remote.get_rng_state(model.device)
+    seen["random state"] = torch.remote.get_rng_state_all()
     return teletensor.to_cpu(seen), streamer.seen, model.steps
 
 
@@ -162,6 +166,7 @@ def assert_stock_loop_runs(far, model, inputs, reason):
         ("Llama", 1, {"do_sample": True, "num_return_sequences": 3, "use_cache": False}),
         ("Llama", 1, {"cache_implementation": "static"}),
         ("Mistral", 2, {"do_sample": True, **EVERYTHING}),
+        ("Phi3", 1, {"no_repeat_ngram_size": 1, "return_dict_in_generate": True}),
         ("T5", 2, {"do_sample": True, **EVERYTHING}),
     ],
 )
@@ -186,6 +191,30 @@ def test_greedy_tokens_equal_the_cpus_and_most_steps_dont_wait(far):
         return (teletensor.stats(far.device) - before).round_trips <= 6
 
     eventually(waits_seldom, seconds=60)
+
+
+def test_a_stop_string_ends_the_text(far):
+    letters = {letter: index for index, letter in enumerate(string.printable)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    model = built("Llama", far.device)
+    inputs = inputs_for(model, no_repeat_ngram_size=1, tokenizer=tokenizer)
+    stop = tokenizer.decode(model.generate(**inputs)[0, 8:10].tolist())
+    assert len(assert_runs_ahead_unseen(far, model, inputs | {"stop_strings": stop})) == 6 + 2
+
+
+def test_a_model_on_two_devices_has_both_generators_wound_back():
+    with teletensor.local_server(2) as server:
+        relay, link = through_relay(server.link)
+        pair = types.SimpleNamespace(relay=relay, device=teletensor.connect(link))
+        second = torch.device("remote", pair.device.index + 1)
+        model = built("Llama", "cpu", "sdpa")
+        places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "lm_head"), pair.device)
+        places |= dict.fromkeys(("model.layers.1", "model.norm", "model.rotary_emb"), second)
+        pytest.importorskip("accelerate").dispatch_model(model, places)
+        inputs = ending_early(pair, model, inputs_for(model, do_sample=True))
+        assert_runs_ahead_unseen(pair, model, inputs | {"return_dict_in_generate": True})
 
 
 def test_a_callers_cache_is_left_as_the_stock_loop_leaves_it(far):

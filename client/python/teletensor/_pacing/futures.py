@@ -18,11 +18,13 @@ import torch
 from torch.utils import _pytree
 
 from teletensor import _C
+from teletensor.errors import Error
 
 Nest = TypeVar("Nest")
 
 _MOST_FUTURES = 1024
 _MOST_BYTES = 256 << 20
+_CALLBACK_SECONDS = 60
 # As long as a program that ends waits for its queued ops.
 _EXIT_SECONDS = 60
 
@@ -96,8 +98,8 @@ class _Courier:
         with self._changed:
             if self._thread is None:
                 self._start()
-            # A callback can't wait for room that only its own return would make.
-            self._changed.wait_for(lambda: self._has_room() or self.is_current())
+            if not self.is_current():  # Only a callback's own return could make room for it.
+                self._wait_for_room()
         future = _Copies(tensors, self._sink)
         with self._changed:
             self._pending.append(future)
@@ -107,8 +109,15 @@ class _Courier:
                 os.write(self._sink, b"\0")
         return future
 
-    def _has_room(self) -> bool:
-        return len(self._pending) < _MOST_FUTURES and self._pending_bytes < _MOST_BYTES
+    def _wait_for_room(self) -> None:
+        """A read that is still under way ends with its session, at the latest."""
+        while len(self._pending) >= _MOST_FUTURES or self._pending_bytes >= _MOST_BYTES:
+            was_in_callback = any(future.done() for future in self._pending)
+            if not self._changed.wait(_CALLBACK_SECONDS) and was_in_callback:
+                raise Error(
+                    f"a callback of teletensor.later has run for over {_CALLBACK_SECONDS} s, and "
+                    "too many futures are held up behind it; hand slow work to another thread"
+                )
 
     def _start(self) -> None:
         self._source, self._sink = os.pipe()
@@ -137,10 +146,11 @@ class _Courier:
                 self._changed.notify_all()
 
     def finish(self) -> None:
-        """Lets the last callbacks run, so that a log is whole, unless the program has crashed."""
-        if not hasattr(sys, "last_value") and not _C.in_forked_child():
+        """Lets the last callbacks run, so that a log is whole. A crash waits only a moment."""
+        if not _C.in_forked_child():
+            seconds = 1 if hasattr(sys, "last_value") else _EXIT_SECONDS
             with self._changed:
-                self._changed.wait_for(lambda: not self._pending, _EXIT_SECONDS)
+                self._changed.wait_for(lambda: not self._pending, seconds)
 
 
 _courier = _Courier()

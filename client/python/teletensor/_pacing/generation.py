@@ -35,8 +35,9 @@ class _Call:
         is_returned = self.config.return_dict_in_generate and self._inputs.get("use_cache")
         self._shows_cache = bool(is_callers or is_returned)
         self._layers = surplus.growing_layers(self.cache) if self._shows_cache else None
-        weights = (each for each in self.model.parameters() if each.numel() > 0)
-        self.residents = {each.device: each for each in (*weights, self.prompt) if each.numel()}
+        tensors = (*self.model.parameters(), self.prompt)
+        self.residents = {tensor.device: tensor for tensor in tensors if tensor.numel() > 0}
+        """One tensor for each device that the loop uses."""
 
     def obstacle(self) -> str | None:
         if not switch.is_on():
@@ -144,6 +145,8 @@ def patch(module: Any) -> None:
 
     @functools.wraps(loop)
     def sample(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return loop(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         if bound.arguments["input_ids"].device.type != "remote":

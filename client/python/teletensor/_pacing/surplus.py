@@ -15,7 +15,7 @@ from teletensor import _C
 _LIBRARIES = ("torch.nn.", "transformers.", "peft.", "timm.")
 # These keep nothing either, and don't read their tensors, which would be a wait for each token.
 _PROCESSORS = """
-    EncoderRepetitionPenaltyLogitsProcessor EpsilonLogitsWarper EtaLogitsWarper
+    EncoderRepetitionPenaltyLogitsProcessor EpsilonLogitsWarper
     ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor
     InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
     MinNewTokensLengthLogitsProcessor MinPLogitsWarper NoBadWordsLogitsProcessor
