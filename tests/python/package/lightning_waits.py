@@ -5,11 +5,14 @@ import json
 import os
 import tempfile
 
-import lightning
 import torch
-from lightning.pytorch import callbacks, loggers
 
 import teletensor
+
+teletensor.connect()  # Lightning is then patched while it is still being imported.
+
+import lightning  # noqa: E402
+from lightning.pytorch import callbacks, loggers  # noqa: E402
 
 STEPS = 12
 
@@ -47,10 +50,10 @@ class Bar(callbacks.TQDMProgressBar):
         return metrics
 
 
-def train(pacing):
+def train(pacing, bar):
     os.environ["TELETENSOR_PACING"] = pacing
     teletensor.connect()
-    model, logger, bar = Model(), Logger(folder), Bar()
+    model, logger = Model(), Logger(folder)
     trainer = lightning.Trainer(
         **{"max_epochs": 1, "devices": 1, "enable_checkpointing": False},
         **{"logger": logger, "log_every_n_steps": 5, "callbacks": bar, "gradient_clip_val": 1},
@@ -58,10 +61,11 @@ def train(pacing):
     trainer.fit(model, torch.utils.data.DataLoader([1 + step / 8 for step in range(STEPS)]))
     return {
         "results": [model.weight.item(), model.asked, logger.rows, trainer.progress_bar_metrics],
-        "shown": bar.shown,
+        "shown": bar and bar.shown,
         "waits": [after - before for before, after in itertools.pairwise(model.waits)],
     }
 
 
 with tempfile.TemporaryDirectory() as folder:
-    print("\n" + json.dumps({pacing: train(pacing) for pacing in "01"}))
+    found = [train("0", Bar()), train("1", Bar()), train("1", bar=None)]
+    print("\n" + json.dumps(found))

@@ -131,8 +131,8 @@ def outcome(model, inputs, streamer=None):
     return teletensor.to_cpu(seen), streamer.seen, model.steps
 
 
-def assert_runs_ahead_unseen(far, model, inputs, new_streamer=Streamer):
-    """A busy machine may be too slow to get ahead, so it tries until there is a surplus step."""
+def assert_runs_ahead_unseen(far, model, inputs, new_streamer=Streamer, extra_steps=1):
+    """A busy machine may be too slow to get ahead, so it tries until the steps have been run."""
     with loop(far, paced=False):
         expected, streamed, steps = outcome(model, inputs, new_streamer())
 
@@ -141,7 +141,7 @@ def assert_runs_ahead_unseen(far, model, inputs, new_streamer=Streamer):
             actual = outcome(model, inputs, new_streamer())
         torch.testing.assert_close(actual[0], expected, rtol=0, atol=0)
         assert actual[1] == streamed
-        return actual[2] > steps
+        return actual[2] >= steps + extra_steps
 
     eventually(has_had_surplus, seconds=60)
     return streamed
@@ -225,16 +225,17 @@ def test_a_callers_cache_is_left_as_the_stock_loop_leaves_it(far):
 
 
 @pytest.mark.parametrize("family", ["GPT2", "T5"])
-@pytest.mark.parametrize("raised", ["late", "at once"])
-def test_a_surplus_step_that_fails_is_forgotten(far, family, raised):
+def test_a_surplus_step_that_fails_on_the_server_is_forgotten(far, family):
     model = built(family, far.device)
     inputs = ending_early(far, model, inputs_for(model, do_sample=True, **EVERYTHING))
-    if raised == "late":
-        # The second surplus step embeds the padding, which is not in the vocabulary.
-        inputs["pad_token_id"] = 1000
-        for _ in range(3):
-            assert_runs_ahead_unseen(far, model, inputs)
-        return
+    # The second surplus step embeds the padding, which is not in the vocabulary.
+    assert_runs_ahead_unseen(far, model, inputs | {"pad_token_id": 1000}, extra_steps=2)
+
+
+@pytest.mark.parametrize("family", ["GPT2", "T5"])
+def test_a_surplus_step_that_runs_out_of_memory_is_forgotten(far, family):
+    model = built(family, far.device)
+    inputs = ending_early(far, model, inputs_for(model, do_sample=True, **EVERYTHING))
     with loop(far, paced=False):
         _, _, steps = outcome(model, inputs)
     count = model._update_model_kwargs_for_generation

@@ -48,14 +48,14 @@ def test_lightning_waits_only_for_loggers_and_for_code_that_asks(shared_server, 
     if not (folder := os.environ.get("TELETENSOR_TEST_REFERENCES")):
         pytest.skip("./dev test installs Lightning")
     monkeypatch.setenv("PYTHONPATH", f"{os.environ.get('PYTHONPATH', '')}:{folder}")
-    found = printed_by("lightning_waits.py", shared_server.link)
-    stock, paced = found["0"], found["1"]
-    assert paced["results"] == stock["results"]
+    stock, paced, with_default_bar = printed_by("lightning_waits.py", shared_server.link)
     assert min(stock["waits"]) >= 4
-    # The bar's first values, the loggers' steps, and the step in which the model asks. A read that
-    # has come back before the program gets to its wait is not counted.
-    assert {step for step, waits in enumerate(paced["waits"]) if waits} <= {0, 4, 8, 9}
-    assert max(paced["waits"]) <= 1
+    for run in (paced, with_default_bar):
+        assert run["results"] == stock["results"]
+        # The bar's first values, the loggers' steps, and the step in which the model asks. A read
+        # that has come back before the program gets to its wait is not counted.
+        assert {step for step, waits in enumerate(run["waits"]) if waits} <= {0, 4, 8, 9}
+        assert max(run["waits"]) <= 1
     assert len(paced["shown"]) == len(stock["shown"])
     assert all(loss in stock["shown"][: step + 1] for step, loss in enumerate(paced["shown"]))
     assert paced["shown"][-1] == stock["shown"][-1]
