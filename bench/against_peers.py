@@ -93,15 +93,10 @@ def generate(bench: Bench) -> Iterator[Row]:
         name = f"token, {link.name}"
         rounds = _beside_native_and_rgpu(bench, "generate", link, tokens)
         to_native = "<= 1.15" if NATIVE == "cpu" else "<= 1.1"
-        targets = {"native": to_native, "rgpu": "< 1"} if link == LOOPBACK else {}
-        yield from time_rows(name, "ms", rounds, tokens, **targets)
+        targets = {LOOPBACK: {"native": to_native, "rgpu": "< 1"}, HOME: {"native": "<= 1.2"}}
+        yield from time_rows(name, "ms", rounds, tokens, **targets.get(link, {}))
         if link == HOME:
-            lost = statistics.median(
-                one["teletensor"]["all"]["seconds"] - one["native"]["all"]["seconds"]
-                for one in rounds
-            )
-            trips = lost / tokens / (link.rtt_ms / 1e3)
-            yield Row(f"{name}: time over native, in round trips", "", trips, target="<= 1.2")
+            # The loop is held back while the server is behind, which counts but costs no time.
             yield Row(f"{name}: waits", "", highest(rounds, "round_trips") / tokens)
 
 
