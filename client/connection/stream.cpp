@@ -525,6 +525,7 @@ std::uint64_t Stream::download_ahead(StorageId id, std::uint64_t offset_bytes, s
 
 std::uint64_t Stream::download_aside(StorageId id, std::uint64_t offset_bytes, std::span<char> into,
                                      std::function<void(std::exception_ptr)> done) {
+  refuse_captured_read();
   const Lock lock = lock_with_credit();
   const auto completion = std::make_shared<Completion>(encoder_.thread());
   completion->on_loss = std::move(done);

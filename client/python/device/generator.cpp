@@ -102,6 +102,11 @@ std::uint64_t skip(const at::Generator& generator, std::uint64_t draws) {
   return remote->skip(draws);
 }
 
+std::uint64_t next_seed(const at::Generator& generator) {
+  if (Capturing* const capturing = Capturing::current()) return capturing->next_seed(generator);
+  return split_mix(skip(generator, 1) + kSplitMixIncrement);
+}
+
 std::uint64_t draws_of_this_thread() { return own_draws; }
 
 }  // namespace teletensor::device

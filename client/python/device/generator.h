@@ -17,7 +17,7 @@ void seed_all(std::uint64_t seed);
 std::uint64_t skip(const at::Generator& generator, std::uint64_t draws);
 // Advances the generator, and returns the seed for one op.
 std::uint64_t next_seed(const at::Generator& generator);
-// How often this thread has called that, on any generator.
+// How far this thread has advanced any generators.
 std::uint64_t draws_of_this_thread();
 
 }  // namespace teletensor::device

@@ -151,6 +151,7 @@ def test_each_generator_moves_on_and_follows_its_seed(device):
     [
         (lambda x: x.sum().item(), "reading a tensor's values"),
         (lambda x: x.to("cpu", non_blocking=True), "reading a tensor's values"),
+        (lambda x: teletensor.later(x[0]), "reading a tensor's values"),
         (lambda x: x + torch.ones(3).to(x.device), "an upload from memory that is not pinned"),
         (lambda x: x.nonzero(), "aten::nonzero.*depends on values"),
         (lambda x: x[x > 0], "aten::index"),
