@@ -524,6 +524,42 @@ def programs(place: Place) -> str:
     return "replays draw the numbers of their ops, and a bad index in one changes nothing"
 
 
+def paced(place: Place) -> str:
+    """`generate` runs past the end of its text, and must give what the stock loop gives."""
+    import torch
+    import transformers
+
+    import teletensor
+    from teletensor import remote
+    from teletensor._pacing import switch
+
+    device = place.connect()
+    model = make_gpt2(place.on_gpu).to(device).eval()
+    prompt = torch.arange(1, 17)[None].to(device)
+
+    def generate(end: int, *, is_paced: bool) -> tuple[Any, Any]:
+        switch.turn(on=is_paced)
+        torch.manual_seed(1)
+        before = teletensor.stats(device)
+        # A second surplus step fails, since it embeds padding that the model lacks.
+        ends = {"eos_token_id": end, "pad_token_id": 1 << 20, "max_new_tokens": 48}
+        wanted = {"return_dict_in_generate": True, "output_scores": True}
+        mask = torch.ones_like(prompt)
+        result = model.generate(prompt, attention_mask=mask, do_sample=True, **ends, **wanted)
+        cache = [(layer.keys, layer.values) for layer in result.past_key_values.layers]
+        seen = (result.sequences, result.scores, cache, remote.get_rng_state(device))
+        return teletensor.to_cpu(seen), teletensor.stats(device) - before
+
+    end = int(generate(0, is_paced=False)[0][0][0, -16])
+    expected, stock = generate(end, is_paced=False)
+    for _ in range(3):
+        actual, cost = generate(end, is_paced=True)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    if not switch.knows("transformers"):
+        return f"transformers {transformers.__version__} is not paced, and its stock loop runs"
+    return f"equals the stock loop's, with {cost.round_trips} waits for its {stock.round_trips}"
+
+
 def own_gpu(place: Place) -> str:
     import torch
 
@@ -562,7 +598,10 @@ def conformance(place: Place) -> str:
 STEPS: dict[str, Callable[[Place], str]] = {
     **{step.__name__: step for step in (install, doctor, serve, native)},
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
-    **{step.__name__: step for step in (ranks, memory, index, programs, own_gpu, conformance)},
+    **{
+        step.__name__: step
+        for step in (ranks, memory, index, programs, paced, own_gpu, conformance)
+    },
 }
 
 

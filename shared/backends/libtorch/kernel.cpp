@@ -15,6 +15,7 @@
 #include "shared/backends/libtorch/allowlist.h"
 #include "shared/backends/libtorch/batch_norm.h"
 #include "shared/backends/libtorch/core_kernel.h"
+#include "shared/backends/libtorch/foreach.h"
 #include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/backends/libtorch/seed.h"
@@ -124,6 +125,7 @@ const c10::KernelFunction* find_own_kernel(const std::string& op, c10::Device de
   if (const c10::KernelFunction* const kernel = find_batch_norm_kernel(op)) return kernel;
   if (!device.is_cpu()) return nullptr;
   if (const c10::KernelFunction* const kernel = find_triangle_kernel(op)) return kernel;
+  if (const c10::KernelFunction* const kernel = find_foreach_kernel(op)) return kernel;
   return find_portable_kernel(op);
 }
 

@@ -59,6 +59,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'core_kernel.cpp',
     'core_ops.cpp',
     'device_ops.cpp',
+    'foreach.cpp',
     'gpu_backend.cpp',
     'gpu_libraries.cpp',
     'kept_graph.cpp',

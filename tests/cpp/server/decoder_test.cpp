@@ -60,7 +60,7 @@ TEST_F(Decoding, ACallIsAValueThatNeedsNoStorage) {
 }
 
 TEST_F(Decoding, WhatTheSessionLacksIsAProtocolError) {
-  expect_error(ErrorKind::kProtocol, "no instruction 15", [&] { next("\x0f"); });
+  expect_error(ErrorKind::kProtocol, "no instruction 16383", [&] { next("\xff\x7f"); });
   expect_error(ErrorKind::kProtocol, "device 2", [&] { next("\x0b\2"); });
 }
 

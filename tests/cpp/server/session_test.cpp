@@ -158,7 +158,8 @@ TEST_F(BadCall, AnOpWhoseSchemaDiffersIsRefusedByName) {
 }
 
 TEST(Protocol, MalformedCodeEndsTheSessionWithItsCause) {
-  expect_ended(RawSession().submit_code("\x0f"), "no instruction 15");
+  expect_ended(RawSession().submit_code("\xff\x7f"), "no instruction 16383");
+  expect_ended(RawSession().submit_code("\x0f\x07\x01\x00"sv), "program 7 is not defined");
   expect_ended(RawSession().submit_code("\x10"), "signature 0 is not defined");
   expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x02\x01\x00\x04"sv), "cut short");
   expect_ended(RawSession().submit_code("\x00\x01\x00\x04\x00\x01\x00\x04"sv), "already exists");
@@ -178,8 +179,8 @@ TEST(Protocol, PackedCodeIsHeldToItsLengthAndTheCredit) {
       batch.setPackedLength(length);
     });
   };
-  const std::string piece(net::Compressor().pack("\x06\x06\x0f"));
-  expect_ended(packed(piece, 3), "no instruction 15");
+  const std::string piece(net::Compressor().pack("\x06\xff\x7f"));
+  expect_ended(packed(piece, 3), "no instruction 16383");
   expect_ended(packed(piece, 2), "stated length");
   expect_ended(packed(piece, wire::MAX_CODE_BYTES + 1), "too large");
   expect_ended(packed("\x06\x06\x06\x06\x06\x06", 6), "damaged");

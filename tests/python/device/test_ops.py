@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import teletensor
-from harness import cost_of
+from harness import ON_GPU, cost_of
 
 NAN = float("nan")
 
@@ -342,3 +342,18 @@ def test_the_server_runs_only_the_attention_kernels_that_the_program_allows(devi
             with pytest.raises(RuntimeError, match=r"No (viable backend|available kernel)"):
                 attend(*[x.to(place)] * 3).cpu()
     torch.testing.assert_close(attend(*[x.to(device)] * 3).cpu(), attend(x, x, x))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+@pytest.mark.parametrize("number", [0.1, 3, 2**40 + 1])
+def test_foreach_arithmetic_with_a_number_rounds_as_pytorch_does(device, name, number):
+    torch.manual_seed(0)
+    update = getattr(torch, f"_foreach_{name}_")
+    for dtype in (torch.float32, torch.float64):
+        own = [torch.randn(()), torch.randn(5, 3, dtype=dtype).T]
+        there = [each.to(device) for each in own]
+        update(own, number)
+        update(there, number)
+        # A GPU multiplies by the reciprocal.
+        tolerance = 1e-6 if ON_GPU else 0
+        torch.testing.assert_close([each.cpu() for each in there], own, rtol=tolerance, atol=0)
