@@ -15,40 +15,36 @@ PackedSimd::Nf4Run run_of(const kernels::Nf4Reader& weight, Index first, Index c
 }
 
 void nf4_unpack(const Frame& frame) {
+  const PackedSimd& simd = PackedSimd::get();
   const kernels::Nf4Reader weight(frame, 0);
   const Index count = frame.outputs[0].count();
   divide(divide_up(count, kBlock), kBlock, [&](Index begin, Index end) {
     Run y(frame.outputs[0], 1, kBlock);
     for (Index first = begin * kBlock; first < end * kBlock; first += kBlock) {
       const Index length = std::min(kBlock, count - first);
-      PackedSimd::get().nf4_unpack(run_of(weight, first, length), y.room(first));
+      simd.nf4_unpack(run_of(weight, first, length), y.room(first));
       y.commit(first, length);
     }
   });
 }
 
 void nf4_linear(const Frame& frame) {
-  const kernels::PackedProduct<kernels::Nf4Reader> product(frame);
-  const Index rows = frame.array(0).sizes[0];
-  const Index inputs = product.inputs;
-  // Each row's even elements, and then its odd ones, as a byte's nibbles are.
+  const PackedSimd& simd = PackedSimd::get();
+  const kernels::Nf4Reader weight(frame, 1);
+  const Array& input = frame.array(0);
+  const Staged y(frame.outputs[0], DType::kF32, true, Staged::kResult);
+  const Index rows = input.sizes[0];
+  const Index inputs = input.sizes[1];
+  const Index outputs = y->sizes[1];
   const auto x = allocate_array<float>(rows * inputs);
-  for (Index row = 0; row < rows; ++row) {
-    for (Index k = 0; k < inputs; ++k) {
-      x[(row * inputs) + ((k & 1) * (inputs / 2)) + (k >> 1)] =
-          product.x[(row * product.x_steps[0]) + (k * product.x_steps[1])];
-    }
-  }
-  const auto dot = PackedSimd::get().nf4_dot;
-  divide(product.outputs, rows * inputs / 4, [&](Index begin, Index end) {
-    for (Index output = begin; output < end; ++output) {
-      const PackedSimd::Nf4Run run = run_of(product.weight, output * inputs, inputs);
-      for (Index row = 0; row < rows; ++row) {
-        const float* const even = &x[row * inputs];
-        product.y.set((row * product.outputs) + output, dot(run, even, even + (inputs / 2)));
-      }
-    }
+  Run given(input, input.strides[1], inputs);
+  for (Index row = 0; row < rows; ++row)
+    simd.nf4_arrange(given.read(row * input.strides[0], inputs), &x[row * inputs], inputs);
+  divide(outputs, rows * inputs / 4, [&](Index begin, Index end) {
+    simd.nf4_multiply(run_of(weight, begin * inputs, inputs), end - begin, {x.get(), inputs}, rows,
+                      {static_cast<float*>(y->data) + begin, outputs});
   });
+  y.commit();
 }
 
 // One thread's view of some of the columns of an AWQ weight.
@@ -82,6 +78,7 @@ class AwqColumns {
 };
 
 void awq_unpack(const Frame& frame) {
+  const PackedSimd& simd = PackedSimd::get();
   const Array& result = frame.outputs[0];
   const Index outputs = result.sizes[1];
   divide(result.sizes[0], outputs, [&](Index begin, Index end) {
@@ -90,7 +87,7 @@ void awq_unpack(const Frame& frame) {
     for (Index row = begin; row < end;) {
       const PackedSimd::AwqGroup group = all.group(row / all.group_size());
       for (Index i = row % group.rows; i < group.rows && row < end; ++i, ++row) {
-        PackedSimd::get().awq_unpack(group, i, y.room(row * outputs));
+        simd.awq_unpack(group, i, y.room(row * outputs));
         y.commit(row * outputs, outputs);
       }
     }
@@ -99,6 +96,7 @@ void awq_unpack(const Frame& frame) {
 
 void awq_linear(const Frame& frame) {
   constexpr Index kWords = PackedSimd::kAwqWords;
+  const PackedSimd& simd = PackedSimd::get();
   const Staged x(frame.array(0), DType::kF32, frame.array(0).strides[1] == 1, Staged::kInput);
   const Staged y(frame.outputs[0], DType::kF32, true, Staged::kResult);
   const Index rows = y->sizes[0];
@@ -109,12 +107,9 @@ void awq_linear(const Frame& frame) {
     const Index first = begin * kWords;
     AwqColumns own(frame, 1, first, std::min(end * kWords, words) - first);
     for (Index k = 0; k < x->sizes[1]; k += own.group_size()) {
-      const PackedSimd::AwqGroup group = own.group(k / own.group_size());
-      for (Index row = 0; row < rows; ++row) {
-        PackedSimd::get().awq_add_product(
-            group, static_cast<const float*>(x->data) + (row * x->strides[0]) + k,
-            sums + (8 * ((row * words) + first)));
-      }
+      simd.awq_add_product(own.group(k / own.group_size()),
+                           {static_cast<const float*>(x->data) + k, x->strides[0]}, rows,
+                           {sums + (8 * first), 8 * words});
     }
   });
   y.commit();

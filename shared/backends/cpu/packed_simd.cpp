@@ -24,66 +24,199 @@ constexpr hn::RebindToSigned<Tag> kInts;
 constexpr Count kLanes = hn::MaxLanes(kTag);
 using Floats = hn::Vec<Tag>;
 using Ints = hn::Vec<decltype(kInts)>;
+using Inputs = PackedSimd::Rows<const float>;
+using Outputs = PackedSimd::Rows<float>;
 
-// The table stays in registers where one or two of them hold it.
+// A product decodes each code once for up to this many rows.
+constexpr Count kMostRows = 4;
+// The floats that a loop comes back to. They take half of the smallest first cache.
+constexpr Count kCachedFloats = 4096;
+
+// Calls `use(first, count)` for a few rows at a time, with the count as a type.
+template <class Use>
+HWY_INLINE void each_few_rows(Count rows, const Use& use) {
+  Count first = 0;
+  for (; rows - first >= kMostRows; first += kMostRows)
+    use(first, std::integral_constant<Count, kMostRows>());
+  if (rows - first == 3) use(first, std::integral_constant<Count, 3>());
+  if (rows - first == 2) use(first, std::integral_constant<Count, 2>());
+  if (rows - first == 1) use(first, std::integral_constant<Count, 1>());
+}
+
+// The address may lie past the end of its array, so it is worked out as a number.
+HWY_INLINE void prefetch(const void* base, Count offset_bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  hwy::Prefetch(reinterpret_cast<const char*>(std::uintptr_t(base) + offset_bytes));
+}
+
+HWY_INLINE Ints low_nibbles(Ints words) { return hn::And(words, hn::Set(kInts, 15)); }
+
+constexpr Count kStep = PackedSimd::kNf4Step;
+
+// `each_level` calls `use(i, levels)` with the levels of one step's codes, a vector at a time. They
+// come in the order of `nf4_arrange`, from its element i on.
+#if HWY_TARGET == HWY_AVX2
+
+// No AVX2 register holds 16 floats, and a lookup in two of them takes twice as long as this on
+// AMD's processors. One does hold a byte of each level. So four lookups give the bytes of 32
+// levels, and interleaving those gives the very same floats.
+constexpr auto kLevelBytes = [] {
+  std::array<std::array<std::uint8_t, 16>, 4> bytes{};
+  for (std::size_t code = 0; code < 16; ++code) {
+    for (std::size_t i = 0; i < 4; ++i)
+      bytes[i][code] = std::uint8_t(std::bit_cast<std::uint32_t>(ops::kNf4Levels[code]) >> (8 * i));
+  }
+  return bytes;
+}();
+
+template <class Use>
+HWY_INLINE void each_level(const std::uint8_t* step, const Use& use) {
+  const hn::Repartition<std::uint8_t, Tag> bytes;
+  const hn::Repartition<std::uint16_t, Tag> halves;
+  const hn::Repartition<std::uint32_t, Tag> words;
+  // The lower half of a register takes the high nibbles, and the upper half the low ones.
+  const auto shifts = hn::ConcatUpperLower(words, hn::Zero(words), hn::Set(words, 4));
+  const auto both = hn::Shr(hn::BitCast(words, hn::LoadDup128(bytes, step)), shifts);
+  const auto codes = hn::And(hn::BitCast(bytes, both), hn::Set(bytes, 15));
+  const auto byte = [&](int i) HWY_ATTR {
+    return hn::TableLookupBytes(hn::LoadDup128(bytes, kLevelBytes[i].data()), codes);
+  };
+  const auto use_halves = [&](Count i, auto low, auto high) HWY_ATTR {
+    use(i, hn::BitCast(kTag, hn::ZipLower(words, low, high)));
+    use(i + kLanes, hn::BitCast(kTag, hn::ZipUpper(words, low, high)));
+  };
+  use_halves(0, hn::ZipLower(halves, byte(0), byte(1)), hn::ZipLower(halves, byte(2), byte(3)));
+  use_halves(2 * kLanes, hn::ZipUpper(halves, byte(0), byte(1)),
+             hn::ZipUpper(halves, byte(2), byte(3)));
+}
+
+constexpr hn::Half<Tag> kNibbleTag;
+
+#else
+
 HWY_INLINE Floats levels_of(Ints codes) {
   const float* const table = ops::kNf4Levels.data();
 #if HWY_MAX_BYTES >= 64
   return hn::TableLookupLanes(hn::LoadU(kTag, table), hn::IndicesFromVec(kTag, codes));
-#elif HWY_MAX_BYTES == 32
-  return hn::TwoTablesLookupLanes(kTag, hn::LoadU(kTag, table), hn::LoadU(kTag, table + 8),
-                                  hn::IndicesFromVec(kTag, codes));
 #else
   return hn::GatherIndex(kTag, table, codes);
 #endif
 }
 
-HWY_INLINE Ints low_nibbles(Ints words) { return hn::And(words, hn::Set(kInts, 15)); }
-
-HWY_INLINE Ints load_bytes(const std::uint8_t* bytes) {
-  return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<std::uint8_t, Tag>(), bytes));
+template <class Use>
+HWY_INLINE void each_level(const std::uint8_t* step, const Use& use) {
+#pragma GCC unroll 4
+  for (Count i = 0; i < kStep; i += 2 * kLanes) {
+    const Ints bytes =
+        hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<std::uint8_t, Tag>(), step + (i / 2)));
+    use(i, levels_of(hn::ShiftRight<4>(bytes)));
+    use(i + kLanes, levels_of(low_nibbles(bytes)));
+  }
 }
 
-// Calls `visit(i, scale)` for each span of codes within a block, which starts at the run's byte i.
+constexpr Tag kNibbleTag;
+
+#endif
+
+// A vector of this kind of even elements, which high nibbles stand for, and then one of odd ones.
+constexpr Count kNibbleLanes = hn::MaxLanes(kNibbleTag);
+
+void nf4_arrange(const float* x, float* arranged, Count count) {
+  for (Count i = 0; i < count; i += 2 * kNibbleLanes) {
+    hn::Vec<decltype(kNibbleTag)> even, odd;
+    hn::LoadInterleaved2(kNibbleTag, x + i, even, odd);
+    hn::StoreU(even, kNibbleTag, arranged + i);
+    hn::StoreU(odd, kNibbleTag, arranged + i + kNibbleLanes);
+  }
+}
+
+// Calls `visit(i, codes, scale)` for each span within a block, which starts at the run's value i.
 template <Count kSpan, class Visit>
 HWY_INLINE void each_span(const PackedSimd::Nf4Run& run, const Visit& visit) {
   const int shift = std::countr_zero(std::uint64_t(run.block));
-  for (Count i = 0; i < run.count; i += kSpan)
-    visit(i >> 1, hn::Set(kTag, run.absmax[(run.first + i) >> shift]));
+  const std::uint8_t* codes = run.codes + (run.first / 2);
+  for (Count i = 0; i < run.count; i += kSpan, codes += kSpan / 2)
+    visit(i, codes, hn::Set(kTag, run.absmax[(run.first + i) >> shift]));
 }
 
 void nf4_unpack(const PackedSimd::Nf4Run& run, float* y) {
-  const std::uint8_t* const codes = run.codes + (run.first / 2);
-  each_span<2 * kLanes>(run, [&](Count i, Floats scale) HWY_ATTR {
-    const Ints bytes = load_bytes(codes + i);
-    hn::StoreInterleaved2(hn::Mul(levels_of(hn::ShiftRight<4>(bytes)), scale),
-                          hn::Mul(levels_of(low_nibbles(bytes)), scale), kTag, y + (2 * i));
+  each_span<kStep>(run, [&](Count first, const std::uint8_t* codes, Floats scale) HWY_ATTR {
+    [[maybe_unused]] Floats even = hn::Zero(kTag);
+    each_level(codes, [&](Count i, Floats levels) HWY_ATTR {
+      const Floats values = hn::Mul(levels, scale);
+#if HWY_TARGET == HWY_AVX2
+      hn::StoreInterleaved2(hn::LowerHalf(values), hn::UpperHalf(kNibbleTag, values), kNibbleTag,
+                            y + first + i);
+#else
+      if (i % (2 * kLanes) != 0) hn::StoreInterleaved2(even, values, kTag, y + first + i - kLanes);
+      even = values;
+#endif
+    });
   });
 }
 
-template <Count kSpan>
-float nf4_dot_by(const PackedSimd::Nf4Run& run, const float* even, const float* odd) {
-  const std::uint8_t* const codes = run.codes + (run.first / 2);
-  Floats total = hn::Zero(kTag);
-  each_span<kSpan>(run, [&](Count first, Floats scale) HWY_ATTR {
-    Floats sum = hn::Zero(kTag);
-#pragma GCC unroll 8
-    for (Count lane = 0; lane < kSpan / 2; lane += kLanes) {
-      const Count i = first + lane;
-      const Ints bytes = load_bytes(codes + i);
-      sum = hn::MulAdd(levels_of(hn::ShiftRight<4>(bytes)), hn::LoadU(kTag, even + i), sum);
-      sum = hn::MulAdd(levels_of(low_nibbles(bytes)), hn::LoadU(kTag, odd + i), sum);
+// Adds the run's products with each row of x to that row's vector in `totals`.
+template <Count kRows, Count kSpan>
+HWY_INLINE void nf4_add_products(const PackedSimd::Nf4Run& run, Inputs x, Count ahead_bytes,
+                                 Floats* totals) {
+  Floats total[kRows];
+  std::copy_n(totals, kRows, total);
+  each_span<kSpan>(run, [&](Count first, const std::uint8_t* codes, Floats scale) HWY_ATTR {
+    prefetch(codes, ahead_bytes);
+    Floats sums[kRows];
+#pragma GCC unroll 2
+    for (Count step = 0; step < kSpan; step += kStep) {
+      each_level(codes + (step / 2), [&](Count i, Floats levels) HWY_ATTR {
+#pragma GCC unroll 4
+        for (Count row = 0; row < kRows; ++row) {
+          const Floats inputs = hn::LoadU(kTag, x.from(row, first + step + i).data);
+          sums[row] =
+              step + i == 0 ? hn::Mul(levels, inputs) : hn::MulAdd(levels, inputs, sums[row]);
+        }
+      });
     }
-    total = hn::MulAdd(sum, scale, total);
+#pragma GCC unroll 4
+    for (Count row = 0; row < kRows; ++row) total[row] = hn::MulAdd(sums[row], scale, total[row]);
   });
-  return hn::ReduceSum(kTag, total);
+  std::copy_n(total, kRows, totals);
 }
 
-float nf4_dot(const PackedSimd::Nf4Run& run, const float* even, const float* odd) {
-  constexpr Count kStep = PackedSimd::kNf4Step;
-  return (run.block | run.first | run.count) % (2 * kStep) == 0
-             ? nf4_dot_by<2 * kStep>(run, even, odd)
-             : nf4_dot_by<kStep>(run, even, odd);
+constexpr Count kNf4Outputs = 8;
+
+// Up to that many outputs take turns with a stretch of x, which stays in the first cache. The
+// processor can't foresee reads in that order, so each asks for the next outputs' codes.
+template <Count kRows, Count kSpan>
+HWY_NOINLINE HWY_FLATTEN void nf4_multiply_few(const PackedSimd::Nf4Run& run, Count outputs,
+                                               Inputs x, Outputs y) {
+  constexpr Count kStretch = kCachedFloats / kRows / kSpan * kSpan;
+  Floats totals[kNf4Outputs][kRows];
+  for (auto& of_output : totals) std::fill_n(of_output, kRows, hn::Zero(kTag));
+  for (Count k = 0; k < run.count; k += kStretch) {
+    PackedSimd::Nf4Run part = run;
+    part.first += k;
+    part.count = std::min(kStretch, run.count - k);
+    for (Count output = 0; output < outputs; ++output, part.first += run.count) {
+      nf4_add_products<kRows, kSpan>(part, x.from(0, k), kNf4Outputs * run.count / 2,
+                                     totals[output]);
+    }
+  }
+  for (Count output = 0; output < outputs; ++output) {
+    for (Count row = 0; row < kRows; ++row)
+      *y.from(row, output).data = hn::ReduceSum(kTag, totals[output][row]);
+  }
+}
+
+void nf4_multiply(const PackedSimd::Nf4Run& run, Count outputs, Inputs x, Count rows, Outputs y) {
+  const bool has_long_spans = (run.block | run.first | run.count) % (2 * kStep) == 0;
+  for (Count output = 0; output < outputs; output += kNf4Outputs) {
+    PackedSimd::Nf4Run own = run;
+    own.first += output * run.count;
+    each_few_rows(rows, [&](Count row, auto few) HWY_ATTR {
+      const auto multiply =
+          has_long_spans ? nf4_multiply_few<few, 2 * kStep> : nf4_multiply_few<few, kStep>;
+      multiply(own, std::min(kNf4Outputs, outputs - output), x.from(row, 0), y.from(row, output));
+    });
+  }
 }
 
 void awq_unpack(const PackedSimd::AwqGroup& group, Count row, float* y) {
@@ -111,39 +244,113 @@ HWY_INLINE Floats column_of(Ints words, int column) {
   return hn::ConvertTo(kTag, low_nibbles(hn::ShiftRightSame(words, ops::awq_shift(column))));
 }
 
-// A vector of words gives a vector for each of a word's columns, so no lane moves until the end.
-// The zeros come off then too, as their product with the sum of x.
-void awq_add_product(const PackedSimd::AwqGroup& group, const float* x, float* y) {
-  float x_total = 0;
-  for (Count row = 0; row < group.rows; ++row) x_total += x[row];
-  for (Count word = 0; word < group.words; word += kLanes) {
-    const Count count = std::min(kLanes, group.words - word);
-    Floats sums[8];
-    for (Floats& sum : sums) sum = hn::Zero(kTag);
-    const std::uint32_t* weights = group.weights + word;
-    for (Count row = 0; row < group.rows; ++row, weights += group.stride) {
-      // The processor doesn't foresee reads that go down a column.
-      if (word + (3 * PackedSimd::kAwqWords) <= group.words)
-        hwy::Prefetch(weights + (2 * PackedSimd::kAwqWords));
-      const Ints words = load_words(weights, count);
-      const Floats factor = hn::Set(kTag, x[row]);
+// A vector of words gives a vector for each of a word's columns, so no lane moves until a group's
+// sums are complete.
+template <Count kRows>
+using AwqSums = Floats[kRows][8];
+
+// How many of a weight's rows are read side by side. Their stride is often a power of two, and a
+// first cache has room for only eight lines that lie so.
+constexpr Count kAwqDepth = 8;
+
+// Adds `depth` rows of `count` words, times x, to the sums. As many columns go at once as leave
+// their sums in half of the registers.
+template <Count kRows>
+HWY_INLINE void awq_add_rows(const std::uint32_t* weights, Count stride, Count depth, Count count,
+                             Inputs x, AwqSums<kRows>& sums) {
+  constexpr Count kRegisters = HWY_MAX_BYTES >= 64 ? 32 : 16;
+  constexpr int kColumns = std::min<int>(8, std::bit_floor(unsigned(kRegisters / 2 / kRows)));
+#pragma GCC unroll 4
+  for (int first = 0; first < 8; first += kColumns) {
+    Floats own[kRows][kColumns];
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows * kColumns; ++i)
+      own[i / kColumns][i % kColumns] = sums[i / kColumns][first + (i % kColumns)];
+    for (Count k = 0; k < depth; ++k) {
+      if (first == 0) prefetch(weights + (k * stride), 4 * kAwqDepth * stride);
+      const Ints words = load_words(weights + (k * stride), count);
 #pragma GCC unroll 8
-      for (int column = 0; column < 8; ++column)
-        sums[column] = hn::MulAdd(column_of(words, column), factor, sums[column]);
+      for (int column = 0; column < kColumns; ++column) {
+        const Floats codes = column_of(words, first + column);
+#pragma GCC unroll 4
+        for (Count row = 0; row < kRows; ++row)
+          own[row][column] =
+              hn::MulAdd(codes, hn::Set(kTag, *x.from(row, k).data), own[row][column]);
+      }
     }
-    const Ints zeros = load_words(group.zeros + word, count);
-    HWY_ALIGN float by_column[8][kLanes];
-#pragma GCC unroll 8
-    for (int column = 0; column < 8; ++column) {
-      hn::Store(hn::NegMulAdd(column_of(zeros, column), hn::Set(kTag, x_total), sums[column]), kTag,
-                by_column[column]);
-    }
-    for (Count i = 0; i < 8 * count; ++i)
-      y[(8 * word) + i] += by_column[i & 7][i >> 3] * group.scales[(8 * word) + i];
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows * kColumns; ++i)
+      sums[i / kColumns][first + (i % kColumns)] = own[i / kColumns][i % kColumns];
   }
 }
 
-PackedSimd make_packed_simd() { return {nf4_unpack, nf4_dot, awq_unpack, awq_add_product}; }
+// Scales one row's sums for `count` words, and adds them to y. The zeros come off here, as their
+// product with the sum of x.
+HWY_INLINE void awq_finish(const Floats* sums, Ints zeros, float x_total, const float* scales,
+                           Count count, float* y) {
+  const auto column = [&](int i) HWY_ATTR {
+    return hn::NegMulAdd(column_of(zeros, i), hn::Set(kTag, x_total), sums[i]);
+  };
+  // The first four columns of each word, and the last four.
+  HWY_ALIGN float halves[2][4 * kLanes];
+  hn::StoreInterleaved4(column(0), column(1), column(2), column(3), kTag, halves[0]);
+  hn::StoreInterleaved4(column(4), column(5), column(6), column(7), kTag, halves[1]);
+  const hn::CappedTag<float, 4> four;
+  for (Count word = 0; word < count; ++word) {
+#pragma GCC unroll 8
+    for (Count i = 0; i < 8; i += hn::MaxLanes(four)) {
+      const Count at = (8 * word) + i;
+      hn::StoreU(hn::MulAdd(hn::LoadU(four, &halves[i / 4][(4 * word) + (i % 4)]),
+                            hn::LoadU(four, scales + at), hn::LoadU(four, y + at)),
+                 four, y + at);
+    }
+  }
+}
+
+// It goes along a few of the weight's rows at a time, as they lie in memory, and keeps the sums in
+// the first cache. Going down a column would keep them in registers, but wait for memory.
+template <Count kRows>
+HWY_NOINLINE HWY_FLATTEN void awq_add_few(const PackedSimd::AwqGroup& group, Inputs x, Outputs y) {
+  constexpr Count kVectors = kCachedFloats / (kRows * 8 * kLanes);
+  float x_totals[kRows] = {};
+  for (Count k = 0; k < group.rows; ++k) {
+    for (Count row = 0; row < kRows; ++row) x_totals[row] += *x.from(row, k).data;
+  }
+  const Count stride = group.stride;
+  for (Count first = 0; first < group.words; first += kVectors * kLanes) {
+    const Count words = std::min(kVectors * kLanes, group.words - first);
+    const Count whole = words / kLanes;
+    const Count rest = words % kLanes;
+    AwqSums<kRows> sums[kVectors];
+    hwy::ZeroBytes(sums, (whole + (rest > 0 ? 1 : 0)) * sizeof sums[0]);
+    for (Count k = 0; k < group.rows; k += kAwqDepth) {
+      const std::uint32_t* weights = group.weights + (k * stride) + first;
+      const Count depth = std::min(kAwqDepth, group.rows - k);
+      for (Count i = 0; i < whole; ++i, weights += kLanes)
+        awq_add_rows<kRows>(weights, stride, depth, kLanes, x.from(0, k), sums[i]);
+      if (rest > 0) awq_add_rows<kRows>(weights, stride, depth, rest, x.from(0, k), sums[whole]);
+    }
+    for (Count word = first; word < first + words; word += kLanes) {
+      const Count count = std::min(kLanes, group.words - word);
+      const Ints zeros = load_words(group.zeros + word, count);
+      for (Count row = 0; row < kRows; ++row) {
+        awq_finish(sums[(word - first) / kLanes][row], zeros, x_totals[row],
+                   group.scales + (8 * word), count, y.from(row, 8 * word).data);
+      }
+    }
+  }
+}
+
+void awq_add_product(const PackedSimd::AwqGroup& group, Inputs x, Count rows, Outputs y) {
+  each_few_rows(rows, [&](Count row, auto few)
+                          HWY_ATTR { awq_add_few<few>(group, x.from(row, 0), y.from(row, 0)); });
+}
+
+const PackedSimd* packed_simd() {
+  static constexpr PackedSimd kLoops = {nf4_unpack, nf4_arrange, nf4_multiply, awq_unpack,
+                                        awq_add_product};
+  return &kLoops;
+}
 
 }  // namespace
 }  // namespace teletensor::cpu::HWY_NAMESPACE
@@ -152,12 +359,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace teletensor::cpu {
 
-HWY_EXPORT(make_packed_simd);
+HWY_EXPORT(packed_simd);
 
-const PackedSimd& PackedSimd::get() {
-  static const PackedSimd kBest = HWY_DYNAMIC_DISPATCH(make_packed_simd)();
-  return kBest;
-}
+const PackedSimd& PackedSimd::get() { return *HWY_DYNAMIC_DISPATCH(packed_simd)(); }
 
 }  // namespace teletensor::cpu
 #endif

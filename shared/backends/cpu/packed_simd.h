@@ -11,7 +11,7 @@ struct PackedSimd {
   // The NF4 loops take whole multiples of this many codes, from such an offset on. A block is one
   // too, and a power of two.
   static constexpr Count kNf4Step = 32;
-  // The AWQ product takes up to this many words of each row at a time.
+  // Threads share out the columns of an AWQ weight in multiples of this many words, a cache line.
   static constexpr Count kAwqWords = 16;
 
   // `count` values from `first` on.
@@ -29,16 +29,29 @@ struct PackedSimd {
     const float* scales;
   };
 
-  // The best for this processor.
+  // Rows of consecutive floats.
+  template <class Float>
+  struct Rows {
+    Rows from(Count row, Count column) const { return {data + (row * stride) + column, stride}; }
+
+    Float* data;
+    Count stride;
+  };
+
+  // The best that this processor has and that Highway has not been told to leave out.
   static const PackedSimd& get();
 
   void (*nf4_unpack)(const Nf4Run& run, float* y);
-  // The run's even values meet `even`, and its odd ones `odd`.
-  float (*nf4_dot)(const Nf4Run& run, const float* even, const float* odd);
+  // Puts a row of x in the order that `nf4_multiply` takes it in. The two don't overlap.
+  void (*nf4_arrange)(const float* x, float* arranged, Count count);
+  // y[rows, outputs] = x times the transposed weight. The run is its first output's, and those of
+  // the others follow.
+  void (*nf4_multiply)(const Nf4Run& run, Count outputs, Rows<const float> x, Count rows,
+                       Rows<float> y);
   // Of one of the group's rows.
   void (*awq_unpack)(const AwqGroup& group, Count row, float* y);
   // y += x times the group.
-  void (*awq_add_product)(const AwqGroup& group, const float* x, float* y);
+  void (*awq_add_product)(const AwqGroup& group, Rows<const float> x, Count rows, Rows<float> y);
 };
 
 }  // namespace teletensor::cpu
