@@ -1,6 +1,11 @@
 executable('tls-limit', 'tls_limit.cpp', dependencies: [openssl, root])
 
-executable('sharding-bench', 'sharding.cpp', dependencies: [teletensor, json])
+executable(
+  'sharding-bench',
+  'sharding.cpp',
+  cpp_args: '-DTELETENSOR_CPU=' + have_cpu.to_string('1', '0'),
+  dependencies: [teletensor, json, have_cpu ? highway : []],
+)
 
 if have_torch and have_cpu
   executable('cpu-bench', 'cpu.cpp', dependencies: [teletensor, torch, json])

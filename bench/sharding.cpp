@@ -3,7 +3,12 @@
 
 #include <teletensor/teletensor.h>
 
+#if TELETENSOR_CPU
+#include <hwy/targets.h>
+#endif
+
 #include <cmath>
+#include <cstdlib>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -83,7 +88,8 @@ double milliseconds(int repeats, const Work& work) {
          repeats;
 }
 
-void race(const std::string& format, const tt::PackedTensor& packed, std::int64_t rows) {
+void race(const std::string& format, const tt::PackedTensor& packed, std::int64_t rows,
+          const char* target) {
   constexpr int kRounds = 15;
   const tt::Tensor floats = tt::dequantize(packed.astype(tt::DType::kF32)).contiguous();
   const tt::Tensor x = tt::randn({rows, floats.size(1)}, floats.device());
@@ -100,33 +106,51 @@ void race(const std::string& format, const tt::PackedTensor& packed, std::int64_
   }
   print(format + " to float32, " + std::to_string(rows) + " x " + std::to_string(floats.size(1)) +
             " x " + std::to_string(floats.size(0)),
-        "ms", pairs, rows == 1 ? "< 1" : "");
+        "ms", pairs, target);
 }
 
-void products() {
+// Comes before the cpu backend's first use. Its own loops, packed and float, ask Highway which to
+// run, and oneDNN reads the variable. It is false on a processor that lacks AVX2.
+bool hold_to_avx2() {
+#if TELETENSOR_CPU
+  if ((hwy::SupportedTargets() & HWY_AVX2) == 0) return false;
+  hwy::DisableTargets(HWY_AVX2 - 1);  // The better targets have the lower bits.
+  return setenv("ONEDNN_MAX_CPU_ISA", "AVX2", 1) == 0;
+#else
+  return false;
+#endif
+}
+
+void products(bool held) {
+  if (held && !hold_to_avx2()) return;
   const tt::Device cpu = tt::Device::cpu();
   const auto words = [&](const tt::Shape& shape) {
     return tt::randint(INT32_MIN, INT32_MAX, shape, cpu, tt::DType::kI32);
   };
-  for (const auto& [rows, inputs, outputs] :
-       std::vector<std::array<std::int64_t, 3>>{{1, 1024, 1024},
-                                                {1, 4096, 4096},
-                                                {1, 4096, 14336},
-                                                {8, 4096, 4096},
-                                                {256, 4096, 4096}}) {
-    race("NF4", tt::PackedTensor::quantize_nf4(tt::randn({outputs, inputs}, cpu)), rows);
-    race("AWQ",
-         tt::PackedTensor::awq(words({inputs, outputs / 8}), words({inputs / 128, outputs / 8}),
-                               tt::rand({inputs / 128, outputs}, cpu, tt::DType::kF16)),
-         rows);
+  const std::string where = held ? "held to AVX2: " : "";
+  using Sizes = std::array<std::int64_t, 2>;
+  for (const auto& [inputs, outputs] : {Sizes{1024, 1024}, Sizes{4096, 4096}, Sizes{4096, 14336}}) {
+    const auto nf4 = tt::PackedTensor::quantize_nf4(tt::randn({outputs, inputs}, cpu));
+    const auto awq =
+        tt::PackedTensor::awq(words({inputs, outputs / 8}), words({inputs / 128, outputs / 8}),
+                              tt::rand({inputs / 128, outputs}, cpu, tt::DType::kF16));
+    const bool is_main = outputs == 4096;
+    for (const std::int64_t rows : {1, 2, 4, 8, 256}) {
+      if (rows > 1 && !is_main) break;
+      const char* const target = rows > 1 ? "" : !held ? "< 1" : is_main ? "<= 0.7" : "";
+      race(where + "NF4", nf4, rows, target);
+      race(where + "AWQ", awq, rows, target);
+    }
   }
 }
 
 }  // namespace
 
-// With a link it measures memory on that server, and with none the cpu backend's products.
+// With a link it measures memory on that server. With none it measures the cpu backend's products,
+// and with `--avx2` the same without any later instruction set.
 int main(int argc, char** argv) try {
-  argc > 1 ? memory(argv[1]) : products();
+  const bool held = argc > 1 && std::string_view(argv[1]) == "--avx2";
+  argc > 1 && !held ? memory(argv[1]) : products(held);
 } catch (const std::exception& error) {
   std::cerr << "sharding-bench: " << error.what() << '\n';
   return 1;
