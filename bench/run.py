@@ -79,6 +79,7 @@ def sharding(bench: Bench) -> Iterator[Row]:
         yield from rows(server.link)
     if (bench.build / "shared/backends/cpu/libteletensor-cpu.so").exists():
         yield from rows()
+        yield from rows("--avx2")
 
 
 def cache(bench: Bench) -> Iterator[Row]:
