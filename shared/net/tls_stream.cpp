@@ -9,17 +9,15 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 
 #include "shared/base/error.h"
+#include "shared/net/tls_records.h"
 
 namespace teletensor::net {
 namespace {
 
-constexpr std::size_t kRecordBytes = 16384;
 constexpr std::size_t kBytesPerSystemCall = std::size_t{1} << 20;
-// RFC 8446 allows one AES-GCM key 2^24.5 records. A new key costs microseconds, so it comes far
-// sooner.
-constexpr std::uint64_t kRecordsPerKey = std::uint64_t{1} << 16;
 
 std::uint16_t port_of(int socket, decltype(getsockname)& get_name) {
   sockaddr_in6 address{};  // Its port is where an IPv4 address has its own.
@@ -31,6 +29,18 @@ std::uint16_t port_of(int socket, decltype(getsockname)& get_name) {
 
 }  // namespace
 
+// What the handshake yields for application data.
+struct TlsStream::Secrets {
+  ~Secrets() {
+    OPENSSL_cleanse(own.data(), own.size());
+    OPENSSL_cleanse(peers.data(), peers.size());
+  }
+
+  std::string own;
+  std::string peers;
+  bool own_is_used = false;  // OpenSSL has written something since it told of that one.
+};
+
 TlsContext::TlsContext() : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   // AES-128 first: it is the fastest wherever the processor has AES instructions.
   check_openssl(context_ != nullptr && SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) == 1 &&
@@ -39,6 +49,7 @@ TlsContext::TlsContext() : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
                                              "TLS_CHACHA20_POLY1305_SHA256") == 1 &&
                     SSL_CTX_set_num_tickets(get(), 0) == 1,
                 "set up TLS");
+  SSL_CTX_set_keylog_callback(get(), TlsStream::note_secret);
 }
 
 TlsContext::TlsContext(const PrivateKey& key) : TlsContext() {
@@ -96,7 +107,10 @@ const BIO_METHOD* TlsStream::bio_method() {
       return count;
     });
     BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int count) {
-      static_cast<TlsStream*>(BIO_get_data(bio))->ciphertext_.append(bytes, count);
+      auto& stream = *static_cast<TlsStream*>(BIO_get_data(bio));
+      std::copy_n(bytes, count, stream.make_room(count));
+      stream.ciphertext_end_ += count;
+      stream.secrets_->own_is_used |= !stream.secrets_->own.empty();
       return count;
     });
     BIO_meth_set_ctrl(
@@ -106,43 +120,63 @@ const BIO_METHOD* TlsStream::bio_method() {
   return shared;
 }
 
+// The key log is OpenSSL's way to hand secrets over. A line is "LABEL CLIENT_RANDOM SECRET", in
+// hex.
+void TlsStream::note_secret(const SSL* ssl, const char* line) {
+  const auto* const stream = static_cast<TlsStream*>(SSL_get_app_data(ssl));
+  const std::string_view text = line;
+  const bool is_servers = text.starts_with("SERVER_TRAFFIC_SECRET_0 ");
+  if (stream == nullptr || (!is_servers && !text.starts_with("CLIENT_TRAFFIC_SECRET_0 "))) return;
+  Secrets& secrets = *stream->secrets_;
+  (is_servers == (SSL_is_server(ssl) == 1) ? secrets.own : secrets.peers) =
+      from_hex(text.substr(text.rfind(' ') + 1)).value_or("");
+}
+
 TlsStream::TlsStream(kj::Own<Socket> socket, const TlsContext& context,
                      std::shared_ptr<Traffic> traffic)
     : socket_(kj::mv(socket)),
       traffic_(std::move(traffic)),
-      ssl_(SSL_new(context.get()), SSL_free) {
+      ssl_(SSL_new(context.get()), SSL_free),
+      secrets_(std::make_unique<Secrets>()) {
   BIO* const bio = ssl_ ? BIO_new(bio_method()) : nullptr;
   check_openssl(bio != nullptr, "set up TLS");
   BIO_set_data(bio, this);
   BIO_set_init(bio, 1);
   SSL_set_bio(ssl_.get(), bio, bio);
+  check_openssl(SSL_set_app_data(ssl_.get(), this) == 1, "set up TLS");
 }
 
-// Gives OpenSSL ciphertext: how many bytes, 0 at the end, or -1 to make it wait for the socket.
-// The buffering is done here because OpenSSL's own read-ahead moves all that it has buffered to the
-// front again for each record.
+TlsStream::~TlsStream() = default;
+
+// Gives OpenSSL ciphertext: how many bytes, 0 at the end, or -1 to make it wait for the socket. It
+// doesn't read ahead, so what follows the handshake stays here.
 int TlsStream::receive(char* buffer, std::size_t capacity) {
   if (unread_.empty() && !refill()) return input_ended_ ? 0 : -1;
-  const std::size_t count = unread_.copy(buffer, capacity);
-  unread_.remove_prefix(count);
+  const std::size_t count = std::min(capacity, unread_.size());
+  std::copy_n(unread_.begin(), count, buffer);
+  unread_ = unread_.subspan(count);
   return static_cast<int>(count);
 }
 
+// Adds to what is unread, which must be less than a record.
 bool TlsStream::refill() {
   // One recv per turn of the loop. It spares a small message the recv that would find nothing, and
   // keeps a flood from starving timers and other connections.
   if (!std::exchange(may_receive_, false)) return false;
+  const std::size_t kept = unread_.size();
+  if (kept > 0) std::memmove(input_.data(), unread_.data(), kept);
   // The buffer grows with the traffic, so a connection that only shakes hands stays small.
   input_.resize(
-      std::clamp<std::size_t>(traffic_->received_bytes, kRecordBytes, kBytesPerSystemCall));
-  const ssize_t count = ::recv(socket_->number(), input_.data(), input_.size(), 0);
+      std::clamp<std::size_t>(traffic_->received_bytes, kMaxRecordBytes, kBytesPerSystemCall));
+  unread_ = {input_.data(), kept};
+  const ssize_t count = ::recv(socket_->number(), &input_[kept], input_.size() - kept, 0);
   if (count < 0 && would_block(errno)) return false;
   if (count > 0) {
     traffic_->received_bytes += count;
     received_bytes_ += count;
   }
   if (count > 0 && received_bytes_ <= input_limit_bytes_) {
-    unread_ = {input_.data(), static_cast<std::size_t>(count)};
+    unread_ = {input_.data(), kept + count};
     return true;
   }
   input_ended_ = true;
@@ -174,15 +208,38 @@ kj::Promise<void> TlsStream::accept(std::string already_read) {
 kj::Promise<void> TlsStream::handshake() {
   ERR_clear_error();
   const int status = SSL_do_handshake(ssl_.get());
-  if (status == 1) return write_rest();
+  if (status == 1) {
+    try {
+      take_over();
+    } catch (const Error& error) {
+      return disconnected(error.what());
+    }
+    return write_rest();
+  }
   if (SSL_get_error(ssl_.get(), status) != SSL_ERROR_WANT_READ) {
-    socket_->send(ciphertext_);  // The alert that tells the peer why, if it fits.
+    socket_->send(unsent());  // The alert that tells the peer why, if it fits.
     return failure();
   }
   return write_rest().then([this] { return socket_->readable(); }).then([this] {
     may_receive_ = true;
     return handshake();
   });
+}
+
+// From here on OpenSSL's connection is only asked about the peer's certificate. It sends no ticket,
+// so it has used neither key. If it ever did, going on would repeat a nonce.
+void TlsStream::take_over() {
+  const SSL* const ssl = ssl_.get();
+  if (secrets_->own_is_used || SSL_has_pending(ssl) != 0)
+    throw Error(ErrorKind::kRuntime, "OpenSSL has gone past the end of its handshake");
+  records_ = std::make_unique<TlsRecords>(SSL_get_current_cipher(ssl), SSL_is_server(ssl) == 0,
+                                          secrets_->own, secrets_->peers);
+  secrets_ = nullptr;
+}
+
+TlsRecords& TlsStream::records() const {
+  if (!records_) throw Error(ErrorKind::kProtocol, "the TLS connection is broken");
+  return *records_;
 }
 
 void TlsStream::request_peer_key() {
@@ -214,23 +271,40 @@ kj::Promise<size_t> TlsStream::tryRead(void* buffer, size_t min_bytes, size_t ma
   return read_rest(static_cast<char*>(buffer), 0, min_bytes, max_bytes);
 }
 
+// Goes through at most one record. Returns how many bytes that gave, or nothing if the rest of the
+// record must first arrive.
+std::optional<std::size_t> TlsStream::decrypt_some(std::span<char> into) {
+  if (decrypted_.empty()) {
+    if (unread_.size() < kRecordHeaderBytes) return std::nullopt;
+    const std::size_t size = record_size({unread_.data(), unread_.size()});
+    if (unread_.size() < size) return std::nullopt;
+    const std::string_view data = records().open(unread_.first(size), into);
+    unread_ = unread_.subspan(size);
+    if (data.data() == into.data()) return data.size();
+    decrypted_ = data;
+  }
+  const std::size_t count = decrypted_.copy(into.data(), into.size());
+  decrypted_.remove_prefix(count);
+  return count;
+}
+
 kj::Promise<size_t> TlsStream::read_rest(char* buffer, size_t done, size_t min_bytes,
-                                         size_t max_bytes) {
-  while (done < min_bytes) {
-    size_t count = 0;
-    if (SSL_read_ex(ssl_.get(), buffer + done, max_bytes - done, &count) == 1) {
-      done += count;
-      continue;
+                                         size_t max_bytes) try {
+  while (done < min_bytes && !records().has_ended()) {
+    if (const auto count = decrypt_some({buffer + done, max_bytes - done})) {
+      done += *count;
+    } else if (!refill()) {
+      if (input_ended_) return failure();
+      return socket_->readable().then([this, buffer, done, min_bytes, max_bytes] {
+        may_receive_ = true;
+        return read_rest(buffer, done, min_bytes, max_bytes);
+      });
     }
-    const int error = SSL_get_error(ssl_.get(), 0);
-    if (error == SSL_ERROR_ZERO_RETURN) break;
-    if (error != SSL_ERROR_WANT_READ) return failure();
-    return socket_->readable().then([this, buffer, done, min_bytes, max_bytes] {
-      may_receive_ = true;
-      return read_rest(buffer, done, min_bytes, max_bytes);
-    });
   }
   return done;
+} catch (const Error& error) {
+  records_ = nullptr;
+  return disconnected(error.what());
 }
 
 kj::Promise<void> TlsStream::write(const void* buffer, size_t size) {
@@ -247,19 +321,18 @@ kj::Promise<void> TlsStream::write(kj::ArrayPtr<const kj::ArrayPtr<const kj::byt
 
 kj::Promise<void> TlsStream::write_rest() {
   for (;;) {
-    if (ciphertext_sent_ == ciphertext_.size()) {
-      ciphertext_.clear();
-      ciphertext_sent_ = 0;
+    if (unsent().empty()) {
+      ciphertext_sent_ = ciphertext_end_ = 0;
       encrypt_some();
-      if (ciphertext_.empty()) return kj::READY_NOW;
+      if (unsent().empty()) return kj::READY_NOW;
     }
-    const ssize_t count = socket_->send(std::string_view(ciphertext_).substr(ciphertext_sent_));
+    const ssize_t count = socket_->send(unsent());
     if (count < 0 && !would_block(errno)) return disconnected(describe_errno(errno));
     if (count > 0) {
       ciphertext_sent_ += count;
       traffic_->sent_bytes += count;
     }
-    if (ciphertext_sent_ < ciphertext_.size()) {
+    if (!unsent().empty()) {
       return socket_->writable().then([this] { return write_rest(); });
     }
   }
@@ -267,7 +340,7 @@ kj::Promise<void> TlsStream::write_rest() {
 
 // Encrypts about one system call's worth of the pieces being written.
 void TlsStream::encrypt_some() {
-  while (ciphertext_.size() < kBytesPerSystemCall) {
+  while (ciphertext_end_ < kBytesPerSystemCall) {
     if (piece_.empty()) {
       if (later_pieces_.size() == 0) break;
       piece_ = {later_pieces_.front().asChars().begin(), later_pieces_.front().size()};
@@ -281,11 +354,11 @@ void TlsStream::encrypt_some() {
 
 // Takes as much from the front as fills a record.
 void TlsStream::encrypt_next(std::string_view& plaintext) {
-  const std::string_view part = plaintext.substr(0, kRecordBytes - record_.size());
+  const std::string_view part = plaintext.substr(0, kMaxContentBytes - record_.size());
   plaintext.remove_prefix(part.size());
-  if (part.size() == kRecordBytes) {
+  if (part.size() == kMaxContentBytes) {
     encrypt(part);
-  } else if (record_.append(part).size() == kRecordBytes) {
+  } else if (record_.append(part).size() == kMaxContentBytes) {
     encrypt(record_);
     record_.clear();
   }
@@ -302,22 +375,29 @@ kj::Promise<void> TlsStream::flush() {
   });
 }
 
-void TlsStream::encrypt(std::string_view plaintext) {
-  if (++records_written_ % kRecordsPerKey == 0 &&
-      SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) {
-    kj::throwFatalException(failure());
-  }
-  size_t count = 0;
-  if (SSL_write_ex(ssl_.get(), plaintext.data(), plaintext.size(), &count) != 1) {
-    kj::throwFatalException(failure());
-  }
+void TlsStream::encrypt(std::string_view plaintext) try {
+  char* const room = make_room(plaintext.size() + TlsRecords::kMaxAddedBytes);
+  ciphertext_end_ += records().seal(plaintext, room) - room;
+} catch (const Error& error) {
+  records_ = nullptr;
+  kj::throwFatalException(disconnected(error.what()));
+}
+
+// After the ciphertext that is queued.
+char* TlsStream::make_room(std::size_t size_bytes) {
+  ciphertext_.resize(std::max(ciphertext_.size(), ciphertext_end_ + size_bytes));
+  return &ciphertext_[ciphertext_end_];
+}
+
+std::string_view TlsStream::unsent() const {
+  return std::string_view(ciphertext_).substr(ciphertext_sent_, ciphertext_end_ - ciphertext_sent_);
 }
 
 void TlsStream::shutdownWrite() {
-  if (ciphertext_sent_ == ciphertext_.size() && SSL_shutdown(ssl_.get()) >= 0) {
-    socket_->send(std::string_view(ciphertext_).substr(ciphertext_sent_));
+  if (records_ && unsent().empty()) {
+    std::array<char, TlsRecords::kMaxAddedBytes> end{};
+    socket_->send({end.data(), records_->seal_end(end.data())});
   }
-  ERR_clear_error();
   ::shutdown(socket_->number(), SHUT_WR);
 }
 
