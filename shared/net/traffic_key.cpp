@@ -15,9 +15,6 @@ namespace {
 constexpr std::size_t kTagBytes = 16;
 
 unsigned char* raw(char* bytes) { return reinterpret_cast<unsigned char*>(bytes); }
-const unsigned char* raw(const char* bytes) {
-  return reinterpret_cast<const unsigned char*>(bytes);
-}
 
 OSSL_PARAM input(const char* name, const void* bytes, std::size_t size_bytes) {
   return OSSL_PARAM_construct_octet_string(name, const_cast<void*>(bytes), size_bytes);
@@ -27,9 +24,9 @@ OSSL_PARAM input(const char* name, const void* bytes, std::size_t size_bytes) {
 
 // All of our ciphers add the same, and padding counts towards the most content.
 std::size_t record_size(std::string_view bytes) {
-  const unsigned char* const header = raw(bytes.data());
-  const std::size_t size = kRecordHeaderBytes + (std::size_t{header[3]} << 8) + header[4];
-  if (RecordType(header[0]) != RecordType::kData || size < kRecordOverheadBytes ||
+  const auto byte = [&](std::size_t i) -> std::size_t { return std::uint8_t(bytes[i]); };
+  const std::size_t size = kRecordHeaderBytes + (byte(3) << 8) + byte(4);
+  if (RecordType(byte(0)) != RecordType::kData || size < kRecordOverheadBytes ||
       size > kMaxRecordBytes)
     throw Error(ErrorKind::kProtocol, "a TLS record has a bad header");
   return size;
@@ -98,14 +95,15 @@ void TrafficKey::begin_record(const char* header, bool seals) {
   check_openssl(
       EVP_CipherInit_ex(context_.get(), nullptr, nullptr, nullptr, nonce.data(), int(seals)) == 1,
       "start a TLS record");
-  transform(header, nullptr, kRecordHeaderBytes);
+  transform({header, kRecordHeaderBytes}, nullptr);
 }
 
 // Bytes that go nowhere are only authenticated.
-void TrafficKey::transform(const char* from, char* to, std::size_t size_bytes) {
-  if (size_bytes == 0) return;
+void TrafficKey::transform(std::span<const char> from, char* to) {
+  if (from.empty()) return;
+  const auto* const bytes = reinterpret_cast<const unsigned char*>(from.data());
   int count = 0;
-  check_openssl(EVP_CipherUpdate(context_.get(), raw(to), &count, raw(from), int(size_bytes)) == 1,
+  check_openssl(EVP_CipherUpdate(context_.get(), raw(to), &count, bytes, int(from.size())) == 1,
                 "run the TLS cipher");
 }
 
@@ -118,9 +116,9 @@ char* TrafficKey::seal(Content content, char* record) {
   char* const body = std::ranges::copy(header, record).out;
   char* const tag = body + size + 1;
   begin_record(record, /*seals=*/true);
-  transform(content.bytes.data(), body, size);
+  transform(content.bytes, body);
   body[size] = char(content.type);
-  transform(body + size, body + size, 1);
+  transform({body + size, 1}, body + size);
   int count = 0;
   check_openssl(EVP_CipherFinal_ex(context_.get(), raw(tag), &count) == 1 &&
                     EVP_CIPHER_CTX_ctrl(context_.get(), EVP_CTRL_AEAD_GET_TAG, kTagBytes, tag) == 1,
@@ -134,9 +132,9 @@ TrafficKey::Content TrafficKey::open(std::span<char> record, std::span<char> int
   char* const tag = body + size + 1;
   char* const content = size <= into.size() ? into.data() : body;
   begin_record(record.data(), /*seals=*/false);
-  transform(body, content, size);
+  transform({body, size}, content);
   char type = 0;
-  transform(body + size, &type, 1);
+  transform({body + size, 1}, &type);
   int count = 0;
   if (EVP_CIPHER_CTX_ctrl(context_.get(), EVP_CTRL_AEAD_SET_TAG, kTagBytes, tag) != 1 ||
       EVP_CipherFinal_ex(context_.get(), raw(tag), &count) != 1) {

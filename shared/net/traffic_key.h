@@ -51,7 +51,7 @@ class TrafficKey {
   void expand(std::string_view label, std::span<unsigned char> into) const;
   void derive();
   void begin_record(const char* header, bool seals);
-  void transform(const char* from, char* to, std::size_t size_bytes);
+  void transform(std::span<const char> from, char* to);
 
   const EVP_CIPHER* cipher_;
   const EVP_MD* digest_;
