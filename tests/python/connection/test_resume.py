@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import time
+import types
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 import teletensor
 from harness import (
     BUILD,
+    edited,
     eventually,
     finish,
     gone,
@@ -110,6 +112,36 @@ def test_so_does_a_client_that_is_stopped(uncached, uncut):
     time.sleep(float(os.environ.get("TELETENSOR_TEST_PAUSE", "0")))
     process.send_signal(signal.SIGCONT)
     assert finish(process) == uncut[0]
+
+
+class DamagingLink(SlowLink):
+    """Flips a bit in each direction of each connection, once that has carried 3 MiB."""
+
+    @staticmethod
+    def _deliver(sink, in_flight):
+        place = 3 << 20
+
+        def damaged():
+            nonlocal place
+            due, chunk = in_flight.get()
+            if 0 <= place < len(chunk):
+                chunk = chunk[:place] + bytes([chunk[place] ^ 1]) + chunk[place + 1 :]
+            place -= len(chunk)
+            return due, chunk
+
+        SlowLink._deliver(sink, types.SimpleNamespace(get=damaged))
+
+
+def test_bits_that_change_on_the_way_never_reach_a_tensor(uncached):
+    relay = DamagingLink(parts(uncached.link).port)
+    device = teletensor.connect(edited(uncached.link, port=relay.port))
+    values = torch.arange(1 << 20)
+    counts = [relay.connections]
+    remote = values.to(device).add_(1)
+    assert remote.sum().item() == (1 << 19) * ((1 << 20) + 1)
+    counts.append(relay.connections)
+    assert torch.equal(remote.cpu(), values + 1)
+    assert counts[0] < counts[1] < relay.connections
 
 
 def test_a_link_that_dies_unannounced_is_replaced_with_a_line_each_way(server, capsys):
