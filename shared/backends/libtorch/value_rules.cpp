@@ -11,6 +11,7 @@
 #include <limits>
 #include <map>
 
+#include "shared/backends/libtorch/compiled_graphs.h"
 #include "shared/backends/libtorch/value_guard.h"
 
 namespace teletensor::libtorch {
@@ -303,6 +304,7 @@ ValueRule find_value_rule(const c10::FunctionSchema& schema) {
       {"take", flat_indexing},
   };
   std::string_view name = schema.name();
+  if (name == "teletensor::run_compiled") return guard_compiled_graph;
   if (!name.starts_with("aten::")) return nullptr;
   name.remove_prefix(std::string_view("aten::").size());
   if (name.ends_with('_')) name.remove_suffix(1);
