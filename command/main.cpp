@@ -15,6 +15,7 @@
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
 #include "server/cli/status_views.h"
+#include "server/compiler/compiler.h"
 #include "server/supervisor/log.h"
 #include "server/supervisor/supervisor.h"
 #include "server/worker/worker.h"
@@ -43,6 +44,7 @@ class CommandLine {
     add_cache();
     add_link_commands();
     add_worker();
+    add_compiler();
     app_.add_subcommand("run", client::kRunHelp);
   }
 
@@ -206,7 +208,7 @@ class CommandLine {
         });
     checking.add_option("LINK", link_);
     config_option(checking);
-    settings(checking, {"devices", "peers", "isolation"});
+    settings(checking, {"devices", "peers", "isolation", "compiler"});
     CLI::App& listing = command(
         app_, "sessions", "List or end your own sessions on a server",
         [this] { client::print_sessions(link(), name_); }, false);
@@ -232,11 +234,29 @@ class CommandLine {
     settings(worker, {});
   }
 
+  void add_compiler() {
+    CLI::App& compiler = command(
+        app_, "compiler", "",
+        [this] {
+          const ServerSettings given = settings_.parse();
+          run_compiler({given.compiler, given.isolation, {paths_.begin(), paths_.end()}, kind_},
+                       GraphCache(name_, kept_bytes_));
+        },
+        false);
+    compiler.group("")->add_option("--hide", paths_);
+    compiler.add_option("--kind", kind_);
+    compiler.add_option("--graphs", name_);
+    compiler.add_option("--keep", kept_bytes_);
+    settings(compiler, {});
+  }
+
   CLI::App app_{"Lends this machine's GPUs to other machines.", "teletensor"};
   std::function<bool()> action_;
   SettingTexts settings_;
   std::optional<std::string> state_, config_, expires_, user_, link_;
   std::string name_;
+  std::string kind_;
+  std::uint64_t kept_bytes_ = 0;
   std::string deadline_ = "10min";
   std::vector<std::string> paths_;
   bool json_ = false;

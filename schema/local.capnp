@@ -83,6 +83,8 @@ struct FromWorker {
       subject @16 :Text;
       text @17 :Text;
     }
+    startCompiler @19 :Void;
+    # Comes with a socket, on which the session's compiler is to serve. It replaces any earlier one.
   }
 }
 

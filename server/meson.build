@@ -7,6 +7,37 @@ server_dependencies = [
   file_formats,
   dependency('libseccomp', version: '>=2.5', include_type: 'system'),
 ]
+
+# The server carries the Python of its compiler, so that the two always match.
+helper_files = static_library(
+  'helper-files',
+  custom_target(
+    input: files(
+      '../shared/backends/libtorch/allowed_ops.txt',
+      '../shared/graphs/__init__.py',
+      '../shared/graphs/__main__.py',
+      '../shared/graphs/attention_kernels.py',
+      '../shared/graphs/compiling.py',
+      '../shared/graphs/composites.py',
+      '../shared/graphs/guarding.py',
+      '../shared/graphs/sizes.py',
+      '../shared/graphs/toolchain.py',
+      '../shared/graphs/vocabulary.py',
+      '../shared/graphs/wire.py',
+    ),
+    output: 'helper_files.cpp',
+    command: [
+      find_program('python3'),
+      files('../tools/embed_helper.py'),
+      '@OUTPUT@',
+      have_torch ? torch_version : '',
+      have_torch and not in_wheel ? python.full_path() : '',
+      '@INPUT@',
+    ],
+  ),
+  dependencies: root,
+)
+
 server = declare_dependency(
   link_with: static_library(
     'server',
@@ -18,11 +49,18 @@ server = declare_dependency(
     'cluster/mesh.cpp',
     'cluster/peer_link.cpp',
     'cluster/rendezvous.cpp',
+    'compiler/compiler.cpp',
+    'compiler/compiler_client.cpp',
+    'compiler/graph_cache.cpp',
+    'compiler/helper.cpp',
+    'compiler/message_stream.cpp',
+    'compiler/process_group.cpp',
     'ipc/channel.cpp',
     'ipc/ledger.cpp',
     'settings/limits.cpp',
     'settings/parsers.cpp',
     'settings/setting_texts.cpp',
+    'supervisor/child_process.cpp',
     'supervisor/gate.cpp',
     'supervisor/gpu_watch.cpp',
     'supervisor/kernel_caches.cpp',
@@ -60,6 +98,7 @@ server = declare_dependency(
     'worker/syscall_rules.cpp',
     'worker/worker.cpp',
     cpp_pch: '../tools/precompiled/rpc.h',
+    link_with: helper_files,
     dependencies: server_dependencies,
   ),
   dependencies: server_dependencies,

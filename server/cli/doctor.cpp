@@ -1,5 +1,6 @@
 #include "server/cli/doctor.h"
 
+#include "server/compiler/compiler.h"
 #include "server/supervisor/certificate.h"
 #include "server/supervisor/gpu_watch.h"
 #include "shared/base/error.h"
@@ -37,10 +38,27 @@ bool check_peers(net::EventLoop& loop, const std::vector<std::string>& entries) 
   return well;
 }
 
+// A server that can't compile still runs every graph, so that is only a warning.
+void check_compiler(const ServerSettings& settings, const StateFolder& state,
+                    const std::string& device) {
+  HelperOptions options{settings.compiler,
+                        settings.isolation,
+                        {state.path()},
+                        device.substr(0, device.find(':'))};
+  if (!settings.private_key.empty())
+    options.secrets.push_back(std::filesystem::absolute(settings.private_key));
+  try {
+    print_finding(Finding::kOk, "torch.compile", printable(describe_compiler(options)));
+  } catch (const std::exception& error) {
+    print_finding(Finding::kWarning, "torch.compile",
+                  "graphs will run uncompiled, since " + printable(error.what()));
+  }
+}
+
 // The devices are tried by a real worker, in its sandbox.
-bool check_devices(net::EventLoop& loop, const std::vector<DeviceName>& devices,
+bool check_devices(net::EventLoop& loop, const ServerSettings& settings, const StateFolder& state,
                    const std::vector<std::string>& worker_arguments) {
-  wake_gpu_driver(loop, devices, worker_arguments);
+  wake_gpu_driver(loop, settings.devices, worker_arguments);
   WorkerProcess worker(loop, worker_arguments);
   try {
     loop.run(worker.ready());
@@ -60,8 +78,11 @@ bool check_devices(net::EventLoop& loop, const std::vector<DeviceName>& devices,
     print_finding(grade, subject, text);
     well &= grade != Finding::kFailed;
   }
-  if (!worker.why_no_libtorch().empty())
+  if (worker.why_no_libtorch().empty()) {
+    check_compiler(settings, state, worker.devices().at(0));
+  } else {
     print_finding(Finding::kFailed, "PyTorch clients", printable(worker.why_no_libtorch()));
+  }
   return well;
 }
 
@@ -77,7 +98,7 @@ bool doctor(const SettingTexts& texts, const StateFolder& state) {
       return "it and its key can be used";
     });
   }
-  return check_devices(loop, settings.devices, texts.worker_arguments(state.path())) && well;
+  return check_devices(loop, settings, state, texts.worker_arguments(state.path())) && well;
 }
 
 }  // namespace teletensor::server

@@ -13,6 +13,13 @@
 
 namespace teletensor::server {
 
+struct CompilerSettings {
+  bool enabled = true;
+  std::filesystem::path python;  // With none, the server looks for one.
+  std::chrono::seconds time = std::chrono::minutes(15);
+  std::uint64_t memory_bytes = std::uint64_t{8} << 30;
+};
+
 struct ServerSettings {
   net::Endpoint listen{"127.0.0.1", net::kDefaultPort};
   std::optional<net::Endpoint> advertise;     // Port 0 stands for the port that is listened on.
@@ -25,6 +32,7 @@ struct ServerSettings {
   MetricsSetting metrics;
   bool json_log = false;
   std::chrono::seconds drain{};  // After a signal. A second signal cuts it short.
+  CompilerSettings compiler;
   Limits limits;
 };
 
@@ -70,6 +78,22 @@ inline const std::vector<SettingField>& setting_fields() {
         {"log_format", "FORMAT", "text or json [text]", into(&S::json_log, parse_log_format)},
         {"drain", "TIME", "How long SIGTERM waits for sessions to end [none]",
          into(&S::drain, parse_time_or_none)},
+        {"compiler", "PYTHON", "The Python that compiles graphs for torch.compile, or off [auto]",
+         [](S& settings, const std::string& text) {
+           settings.compiler.enabled = !means_no(text);
+           settings.compiler.python = means_no(text) || means_default(text) ? "" : parse_path(text);
+         },
+         kReachesWorkers},
+        {"compile_time", "TIME", "The longest that compiling one graph may take [15min]",
+         [](S& settings, const std::string& text) {
+           settings.compiler.time = parse_duration(text);
+         },
+         kReachesWorkers},
+        {"compile_memory", "SIZE", "The host memory that compiling one graph may take [8GiB]",
+         [](S& settings, const std::string& text) {
+           settings.compiler.memory_bytes = parse_bytes(text);
+         },
+         kReachesWorkers},
     };
     for (const LimitField& limit : kLimitFields) {
       fields.push_back({limit.key, std::array{"SIZE", "N", "TIME"}.at(std::size_t(limit.unit)),

@@ -55,11 +55,24 @@ bool Sessions::is_worker(int pid) const {
 
 SessionRecord& Sessions::spare() {
   if (!records_.empty() && records_.back().id.empty()) return records_.back();
-  std::vector<std::string> arguments = worker_arguments_;
-  std::filesystem::path folder = has_gpus() ? kernels_.new_worker_folder() : "";
-  if (!folder.empty()) arguments.push_back("--own-folder=" + folder.native());
-  auto worker = std::make_unique<WorkerProcess>(loop_, std::move(arguments));
+  std::filesystem::path folder = kernels_.new_worker_folder();
+  auto worker = start_worker(folder);
   return add_spare(std::move(worker), std::move(folder));
+}
+
+std::unique_ptr<WorkerProcess> Sessions::start_worker(const std::filesystem::path& folder) {
+  std::vector<std::string> arguments = worker_arguments_;
+  arguments.push_back("--own-folder=" + folder.native());
+  return std::make_unique<WorkerProcess>(loop_, std::move(arguments));
+}
+
+std::vector<std::string> Sessions::compiler_arguments(const SessionRecord& record) const {
+  std::vector<std::string> arguments = worker_arguments_;
+  arguments.front() = "compiler";
+  arguments.push_back("--kind=" + devices_.front().substr(0, devices_.front().find(':')));
+  arguments.push_back("--graphs=" + state_.graphs_path(record.user).native());
+  arguments.push_back(concat("--keep=", record.limits.cache_bytes.value_or(0)));
+  return arguments;
 }
 
 SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
@@ -69,9 +82,8 @@ SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
   // A spare that dies is replaced only when one is needed, so a broken backend can't cause a loop.
   tasks_.add(record->worker->exited()
                  .then([this, record](const std::string& reason) {
-                   if (!record->folder.empty())
-                     kernels_.take_back(record->keeps_kernels() ? record->user : "", record->row,
-                                        record->folder);
+                   kernels_.take_back(keeps_kernels(*record) ? record->user : "", record->row,
+                                      record->folder);
                    if (!record->id.empty()) {
                      record_end(*record, reason);
                    } else if (!closing_ && !record->worker->pin().empty()) {
@@ -112,16 +124,18 @@ void Sessions::wait_until_ready(WorkerProcess& worker) {
 }
 
 const WorkerProcess& Sessions::warm_up() {
-  auto first = std::make_unique<WorkerProcess>(loop_, worker_arguments_);
+  std::filesystem::path folder = kernels_.new_worker_folder();
+  auto first = start_worker(folder);
   wait_until_ready(*first);
   devices_ = first->devices();
   owner_only_ = first->can_read_key();
-  if (!has_gpus()) return *add_spare(std::move(first), {}).worker;
+  if (!has_gpus()) return *add_spare(std::move(first), std::move(folder)).worker;
   // The test leaves a context on each GPU, so that worker can't be a session's.
   for (const auto& [grade, subject, text] : loop_.run(first->self_test())) {
     if (grade == Finding::kFailed) throw Error(ErrorKind::kRuntime, subject, ": ", text);
     if (grade == Finding::kWarning) spdlog::warn("{}: {}", subject, text);
   }
+  kernels_.take_back("", 0, folder);
   WorkerProcess& worker = *spare().worker;
   wait_until_ready(worker);
   return worker;
@@ -222,7 +236,8 @@ void Sessions::start(const SessionRecord& record, const std::string& secret,
   } catch (const Error& error) {
     spdlog::warn("session {} has no cache: {}", record.id, error.what());
   }
-  if (record.keeps_kernels()) kernels_.lend(record.user, record.row, record.folder);
+  if (keeps_kernels(record)) kernels_.lend(record.user, record.row, record.folder);
+  record.worker->allow_compiler(compiler_arguments(record));
   const auto fill = [&](wire::SessionStart::Builder start) {
     start.setSecret(net::as_data(secret));
     start.setPeerAddress(concat(dialler_.own_address()));

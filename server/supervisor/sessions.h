@@ -17,7 +17,6 @@ namespace teletensor::server {
 struct SessionRecord {
   // Of a session, and not the spare.
   const Ledger::Row& memory() const { return ledger->row(row); }
-  bool keeps_kernels() const { return !folder.empty() && limits.cache_bytes.value_or(0) != 0; }
   std::chrono::seconds age() const {
     return std::chrono::floor<std::chrono::seconds>(std::chrono::steady_clock::now() - started);
   }
@@ -34,7 +33,7 @@ struct SessionRecord {
   std::shared_ptr<const Ledger> ledger;
   std::size_t row = 0;
   std::unique_ptr<WorkerProcess> worker;
-  std::filesystem::path folder;  // The worker's own, on a server with GPUs.
+  std::filesystem::path folder;  // The worker's own.
 };
 
 struct Ticket {
@@ -87,8 +86,13 @@ class Sessions {
  private:
   SessionRecord& spare();
   SessionRecord& add_spare(std::unique_ptr<WorkerProcess> worker, std::filesystem::path folder);
+  std::unique_ptr<WorkerProcess> start_worker(const std::filesystem::path& folder);
+  std::vector<std::string> compiler_arguments(const SessionRecord& record) const;
   void wait_until_ready(WorkerProcess& worker);
   bool has_gpus() const { return !devices_.empty() && !devices_.front().starts_with("cpu"); }
+  bool keeps_kernels(const SessionRecord& record) const {
+    return has_gpus() && record.limits.cache_bytes.value_or(0) != 0;
+  }
   void record_end(const SessionRecord& record, const std::string& reason);
   std::optional<std::string> refusal(const SessionRecord& wanted) const;
   std::vector<std::uint32_t> devices_for(const User& user) const;

@@ -69,6 +69,11 @@ class StateFolder {
     return path_ / "kernels" / user;
   }
 
+  // See GraphCache. It goes when the user's kernels do.
+  std::filesystem::path graphs_path(const std::string& user) const {
+    return kernels_path(user) / "graphs";
+  }
+
   Records read() const;
   void update(const std::function<void(Records&)>& change) const;
 

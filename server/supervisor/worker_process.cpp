@@ -1,5 +1,7 @@
 #include "server/supervisor/worker_process.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <array>
 #include <csignal>
@@ -7,7 +9,6 @@
 
 #include "server/ipc/ledger.h"
 #include "server/ipc/process_memory.h"
-#include "server/worker/worker.h"
 #include "shared/base/error.h"
 #include "shared/net/rpc_connection.h"
 
@@ -24,25 +25,7 @@ constexpr auto kSelfTestTime = 60s;  // For each device.
 constexpr std::size_t kMaxFindings = 4 * kMaxDevices;
 constexpr std::size_t kMaxReasonChars = 2048;
 constexpr std::size_t kMaxDials = 64;
-
-uv_stdio_container_t inherit(int descriptor) {
-  return {.flags = UV_INHERIT_FD, .data = {.fd = descriptor}};
-}
-
-// This process's, without what may be a link or another secret. It ends in null.
-std::vector<char*> workers_environment() {
-  std::vector<char*> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string name =
-        lowercase(std::string_view(*entry).substr(0, std::strcspn(*entry, "=")));
-    const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
-    if (std::ranges::none_of(std::array{"token", "secret", "passw", "_key", "credential"}, has) &&
-        std::strstr(*entry, "teletensor://") == nullptr && name != "teletensor_server")
-      kept.push_back(*entry);
-  }
-  kept.push_back(nullptr);
-  return kept;
-}
+constexpr std::size_t kMaxCompilers = 4;  // One at work, and those that are ending.
 
 }  // namespace
 
@@ -62,34 +45,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
   const Descriptor theirs(ends[1]);
   channel_ = kj::heap<Channel>(loop, Descriptor(ends[0]));
 
-  arguments.insert(arguments.begin(), "teletensor");
-  std::vector<char*> argv(arguments.size() + 1);
-  std::ranges::transform(arguments, argv.begin(), [](std::string& text) { return text.data(); });
-  // Standard output is for links alone, so what a library prints goes to the log.
-  std::array<uv_stdio_container_t, kWorkerChannelDescriptor + 1> stdio = {
-      uv_stdio_container_t{.flags = UV_IGNORE}, inherit(STDERR_FILENO), inherit(STDERR_FILENO),
-      inherit(theirs.get())};
-  std::vector<char*> environment = workers_environment();
-  const uv_process_options_t options = {
-      .exit_cb =
-          [](uv_process_t* process, std::int64_t status, int signal) {
-            auto& self = *static_cast<WorkerProcess*>(process->data);
-            self.running_ = false;
-            self.exit_status_ = status;
-            self.exit_signal_ = signal;
-            self.reaped_.raise();
-          },
-      // Still this very build if the file has since been replaced.
-      .file = "/proc/self/exe",
-      .args = argv.data(),
-      .env = environment.data(),
-      // Ctrl-C in the server's terminal must reach only the supervisor.
-      .flags = UV_PROCESS_DETACHED,
-      .stdio_count = static_cast<int>(stdio.size()),
-      .stdio = stdio.data(),
-  };
-  process_.reset(new uv_process_t{.data = this});
-  net::check_uv(uv_spawn(loop.uv(), process_.get(), &options), "start a worker");
+  process_ = std::make_unique<ChildProcess>(loop, std::move(arguments), theirs);
 
   auto readiness = kj::newPromiseAndFulfiller<void>();
   became_ready_ = kj::mv(readiness.fulfiller);
@@ -97,8 +53,9 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
   gone_ = listen()
               .catch_([this](kj::Exception&&) {
                 tasks_.add(loop_.after(kExitTime).then([this] { kill(); }));
-                return reaped_.next();
+                return process_->reaped();
               })
+              .then([this] { return stop_compilers(); })
               .then([this] { became_ready_->reject(net::disconnected(describe_exit())); })
               .fork();
   tasks_.add(loop.after(kStartTime).then([this] {
@@ -108,9 +65,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
 
 WorkerProcess::~WorkerProcess() { kill(); }
 
-void WorkerProcess::kill() {
-  if (running_) uv_process_kill(process_.get(), SIGKILL);
-}
+void WorkerProcess::kill() { process_->send_signal(SIGKILL); }
 
 kj::Promise<void> WorkerProcess::listen() {
   return channel_->receive().then([this](Packet packet) {
@@ -144,15 +99,39 @@ kj::Promise<void> WorkerProcess::listen() {
     } else if (message.isDial() && dial_) {
       const auto request = message.getDial();
       dial(request.getNumber(), request.getAddress(), request.getServerName());
+    } else if (message.isStartCompiler() && !compiler_arguments_.empty()) {
+      start_compiler(packet.take_descriptor());
     }
     return listen();
   });
 }
 
+// If that fails, the worker finds its socket closed.
+void WorkerProcess::start_compiler(const Descriptor& socket) {
+  std::erase_if(compilers_, [](const auto& compiler) { return !compiler->is_running(); });
+  for (const auto& compiler : compilers_) compiler->send_signal(SIGTERM);
+  if (!socket || compilers_.size() == kMaxCompilers) return;
+  try {
+    compilers_.push_back(std::make_unique<ChildProcess>(loop_, compiler_arguments_, socket));
+  } catch (const std::exception& error) {
+    spdlog::warn("a session has no compiler: {}", error.what());
+  }
+}
+
+// They end what they have started, and remove its files.
+kj::Promise<void> WorkerProcess::stop_compilers() {
+  kj::Vector<kj::Promise<void>> gone;
+  for (const auto& compiler : compilers_) {
+    compiler->send_signal(SIGTERM);
+    gone.add(compiler->reaped());
+  }
+  return kj::joinPromises(gone.releaseAsArray()).exclusiveJoin(loop_.after(kOwnExitTime));
+}
+
 std::string WorkerProcess::describe_exit() const {
   if (!reason_.empty()) return printable(reason_);
-  if (exit_signal_ != 0) return concat("the worker died: ", lowercase(strsignal(exit_signal_)));
-  return concat("the worker exited with status ", exit_status_);
+  if (process_->exit_signal() != 0) return concat("the worker died: ", lowercase(strsignal(process_->exit_signal())));
+  return concat("the worker exited with status ", process_->exit_status());
 }
 
 kj::Promise<std::string> WorkerProcess::exited() {
@@ -167,9 +146,9 @@ kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::self_test() {
 // A process that is stuck in a driver may not even die, so this doesn't wait for that.
 kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chrono::seconds limit) {
   return gone_.addBranch().exclusiveJoin(loop_.after(limit)).then([this, limit] {
-    if (running_ || exit_signal_ != 0 || exit_status_ != 0) {
+    if (is_running() || process_->exit_signal() != 0 || process_->exit_status() != 0) {
       const std::string cause =
-          running_ ? "they gave no answer within " + format_duration(limit) : describe_exit();
+          is_running() ? "they gave no answer within " + format_duration(limit) : describe_exit();
       findings_.push_back(
           {Finding::kFailed, "devices",
            cause + "; see whether the GPUs' driver works, and what the server's log says"});
@@ -182,7 +161,7 @@ kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chro
 // What it shares with other processes, such as its libraries, doesn't count.
 std::uint64_t WorkerProcess::host_memory_bytes() const {
   const std::string status = concat("/proc/", pid(), "/status");
-  return running_ ? bytes_listed(status, "RssAnon") + bytes_listed(status, "RssShmem") +
+  return is_running() ? bytes_listed(status, "RssAnon") + bytes_listed(status, "RssShmem") +
                         bytes_listed(status, "VmSwap")
                   : 0;
 }

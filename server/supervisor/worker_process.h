@@ -7,6 +7,7 @@
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "server/supervisor/child_process.h"
 #include "shared/base/findings.h"
 
 namespace teletensor::server {
@@ -47,6 +48,10 @@ class WorkerProcess {
   kj::Promise<std::vector<Found>> findings(std::chrono::seconds limit);
 
   void give_cache(const Descriptor& file, std::uint64_t capacity_bytes);
+  // Lets the worker have this program started with those arguments, as its compiler.
+  void allow_compiler(std::vector<std::string> arguments) {
+    compiler_arguments_ = std::move(arguments);
+  }
   void start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger, Dial dial);
   // Has the worker pass it on to its client.
   void tell(const std::string& notice);
@@ -55,7 +60,7 @@ class WorkerProcess {
   void end(const std::string& reason);
   void kill();
 
-  int pid() const { return process_->pid; }
+  int pid() const { return process_->pid(); }
   const std::string& pin() const { return pin_; }
   const std::vector<std::string>& devices() const { return devices_; }
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }
@@ -65,23 +70,23 @@ class WorkerProcess {
   const std::vector<std::uint32_t>& device_order() const { return device_order_; }
   const Usage& usage() const { return usage_; }
   std::uint64_t host_memory_bytes() const;
-  bool is_running() const { return running_; }
+  bool is_running() const { return process_->is_running(); }
   bool is_connected() const { return connected_; }
-  bool is_ending() const { return is_being_killed_ || !running_; }
+  bool is_ending() const { return is_being_killed_ || !is_running(); }
 
  private:
   kj::Promise<void> listen();
   void dial(std::uint64_t number, const std::string& address, const std::string& server_name);
+  void start_compiler(const Descriptor& socket);
+  kj::Promise<void> stop_compilers();
   void kill_after(std::chrono::seconds after);
   std::string describe_exit() const;
 
   net::EventLoop& loop_;
   kj::Own<Channel> channel_;
-  net::OwnHandle<uv_process_t> process_;
-  bool running_ = true;
-  std::int64_t exit_status_ = 0;
-  int exit_signal_ = 0;
-  net::AsyncSignal reaped_;
+  std::unique_ptr<ChildProcess> process_;
+  std::vector<std::string> compiler_arguments_;
+  std::vector<std::unique_ptr<ChildProcess>> compilers_;
 
   std::string pin_;
   std::vector<std::string> devices_;

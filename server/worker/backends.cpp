@@ -83,6 +83,10 @@ std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& optio
       "it has no PyTorch, so it serves only the C++ library's native devices: ", why_no_libtorch_);
 }
 
+void Backends::use_compiler(GraphCompiler& compiler) const {
+  if (libtorch_ != nullptr) libtorch_->use_compiler(compiler);
+}
+
 void Backends::run_checks(const ReportFinding& report) const {
   for (Plugin* const plugin : {libtorch_, native_}) {
     if (plugin != nullptr) plugin->run_checks(devices_.front().kind, report);

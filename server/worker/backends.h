@@ -29,6 +29,8 @@ class Backends {
   // for the native one.
   std::unique_ptr<Backend> make(bool native, const BackendOptions& options) const;
 
+  void use_compiler(GraphCompiler& compiler) const;
+
   // The plugins' own checks, for `doctor`.
   void run_checks(const ReportFinding& report) const;
 

@@ -23,6 +23,7 @@ constexpr std::uint64_t kTruncate = 1U << 14;   // 3
 constexpr std::uint32_t kAllThreads = 1U << 3;  // 8
 
 constexpr std::uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+constexpr std::uint64_t kRun = kRead | LANDLOCK_ACCESS_FS_EXECUTE;
 constexpr std::uint64_t kUse = kRead | LANDLOCK_ACCESS_FS_WRITE_FILE | kTruncate;
 constexpr std::uint64_t kOwn = kUse | LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE;
 
@@ -87,7 +88,7 @@ class Rules {
       }
       return;
     }
-    if (!fs::is_directory(path, missing)) access &= kUse & ~LANDLOCK_ACCESS_FS_READ_DIR;
+    if (!fs::is_directory(path, missing)) access &= (kUse | kRun) & ~LANDLOCK_ACCESS_FS_READ_DIR;
     allow_tree(path, access);
   }
 
@@ -146,9 +147,14 @@ void restrict_files(const SandboxNeeds& needs, const SandboxPaths& paths) {
                              : rules.allow(path, kUse);
   }
   for (const fs::path& folder : needs.scratch_folders) rules.allow(folder, kOwn);
+  if (!paths.programs.empty()) {
+    for (const char* const path : {"/usr", "/bin", "/lib", "/lib64"}) rules.allow(path, kRun);
+    for (const fs::path& folder : paths.programs) rules.allow(folder, kRun);
+  }
   if (!paths.own_folder.empty()) {
-    rules.allow_tree(paths.own_folder,
-                     kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR | LANDLOCK_ACCESS_FS_REMOVE_DIR);
+    rules.allow_tree(paths.own_folder, kOwn | LANDLOCK_ACCESS_FS_MAKE_DIR |
+                                           LANDLOCK_ACCESS_FS_REMOVE_DIR |
+                                           (paths.programs.empty() ? 0 : kRefer));
   }
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   if (const char* const reports = std::getenv("TELETENSOR_SANITIZER_REPORTS"))

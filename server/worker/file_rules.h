@@ -12,6 +12,8 @@ namespace teletensor::server {
 struct SandboxPaths {
   std::vector<std::filesystem::path> secrets;  // Nothing under these can be read.
   std::filesystem::path own_folder;            // It may be under one of them, or be empty for none.
+  // For a compiler, which may run the programs in these folders and the system's.
+  std::vector<std::filesystem::path> programs;
 };
 
 // From now on this process may read only the system's libraries, the folders of those that it has

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <tuple>
 #include <utility>
 
 #include "server/worker/syscall_rules.h"
@@ -19,6 +20,8 @@ namespace {
 
 // Far above what systems hand out. Each worker adds its process id.
 constexpr uid_t kFirstUid = 2'000'000'000;
+
+uid_t own_uid() { return kFirstUid + getpid(); }
 
 bool keep_only_capabilities(std::uint32_t kept) {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
@@ -79,17 +82,19 @@ Sandbox::Sandbox(Isolation isolation, const SandboxNeeds& needs, const SandboxPa
                "uid could not load the GPU's libraries, until you run `chmod o+x ",
                printable(folder->native()), "`"));
   }
+  if (needs_uid_ && !paths.own_folder.empty())
+    std::ignore = chown(paths.own_folder.c_str(), own_uid(), own_uid());
   const std::uint32_t kept =
       needs_uid_ && geteuid() == 0 ? (1U << CAP_SETUID) | (1U << CAP_SETGID) : 0;
   attempt("no capabilities", "a worker keeps the server's",
           [&] { check(keep_only_capabilities(kept)); });
   attempt("seccomp", "workers can start programs, signal other processes and open sockets",
-          [&] { restrict_syscalls(needs.opens_sockets); });
+          [&] { restrict_syscalls(needs.opens_sockets, !paths.programs.empty()); });
 }
 
 void Sandbox::close() {
   if (!std::exchange(needs_uid_, false)) return;
-  const uid_t uid = kFirstUid + getpid();
+  const uid_t uid = own_uid();
   if (setgroups(0, nullptr) != 0 || setresgid(uid, uid, uid) != 0 ||
       setresuid(uid, uid, uid) != 0) {
     can_read_key_ = true;

@@ -19,17 +19,20 @@ namespace teletensor::server {
 namespace {
 
 constexpr const char* kRefused =
-    // Programs, and other processes.
-    "execve execveat fork vfork ptrace process_vm_readv process_vm_writev process_madvise kcmp "
+    // Other processes.
+    "ptrace process_vm_readv process_vm_writev process_madvise kcmp "
     "pidfd_open pidfd_getfd pidfd_send_signal tkill migrate_pages sched_setattr ioprio_set "
     // What Landlock doesn't cover.
-    "chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat truncate utime utimes utimensat "
-    "futimesat setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr "
+    "chown fchown lchown fchownat truncate setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr "
     "removexattrat open_by_handle_at keyctl add_key request_key "
     // Large parts of the kernel that it has no use for.
     "unshare setns mount umount2 pivot_root chroot fsopen fsmount move_mount open_tree bpf "
     "perf_event_open userfaultfd io_uring_setup io_uring_enter io_uring_register kexec_load "
     "init_module finit_module";
+
+// Landlock doesn't cover these either. Compilers make such calls, and need nothing from them.
+constexpr const char* kModesAndTimes =
+    "chmod fchmod fchmodat fchmodat2 utime utimes utimensat futimesat";
 
 void check(int status) {
   if (status != 0) throw Error(ErrorKind::kRuntime, describe_errno(-status));
@@ -37,7 +40,7 @@ void check(int status) {
 
 }  // namespace
 
-void restrict_syscalls(bool allows_sockets) {
+void restrict_syscalls(bool allows_sockets, bool allows_programs) {
   const std::unique_ptr<void, void (*)(void*)> filter(seccomp_init(SCMP_ACT_ALLOW),
                                                       seccomp_release);
   check(filter ? 0 : -ENOMEM);
@@ -53,7 +56,16 @@ void restrict_syscalls(bool allows_sockets) {
     return scmp_arg_cmp{argument, SCMP_CMP_MASKED_EQ, UINT32_MAX, value};
   };
   for (const std::string& name : split_list(kRefused)) refuse(name.c_str());
-  refuse("clone", {{0, SCMP_CMP_MASKED_EQ, CLONE_THREAD, 0}});
+  for (const std::string& name : split_list(kModesAndTimes))
+    refuse(name.c_str(), {}, allows_programs ? 0 : EPERM);
+  if (allows_programs) {
+    for (const char* const name : {"setsid", "setpgid"}) refuse(name);
+    for (const std::uint64_t flag : {CLONE_NEWUSER, CLONE_PARENT})
+      refuse("clone", {{0, SCMP_CMP_MASKED_EQ, flag, flag}});
+  } else {
+    for (const char* const name : {"execve", "execveat", "fork", "vfork"}) refuse(name);
+    refuse("clone", {{0, SCMP_CMP_MASKED_EQ, CLONE_THREAD, 0}});
+  }
   refuse("clone3", {},
          ENOSYS);  // Its flags are out of a filter's reach. The C library then uses clone.
   for (const char* const name : {"kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"})

@@ -4,8 +4,8 @@
 namespace teletensor::server {
 
 // From now on no thread of this process can start a program or a process, touch another one, or
-// change a file's attributes. Nor can it make a socket, unless that is allowed. Throws why
-// it can't.
-void restrict_syscalls(bool allows_sockets);
+// change a file's attributes. Nor can it make a socket, unless that is allowed. If programs are
+// allowed, they get the same rules, and stay in this process's group. Throws why it can't.
+void restrict_syscalls(bool allows_sockets, bool allows_programs);
 
 }  // namespace teletensor::server

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "server/compiler/compiler_client.h"
 #include "server/ipc/channel.h"
 #include "server/worker/attachment.h"
 #include "server/worker/backends.h"
@@ -317,6 +318,8 @@ void run_worker(const ServerSettings& settings, const SandboxPaths& paths) {
         [&](wire::FromWorker::Builder message) { message.setFailed(error.what()); });
     std::_Exit(1);
   }
+  CompilerClient compiler(supervisor, paths.own_folder, settings.compiler.time);
+  backends->use_compiler(compiler);
   if (sandbox.changes_uid()) load_late_libraries(backends->devices());
   sandbox.close();
   Worker worker(loop, supervisor, *backends, options.threads, sandbox);

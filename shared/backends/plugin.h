@@ -17,9 +17,10 @@
 namespace teletensor {
 
 class Gpu;
+class GraphCompiler;
 
 // Raise this with any change to Plugin, to Backend, or to a type that they pass.
-inline constexpr std::uint32_t kPluginVersion = 1;
+inline constexpr std::uint32_t kPluginVersion = 2;
 
 struct DeviceInfo {
   std::string description;         // For `doctor`, such as the model's name.
@@ -78,6 +79,9 @@ class Plugin {
   virtual void load_libraries() {}
   // Comes just before the worker gives up its uid, and with that perhaps the way to its libraries.
   virtual void load_late_libraries() {}
+
+  // Comes before a worker's session. The compiler lasts for as long as the process.
+  virtual void use_compiler(GraphCompiler& /*compiler*/) {}
 
   // What `doctor` checks for devices of that kind, apart from running an op on each.
   virtual void run_checks(const std::string& /*kind*/, const ReportFinding& /*report*/) {}

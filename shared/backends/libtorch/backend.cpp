@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "shared/backends/libtorch/compiled_graphs.h"
 #include "shared/backends/libtorch/gpu_backend.h"
 #include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
@@ -93,6 +94,8 @@ class TorchPlugin final : public Plugin {
     const at::Tensor ones = at::ones({64, 64});
     ones.mm(ones).erf();
   }
+
+  void use_compiler(GraphCompiler& compiler) override { compile_graphs_with(compiler); }
 
   // A CPU server needs none of these libraries, so there a fault is only a warning.
   void run_checks(const std::string& kind, const ReportFinding& report) override {

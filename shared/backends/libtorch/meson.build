@@ -43,9 +43,10 @@ torch = declare_dependency(
 torch_kernels = declare_dependency(
   link_with: static_library(
     'torch-kernels',
+    'graph_interface.cpp',
     'portable_kernels.cpp',
     'rnn_schema.cpp',
-    dependencies: torch,
+    dependencies: [torch, json],
   ),
   dependencies: torch,
 )
@@ -56,6 +57,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'attention.cpp',
     'backend.cpp',
     'batch_norm.cpp',
+    'compiled_graphs.cpp',
     'core_kernel.cpp',
     'core_ops.cpp',
     'device_ops.cpp',

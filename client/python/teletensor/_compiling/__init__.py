@@ -1,28 +1,25 @@
-"""Lets `torch.compile` run a graph that has remote tensors as it stands.
+"""Makes `torch.compile` have a server compile the graphs that have remote tensors.
 
-Inductor writes kernels for this machine, and a server runs no code of a client's. Inductor has no
-way for a device to decline, so this wraps its entry point. Other graphs are compiled as ever.
+The device is registered with Inductor, so every way of asking for that backend works, and other
+graphs are compiled as ever. Inductor traces, differentiates and caches a graph here as it would for
+any device. In place of kernels it then gets calls of the graph's parts, which go to the server as
+data. PyTorch's compiler takes seconds to import, so nothing is done until the program has done that.
 """
 
-from typing import Any
+import importlib
+from types import ModuleType
 
-import torch
-from torch.utils._pytree import tree_leaves
-
-
-def _is_remote(graph: torch.nn.Module) -> bool:
-    parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
-    values = [node.meta.get("example_value") for part in parts for node in part.graph.nodes]
-    return any(
-        torch.is_tensor(each) and each.device.type == "remote" for each in tree_leaves(values)
-    )
+from teletensor._imports import when_imported
 
 
 def install() -> None:
-    backend: Any = torch._TorchCompileInductorWrapper
-    compile_here = backend.__call__
+    when_imported("torch._dynamo", _register_attention)
+    when_imported("torch._inductor.compile_fx", _register_device)
 
-    def compile_anywhere(self: Any, graph: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return graph.forward if _is_remote(graph) else compile_here(self, graph, *args, **kwargs)
 
-    backend.__call__ = compile_anywhere
+def _register_attention(_dynamo: ModuleType) -> None:
+    importlib.import_module("teletensor._compiling.attention").register()
+
+
+def _register_device(_inductor: ModuleType) -> None:
+    importlib.import_module("teletensor._compiling.inductor").register()

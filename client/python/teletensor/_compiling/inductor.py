@@ -1,0 +1,91 @@
+"""The device, as Inductor's registry of devices wants it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
+from torch._inductor.scheduler import BaseScheduling
+from torch._inductor.utils import ValueWithLineMap
+from torch._inductor.virtualized import V
+
+from teletensor._compiling import running, splitting, vocabulary
+
+
+def _split(module: torch.fx.GraphModule) -> running.Source:
+    return splitting.split(module, [name for name in vocabulary.OPTIONS if getattr(config, name)])
+
+
+class _TakeGraph(CustomGraphModulePass):
+    """Leaves Inductor an empty graph, since lowering the real one here would be wasted.
+
+    Inductor picks the code generator by the devices that it meets, so the graph still reads one
+    remote input, in an assertion that asks nothing.
+    """
+
+    def __call__(self, module: torch.fx.GraphModule) -> None:
+        graph = module.graph
+        inputs = graph.find_nodes(op="placeholder")
+        remote = next((x for x in inputs if splitting.is_remote(x.meta.get("val"))), None)
+        output = graph.output_node()
+        is_branch = "user_visible_output_idxs" not in output.meta  # Those go with their graphs.
+        if is_branch or remote is None:
+            return
+        module.meta[splitting.SOURCE_KEY] = _split(module)
+        results: Any = output.args[0]
+        output.args = ((None,) * len(results),)
+        output.meta["user_visible_output_idxs"] = []
+        for node in reversed(graph.nodes):
+            if node.op not in ("placeholder", "output"):
+                graph.erase_node(node)
+        with graph.inserting_before(output):
+            graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (remote,))
+
+    def uuid(self) -> bytes:
+        files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
+        return get_hash_for_files(tuple(map(str, files)))
+
+
+class _NoKernels(BaseScheduling):
+    """For a graph that the pass has left alone, or never seen."""
+
+    def can_fuse_vertical(self, node1: Any, node2: Any) -> bool:
+        return False
+
+    def can_fuse_horizontal(self, node1: Any, node2: Any) -> bool:
+        return False
+
+    def group_fn(self, sizes: Any) -> Any:
+        return tuple(map(tuple, sizes))
+
+    def codegen_node(self, node: Any) -> None:
+        pass
+
+    def codegen_sync(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+
+class _Wrapper(PythonWrapperCodegen):
+    """Writes the module that Inductor loads, and keeps in its cache for the program's next run."""
+
+    @staticmethod
+    def create(is_subgraph: bool, *others: Any, **more: Any) -> Any:  # type: ignore[override]
+        return PythonWrapperCodegen.create(True, *others, **more) if is_subgraph else _Wrapper()
+
+    def generate(self, is_inference: bool) -> Any:
+        text = running.module_text(_split(V.graph.module))
+        return ValueWithLineMap(text, []), ValueWithLineMap("", [])
+
+
+def register() -> None:
+    common.register_device_op_overrides("remote", CpuDeviceOpOverrides())
+    common.register_backend_for_device(
+        "remote", _NoKernels, _Wrapper, _Wrapper, _Wrapper, _TakeGraph()
+    )

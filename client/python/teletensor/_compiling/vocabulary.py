@@ -1,0 +1,1 @@
+../../../../shared/graphs/vocabulary.py
