@@ -126,6 +126,11 @@ class DeviceProperties:
     minor: int
     total_memory: int
 
+    @property
+    def gcnArchName(self) -> str:  # noqa: N802
+        """As on CUDA. Inductor reads it under `use_as_cuda`, if PyTorch was built for the CPU."""
+        return self.name
+
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
     """The GPU's compute capability. A CPU gives (8, 0), the first that has bfloat16."""
