@@ -25,13 +25,15 @@ def compile_graph(target_text: str, data: bytes) -> list[bytes]:
     target = dict(line.split(" ", 1) for line in target_text.splitlines())
     _adopt(target)
     graph = wire.parse(data)
-    trace = _Trace(graph, torch.device(target["device"]))
+    trace = Trace(graph, torch.device(target["device"]))
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "graph.so")
         options: dict[str, Any] = {
             **dict.fromkeys(graph.options, True),
             "aot_inductor.output_path": str(library),
             "aot_inductor.embed_kernel_binary": True,
+            # The wrapper only calls kernels, and optimising it would take most of the time.
+            "aot_inductor.compile_wrapper_opt_level": "O0",
             "cpp.threads": int(target["threads"]),
         }
         torch._inductor.aot_compile(trace.module, trace.arguments, options=options)
@@ -56,7 +58,7 @@ def _adopt(target: dict[str, str]) -> None:
         torch.backends.cudnn.allow_tf32 = bool(settings & _TF32_CONVOLUTION)
 
 
-class _Trace:
+class Trace:
     """The graph on fake tensors of the real device. Each symbol is first a tensor's length."""
 
     def __init__(self, graph: wire.Graph, device: torch.device) -> None:

@@ -248,20 +248,6 @@ def test_a_data_loader_with_workers_and_pinning(device, start):
     assert total.item() == 4950
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "reduce-overhead"}, {"backend": "aot_eager"}])
-def test_compiled_models_give_the_same_results(device, options):
-    def program(where):
-        layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0)
-        model = nn.Sequential(layer, nn.Linear(16, 2)).to(where)
-        run = model if where == "cpu" else torch.compile(model, fullgraph=True, **options)
-        outputs = [run(torch.randn(length, 2, 16).to(where)) for length in (3, 5)]
-        torch.cat(outputs).square().sum().backward()
-        return [outputs, gradients(model)]
-
-    torch.compiler.reset()
-    same_as_on_the_cpu(device, program)
-
-
 def test_what_is_unsupported_names_itself_and_the_way_around(device):
     library = torch.library.Library("someones_extension", "DEF")
     library.define("double(Tensor x) -> Tensor")

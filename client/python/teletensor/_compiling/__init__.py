@@ -9,16 +9,23 @@ data. PyTorch's compiler takes seconds to import, so nothing is done until the p
 import importlib
 from types import ModuleType
 
+import torch
+
+from teletensor import remote
 from teletensor._imports import when_imported
 
 
 def install() -> None:
-    when_imported("torch._dynamo", _register_attention)
+    when_imported("torch._dynamo", _prepare_tracing)
     when_imported("torch._inductor.compile_fx", _register_device)
 
 
-def _register_attention(_dynamo: ModuleType) -> None:
+def _prepare_tracing(_dynamo: ModuleType) -> None:
     importlib.import_module("teletensor._compiling.attention").register()
+    # Or under `use_as_cuda` each mention of "cuda" would break a graph.
+    arguments = importlib.import_module("teletensor._cuda.arguments")
+    for function in (arguments.require_connection, remote.is_available):
+        torch.compiler.assume_constant_result(function)
 
 
 def _register_device(_inductor: ModuleType) -> None:

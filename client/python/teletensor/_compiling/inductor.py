@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 from torch._inductor import config
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
@@ -13,7 +14,10 @@ from torch._inductor.scheduler import BaseScheduling
 from torch._inductor.utils import ValueWithLineMap
 from torch._inductor.virtualized import V
 
+from teletensor import remote
 from teletensor._compiling import running, splitting, vocabulary
+
+aten: Any = torch.ops.aten
 
 
 def _split(module: torch.fx.GraphModule) -> running.Source:
@@ -23,18 +27,15 @@ def _split(module: torch.fx.GraphModule) -> running.Source:
 class _TakeGraph(CustomGraphModulePass):
     """Leaves Inductor an empty graph, since lowering the real one here would be wasted.
 
-    Inductor picks the code generator by the devices that it meets, so the graph still reads one
-    remote input, in an assertion that asks nothing.
+    Inductor picks the code generator by the devices that it meets, so the graph still makes one
+    remote tensor, for an assertion that asks nothing.
     """
 
     def __call__(self, module: torch.fx.GraphModule) -> None:
         graph = module.graph
-        inputs = graph.find_nodes(op="placeholder")
-        remote = next((x for x in inputs if splitting.is_remote(x.meta.get("val"))), None)
         output = graph.output_node()
-        is_branch = "user_visible_output_idxs" not in output.meta  # Those go with their graphs.
-        if is_branch or remote is None:
-            return
+        if "user_visible_output_idxs" not in output.meta:
+            return  # It is a branch or a loop's body, which goes with the graph around it.
         module.meta[splitting.SOURCE_KEY] = _split(module)
         results: Any = output.args[0]
         output.args = ((None,) * len(results),)
@@ -42,16 +43,28 @@ class _TakeGraph(CustomGraphModulePass):
         for node in reversed(graph.nodes):
             if node.op not in ("placeholder", "output"):
                 graph.erase_node(node)
-        with graph.inserting_before(output):
-            graph.call_function(torch.ops.aten._assert_tensor_metadata.default, (remote,))
+        with graph.inserting_before(output), V.fake_mode:
+            place = {"device": torch.device("remote", 0), "dtype": torch.uint8}
+            tensor = graph.call_function(aten.empty.memory_format, ([1],), place)
+            tensor.meta["val"] = aten.empty.memory_format([1], **place)
+            graph.call_function(aten._assert_tensor_metadata.default, (tensor,))
 
     def uuid(self) -> bytes:
         files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
         return get_hash_for_files(tuple(map(str, files)))
 
 
+class _Interface(DeviceInterface):
+    class Worker(DeviceInterface.Worker):
+        current_device = staticmethod(remote.current_device)
+
+    current_device = staticmethod(remote.current_device)
+    device_count = staticmethod(remote.device_count)
+    is_available = staticmethod(remote.is_available)
+
+
 class _NoKernels(BaseScheduling):
-    """For a graph that the pass has left alone, or never seen."""
+    """For a graph that skips the pass, as one does if its inputs and results are all on the CPU."""
 
     def can_fuse_vertical(self, node1: Any, node2: Any) -> bool:
         return False
@@ -85,6 +98,7 @@ class _Wrapper(PythonWrapperCodegen):
 
 
 def register() -> None:
+    register_interface_for_device("remote", _Interface)
     common.register_device_op_overrides("remote", CpuDeviceOpOverrides())
     common.register_backend_for_device(
         "remote", _NoKernels, _Wrapper, _Wrapper, _Wrapper, _TakeGraph()
