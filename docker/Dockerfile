@@ -1,4 +1,5 @@
-# The targets are cpu and cuda, which are servers, and client, for tests. From the checkout's root:
+# The targets are cpu and cuda, which are servers, compiling, which is a larger one for
+# torch.compile, and client, for tests. From the checkout's root:
 #
 #   docker build --file docker/Dockerfile --target cuda --tag teletensor:cuda .
 #
@@ -6,6 +7,8 @@
 # beyond the wheels that torch brings.
 
 ARG BASE=debian:13-slim
+# For the target compiling: cuda or cpu.
+ARG KIND=cuda
 
 FROM ${BASE} AS toolchain
 # Versions are left to the base's release, so that a rebuild gets its fixes.
@@ -44,7 +47,21 @@ USER 10001:10001
 ENV HOME=/tmp
 CMD ["python"]
 
-# A server needs no Python and no compiler: only the files that gather.py has picked.
+# It keeps the Python, the C++ compiler and the headers with which it was built.
+# hadolint ignore=DL3006
+FROM ${KIND}-build AS compiling
+RUN useradd --no-log-init --uid 10001 --user-group --home-dir /var/lib/teletensor teletensor \
+    && install -d -o teletensor -g teletensor -m 700 /var/lib/teletensor
+ENV TELETENSOR_STATE=/var/lib/teletensor TELETENSOR_LISTEN=0.0.0.0:7447 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+VOLUME /var/lib/teletensor
+EXPOSE 7447
+HEALTHCHECK --interval=15s --timeout=10s --start-period=2m CMD ["teletensor", "status"]
+USER 10001:10001
+ENTRYPOINT ["teletensor"]
+CMD ["serve"]
+
+# The other servers have no Python and no compiler: only the files that gather.py has picked.
 FROM ${BASE} AS server
 RUN useradd --no-log-init --uid 10001 --user-group --home-dir /var/lib/teletensor teletensor \
     && install -d -o teletensor -g teletensor -m 700 /var/lib/teletensor

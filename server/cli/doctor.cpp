@@ -41,10 +41,8 @@ bool check_peers(net::EventLoop& loop, const std::vector<std::string>& entries) 
 // A server that can't compile still runs every graph, so that is only a warning.
 void check_compiler(const ServerSettings& settings, const StateFolder& state,
                     const std::string& device) {
-  HelperOptions options{settings.compiler,
-                        settings.isolation,
-                        {state.path()},
-                        device.substr(0, device.find(':'))};
+  HelperOptions options{
+      settings.compiler, settings.isolation, {state.path()}, device.substr(0, device.find(':'))};
   if (!settings.private_key.empty())
     options.secrets.push_back(std::filesystem::absolute(settings.private_key));
   try {

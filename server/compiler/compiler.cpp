@@ -76,7 +76,8 @@ class Compiler {
     // Another of the user's sessions may have had the same graph.
     if (std::optional<Message> kept = cache_.find(key)) return *std::move(kept);
     if (!helper_) helper_.emplace(options_, [this] { throw_if_abandoned(); });
-    Message product = helper_->ask({"compile", options_.kind, std::string(built_for_torch()), job[1], job[2]});
+    Message product =
+        helper_->ask({"compile", options_.kind, std::string(built_for_torch()), job[1], job[2]});
     if (product.size() == kProductParts) cache_.keep(key, product);
     return product;
   }

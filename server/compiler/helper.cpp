@@ -12,6 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kPackage = "compilation";
 constexpr std::size_t kMaxProcesses = 64;
 constexpr rlim_t kMaxFileBytes = rlim_t{1} << 30;
 constexpr int kNiceness = 5;  // Sessions' ops go first.
@@ -52,11 +53,11 @@ Helper::Folder::Folder() {
   path_ = name;
   // A helper with a uid of its own must read them too. If any is missing, it says so.
   std::error_code ignored;
-  fs::create_directory(path_ / "graphs", ignored);
-  fs::permissions(path_ / "graphs", fs::perms(0755), ignored);
+  fs::create_directory(path_ / kPackage, ignored);
+  fs::permissions(path_ / kPackage, fs::perms(0755), ignored);
   for (const auto& [file, text] : helper_files()) {
-    std::ofstream(path_ / "graphs" / file) << text;
-    fs::permissions(path_ / "graphs" / file, fs::perms(0644), ignored);
+    std::ofstream(path_ / kPackage / file) << text;
+    fs::permissions(path_ / kPackage / file, fs::perms(0644), ignored);
   }
 }
 
@@ -71,10 +72,10 @@ Helper::Helper(const HelperOptions& options, std::function<void()> heed)
 // Only Python knows which folders it needs. It is asked before any client has had a say.
 ProcessGroup Helper::start() const {
   const std::string python = find_python(options_.settings);
-  ProcessGroup probe({python, "-B", "-m", "graphs", "toolchain"}, [this] { enter_folder(); });
+  ProcessGroup probe({python, "-B", "-m", kPackage, "toolchain"}, [this] { enter_folder(); });
   const Message toolchain = await(probe);
   if (toolchain.size() < 2) throw Error(ErrorKind::kRuntime, toolchain.at(0));
-  return {{python, "-B", "-m", "graphs", "serve"}, [&] {
+  return {{python, "-B", "-m", kPackage, "serve"}, [&] {
             enter_folder();
             confine(toolchain);
           }};

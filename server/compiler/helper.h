@@ -32,7 +32,7 @@ class Helper {
   std::optional<std::string> excess() const { return excess_of(process_); }
 
  private:
-  // It holds the package shared/graphs.
+  // It holds the package shared/compilation.
   class Folder {
    public:
     Folder();

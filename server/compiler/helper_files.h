@@ -1,4 +1,4 @@
-// The build puts these in the server: the package shared/graphs, and what it was built with.
+// The build puts these in the server: the package shared/compilation, and what it was built with.
 #pragma once
 
 #include <string_view>

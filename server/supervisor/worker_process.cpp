@@ -130,7 +130,8 @@ kj::Promise<void> WorkerProcess::stop_compilers() {
 
 std::string WorkerProcess::describe_exit() const {
   if (!reason_.empty()) return printable(reason_);
-  if (process_->exit_signal() != 0) return concat("the worker died: ", lowercase(strsignal(process_->exit_signal())));
+  if (process_->exit_signal() != 0)
+    return concat("the worker died: ", lowercase(strsignal(process_->exit_signal())));
   return concat("the worker exited with status ", process_->exit_status());
 }
 
@@ -162,8 +163,8 @@ kj::Promise<std::vector<WorkerProcess::Found>> WorkerProcess::findings(std::chro
 std::uint64_t WorkerProcess::host_memory_bytes() const {
   const std::string status = concat("/proc/", pid(), "/status");
   return is_running() ? bytes_listed(status, "RssAnon") + bytes_listed(status, "RssShmem") +
-                        bytes_listed(status, "VmSwap")
-                  : 0;
+                            bytes_listed(status, "VmSwap")
+                      : 0;
 }
 
 void WorkerProcess::give_cache(const Descriptor& file, std::uint64_t capacity_bytes) {

@@ -23,7 +23,8 @@ constexpr const char* kRefused =
     "ptrace process_vm_readv process_vm_writev process_madvise kcmp "
     "pidfd_open pidfd_getfd pidfd_send_signal tkill migrate_pages sched_setattr ioprio_set "
     // What Landlock doesn't cover.
-    "chown fchown lchown fchownat truncate setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr "
+    "chown fchown lchown fchownat truncate setxattr lsetxattr fsetxattr setxattrat removexattr "
+    "lremovexattr fremovexattr "
     "removexattrat open_by_handle_at keyctl add_key request_key "
     // Large parts of the kernel that it has no use for.
     "unshare setns mount umount2 pivot_root chroot fsopen fsmount move_mount open_tree bpf "

@@ -15,7 +15,7 @@ class GraphCompiler {
  public:
   struct Job {
     std::uint32_t device_index = 0;
-    std::string target;  // All else that the library depends on, as shared/graphs reads it.
+    std::string target;  // All else that the library depends on, as shared/compilation reads it.
     std::string graph;
   };
 

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import teletensor
-
-from harness import ON_GPU, run_program, run_script
+import workloads
+from harness import ON_GPU, cost_of, run_program, run_script
 from ranks_harness import torchrun
 
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
@@ -110,6 +110,17 @@ def updated_inputs_and_outputs_that_share_memory(where, compile_it):
     return outputs, x, y
 
 
+def caches_that_gain_a_row_for_each_call(where, compile_it):
+    def append(keys, values, place, row):
+        keys[place] = row.sin()
+        values[place + 1] = row.cos()
+        place += 1
+        return keys.sum(0) * values.sum(0)
+
+    state = [torch.zeros(4, 3).to(where) for _ in range(2)] + [torch.tensor([0]).to(where)]
+    return [compile_it(append)(*state, torch.randn(3).to(where)) for _ in range(3)], state
+
+
 def graph_breaks(where, compile_it):
     def branch(x):
         y = x.sin() + 1
@@ -119,11 +130,15 @@ def graph_breaks(where, compile_it):
 
 
 def constants_and_no_inputs(where, compile_it):
-    return compile_it(lambda: torch.arange(3, device=where).sin() + torch.tensor([1, 2, 4]).to(where))()
+    return compile_it(
+        lambda: torch.arange(3, device=where).sin() + torch.tensor([1, 2, 4]).to(where)
+    )()
 
 
 def a_visit_from_the_cpu(where, compile_it):
-    return compile_it(lambda x: (x.to(where).sin() + torch.arange(3, device=where)).cpu())(torch.ones(3))
+    return compile_it(lambda x: (x.to(where).sin() + torch.arange(3, device=where)).cpu())(
+        torch.ones(3)
+    )
 
 
 def numbers_that_change(where, compile_it):
@@ -171,6 +186,7 @@ def an_optimizers_step(where, compile_it):
         a_network_that_updates_its_statistics,
         grouped_attention_with_a_row_that_sees_nothing,
         updated_inputs_and_outputs_that_share_memory,
+        caches_that_gain_a_row_for_each_call,
         graph_breaks,
         constants_and_no_inputs,
         a_visit_from_the_cpu,
@@ -200,6 +216,17 @@ def test_every_way_to_ask_for_it_works(device, choice):
         return [torch.autograd.grad(run(x * n).square().sum(), x) for n in (1, 2)]
 
     same_as_eager_on_the_cpu(device, program)
+
+
+def test_a_graph_that_is_not_compiled_becomes_one_program(device):
+    run, x = torch.compile(lambda x: workloads.chain(x, 200)), torch.randn(4)
+    remote = x.to(device)
+    for _ in range(2):
+        run(remote)
+    torch.remote.synchronize(device)
+    results = []
+    assert cost_of(device, lambda: results.append(run(remote).cpu())).bytes_sent < 400
+    assert_close(results[0], workloads.chain(x, 200))
 
 
 def test_autocast_holds_inside(device):

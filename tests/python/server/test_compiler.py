@@ -123,13 +123,29 @@ def test_random_numbers_follow_the_clients_generator(device, reader):
     assert 0.45 < (first != second).float().mean() < 0.55
 
 
+def test_a_graph_can_capture_a_compiled_call(device, reader):
+    local, _, run = reader
+    words = torch.zeros(90, 50, dtype=torch.long, device=device)
+    run(words)
+    graph = torch.remote.Graph()
+    with torch.remote.graph(graph):
+        read, _, mask = run(words)
+    masks = []
+    for fresh in torch.randint(11, (2, 90, 50)):
+        words.copy_(fresh)
+        graph.replay()
+        assert_close(read.cpu(), local(fresh)[0], **CLOSE)
+        masks.append(mask.cpu())
+    assert not torch.equal(*masks)
+
+
 def test_a_bad_index_is_a_failed_op_that_changes_nothing(device, reader):
     _, remote, run = reader
     words = torch.zeros(300, 70, dtype=torch.long)  # Enough for a kernel to use its threads.
     words[200, 3] = 11
     before = remote.total.cpu()
     read = run(words.to(device))[0]
-    with pytest.raises(IndexError, match="index 11 is out of bounds .*embedding with size 11"):
+    with pytest.raises(IndexError, match=r"index 11 is out of bounds .*embedding with size 11"):
         torch.remote.synchronize(device)
     with pytest.raises(IndexError, match="has no values"):
         read.cpu()
@@ -158,7 +174,7 @@ def test_a_refused_graph_costs_the_session_nothing(device):
     hostile = GRAPH | {"nodes": [["aten::from_file", ["/etc/passwd"], {}]]}
     with pytest.raises(_C.CompileError, match="does not compile 'aten::from_file'"):
         compiled(device, hostile)
-    with pytest.raises(_C.CompileError, match="at most 32.0 MiB"):
+    with pytest.raises(_C.CompileError, match=r"at most 32\.0 MiB"):
         _C.CompiledGraph(torch.zeros(33 << 20, dtype=torch.uint8, device=device))
     assert compiled(device).suits([4])
 

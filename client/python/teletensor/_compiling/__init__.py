@@ -3,7 +3,7 @@
 The device is registered with Inductor, so every way of asking for that backend works, and other
 graphs are compiled as ever. Inductor traces, differentiates and caches a graph here as it would for
 any device. In place of kernels it then gets calls of the graph's parts, which go to the server as
-data. PyTorch's compiler takes seconds to import, so nothing is done until the program has done that.
+data. PyTorch's compiler takes seconds to import, so this waits until the program does that.
 """
 
 import importlib

@@ -97,7 +97,9 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, groupe
     return (
         query.is_floating_point()
         and all(map(guard_or_false, conditions))
-        and guard_or_false(query.size(1) % key.size(1) == 0 if grouped else query.size(1) == key.size(1))
+        and guard_or_false(
+            query.size(1) % key.size(1) == 0 if grouped else query.size(1) == key.size(1)
+        )
     )
 
 

@@ -1,1 +1,1 @@
-../../../../shared/graphs/composites.py
+../../../../shared/compilation/composites.py

@@ -20,7 +20,7 @@ from teletensor._compiling import running, splitting, vocabulary
 aten: Any = torch.ops.aten
 
 
-def _split(module: torch.fx.GraphModule) -> running.Source:
+def _split(module: Any) -> running.Source:
     return splitting.split(module, [name for name in vocabulary.OPTIONS if getattr(config, name)])
 
 
@@ -44,7 +44,7 @@ class _TakeGraph(CustomGraphModulePass):
             if node.op not in ("placeholder", "output"):
                 graph.erase_node(node)
         with graph.inserting_before(output), V.fake_mode:
-            place = {"device": torch.device("remote", 0), "dtype": torch.uint8}
+            place: dict[str, Any] = {"device": torch.device("remote", 0), "dtype": torch.uint8}
             tensor = graph.call_function(aten.empty.memory_format, ([1],), place)
             tensor.meta["val"] = aten.empty.memory_format([1], **place)
             graph.call_function(aten._assert_tensor_metadata.default, (tensor,))
@@ -89,7 +89,7 @@ class _Wrapper(PythonWrapperCodegen):
     """Writes the module that Inductor loads, and keeps in its cache for the program's next run."""
 
     @staticmethod
-    def create(is_subgraph: bool, *others: Any, **more: Any) -> Any:  # type: ignore[override]
+    def create(is_subgraph: bool, *others: Any, **more: Any) -> Any:
         return PythonWrapperCodegen.create(True, *others, **more) if is_subgraph else _Wrapper()
 
     def generate(self, is_inference: bool) -> Any:

@@ -1,4 +1,4 @@
-# The links to shared/graphs in this folder are for the tools that read the source.
+# The links to shared/compilation in this folder are for the tools that read the source.
 foreach source : [
   '__init__.py',
   'attention.py',
@@ -7,10 +7,10 @@ foreach source : [
   'running.py',
   'splitting.py',
   '../../../../shared/backends/libtorch/allowed_ops.txt',
-  '../../../../shared/graphs/composites.py',
-  '../../../../shared/graphs/sizes.py',
-  '../../../../shared/graphs/vocabulary.py',
-  '../../../../shared/graphs/wire.py',
+  '../../../../shared/compilation/composites.py',
+  '../../../../shared/compilation/sizes.py',
+  '../../../../shared/compilation/vocabulary.py',
+  '../../../../shared/compilation/wire.py',
 ]
   python_package += fs.copyfile(source)
   python.install_sources(source, subdir: 'teletensor/_compiling')

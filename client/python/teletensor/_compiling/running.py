@@ -17,6 +17,7 @@ import torch
 
 from teletensor import _C
 from teletensor._compiling import wire
+from teletensor._programs import Function, as_program
 
 # Compiled code may suit only some values of a graph's symbols. Dynamo has the same limit.
 _MOST_VARIANTS = 8
@@ -52,7 +53,7 @@ class Part:
     device: torch.device
     _variants: list[_C.CompiledGraph] = dataclasses.field(default_factory=list)
     _is_refused: bool = False
-    _uncompiled: Callable[[list[Any]], list[torch.Tensor]] | None = None
+    _uncompiled: Function | None = None
 
     def __call__(self, inputs: list[torch.Tensor], symbols: list[int]) -> list[torch.Tensor]:
         outputs = self._run_compiled(inputs, symbols)
@@ -87,7 +88,10 @@ class Part:
         pairs = zip(self.hints, symbols, strict=True)
         hints = [now if hint is None or self._variants else hint for hint, now in pairs]
         data = torch.frombuffer(bytearray(self._with_hints(hints)), dtype=torch.uint8)
-        return _C.CompiledGraph(data.to(self.device))
+        variant = _C.CompiledGraph(data.to(self.device))
+        if not variant.suits(hints):
+            raise _C.CompileError("its code does not suit the sizes that it was made for")
+        return variant
 
     def _with_hints(self, hints: list[int]) -> bytes:
         return f'{{"hints":{json.dumps(hints)},{self.text[1:]}'.encode()
@@ -95,11 +99,11 @@ class Part:
     def _run_uncompiled(self, inputs: list[torch.Tensor], symbols: list[int]) -> list[torch.Tensor]:
         if self._uncompiled is None:
             graph = wire.parse(self._with_hints([0] * len(symbols)))
-            self._uncompiled = _uncompiled(graph, self.device)
-        return self._uncompiled([*inputs, *symbols])
+            self._uncompiled = as_program(_op_by_op(graph, self.device))
+        return list(self._uncompiled([*inputs, *symbols]))
 
 
-def _uncompiled(graph: wire.Graph, device: torch.device) -> Callable[[list[Any]], Any]:
+def _op_by_op(graph: wire.Graph, device: torch.device) -> Function:
     count = len(graph.inputs)
 
     def run(arguments: list[Any]) -> list[torch.Tensor]:
@@ -116,7 +120,8 @@ def _uncompiled(graph: wire.Graph, device: torch.device) -> Callable[[list[Any]]
 def _tell(reason: str) -> None:
     if reason not in _told:
         _told.add(reason)
-        warnings.warn(f"torch.compile will bring no speed: {reason}", stacklevel=1)
+        message = f"torch.compile will bring no speed: {reason}"
+        warnings.warn(message, stacklevel=1)
 
 
 def _tensor_on(device: torch.device, values: torch.Tensor) -> torch.Tensor:

@@ -1,1 +1,1 @@
-../../../../shared/graphs/sizes.py
+../../../../shared/compilation/sizes.py

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from teletensor._compiling import running, sizes, vocabulary, wire
@@ -34,7 +35,27 @@ def is_remote(value: Any) -> bool:
 def split(module: torch.fx.GraphModule, options: list[str]) -> running.Source:
     if SOURCE_KEY in module.meta:
         return module.meta[SOURCE_KEY]  # type: ignore[no-any-return]
+    _narrow_updates(module.graph)
     return _Writer(module, _Plan(module.graph), options).source()
+
+
+def _narrow_updates(graph: torch.fx.Graph) -> None:
+    """Where an input gets a few new elements, as a model's cache does, only those are copied."""
+    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    updated = {_memory_of(node.args[0]) for node in updates}
+    for node in updates:
+        target, whole = node.args[:2]
+        if whole.target is not aten.index_put.default or whole.args[0] is not target:
+            continue
+        # An earlier update might change the indices or the values before this one reads them.
+        if updated.isdisjoint(_memory_of(x) for x in tree_leaves(whole.args[1:3]) if x):
+            node.target, node.args, node.kwargs = aten.index_put_.default, whole.args, whole.kwargs
+            if not whole.users:
+                graph.erase_node(whole)
+
+
+def _memory_of(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(node.meta["val"].untyped_storage())
 
 
 def _tensors_of(node: Node) -> list[torch.Tensor]:
@@ -193,7 +214,9 @@ class _Writer:
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self._module)
             is_graph = isinstance(value, torch.fx.GraphModule)
-            made = self._graph.get_attr(self._add(split(value, self._options) if is_graph else value))
+            made = self._graph.get_attr(
+                self._add(split(value, self._options) if is_graph else value)
+            )
         elif node in self._plan.formulas:
             encoder = Encoder(self._plan.symbols)
             expression = encoder.expression(node.meta["val"])
@@ -220,7 +243,9 @@ class _Writer:
         """The value that Dynamo saw, which makes the server's cache serve any first call."""
         node, op, axis = self._plan.symbols[symbol]
         value = node.meta["val"]
-        size = value if op is None else value.size(axis) if op is _SIZE_OPS[0] else value.stride(axis)
+        size = (
+            value if op is None else value.size(axis) if op is _SIZE_OPS[0] else value.stride(axis)
+        )
         return None if size.node.hint is None else int(size.node.hint)
 
     def _with_views(self, part: _Part) -> list[Node]:

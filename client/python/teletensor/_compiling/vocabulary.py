@@ -1,1 +1,1 @@
-../../../../shared/graphs/vocabulary.py
+../../../../shared/compilation/vocabulary.py

@@ -1,1 +1,1 @@
-../../../../shared/graphs/wire.py
+../../../../shared/compilation/wire.py

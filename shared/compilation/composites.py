@@ -20,7 +20,9 @@ def for_each_head(query: Tensor, tensor: Tensor) -> Tensor:
 
 
 def summed_over_groups(grad: Tensor, tensor: Tensor) -> Tensor:
-    return grad if grad.size(1) == tensor.size(1) else grad.unflatten(1, (tensor.size(1), -1)).sum(2)
+    return (
+        grad if grad.size(1) == tensor.size(1) else grad.unflatten(1, (tensor.size(1), -1)).sum(2)
+    )
 
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:

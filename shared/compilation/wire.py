@@ -32,6 +32,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import sizes, vocabulary
+from .sizes import Expression
 
 VERSION = 1
 MAX_BYTES = 32 << 20
@@ -50,8 +51,8 @@ class GraphError(Exception):
 @dataclasses.dataclass(frozen=True)
 class Layout:
     dtype: torch.dtype
-    sizes: list[sizes.Expression]
-    strides: list[sizes.Expression]
+    sizes: list[Expression]
+    strides: list[Expression]
 
     def empty(self, symbols: Sequence[Any], device: torch.device) -> torch.Tensor:
         shape, strides = (
@@ -64,7 +65,9 @@ class Layout:
         return all(
             statically_known_true(size == 1)
             or statically_known_true(stride == sizes.evaluate(wanted, symbols))
-            for size, stride, wanted in zip(tensor.shape, tensor.stride(), self.strides, strict=True)
+            for size, stride, wanted in zip(
+                tensor.shape, tensor.stride(), self.strides, strict=True
+            )
         )
 
 
@@ -75,7 +78,7 @@ class _Value:
 
 @dataclasses.dataclass(frozen=True)
 class _Size:
-    expression: sizes.Expression
+    expression: Expression
 
 
 class _Device:
@@ -197,7 +200,7 @@ class _Reader:
         strides = _list(strides, "strides", len(shape), len(shape))
         return Layout(dtype, *([self._expression(each) for each in x] for x in (shape, strides)))
 
-    def _expression(self, source: Any) -> sizes.Expression:
+    def _expression(self, source: Any) -> Expression:
         if _is_number(source):
             return source  # type: ignore[no-any-return]
         words = _list(source, "an expression", sizes.MAX_WORDS)
@@ -250,7 +253,9 @@ class _Reader:
         if source is None or isinstance(source, bool) or _is_number(source):
             return source
         if isinstance(source, str):
-            _require(source in vocabulary.WORDS, f"{_quoted(source)} is not a word that it may have")
+            _require(
+                source in vocabulary.WORDS, f"{_quoted(source)} is not a word that it may have"
+            )
             return source
         if isinstance(source, list) and not in_list:
             return [self._argument(x, in_list=True) for x in _list(source, "a list", MAX_TENSORS)]
@@ -263,7 +268,9 @@ class _Reader:
         if kind == "size":
             return _Size(self._expression(content))
         if kind == "complex":
-            _require(all(map(_is_number, _list(content, "a number", 2, 2))), "a number is malformed")
+            _require(
+                all(map(_is_number, _list(content, "a number", 2, 2))), "a number is malformed"
+            )
             return complex(*content)
         if kind == "device" and content is None:
             return _Device()

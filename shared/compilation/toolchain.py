@@ -26,6 +26,20 @@ def enter() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # An environment that was never activated has its compiler beside its Python.
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
+    if home := _cuda_home():
+        os.environ["CUDA_HOME"] = str(home)
+
+
+def _cuda_home() -> Path | None:
+    """A CUDA toolkit that has the headers which a GPU's library needs. pip can install one."""
+    nvcc = shutil.which("nvcc")
+    homes = [
+        *(Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.getenv(name))),
+        *(home for folder in sys.path[1:] for home in Path(folder).glob("nvidia/cu[0-9]*")),
+        *([Path(nvcc).parent.parent] if nvcc else []),
+        Path("/usr/local/cuda"),
+    ]
+    return next((x for x in homes if os.access(x / "include/crt/host_config.h", os.R_OK)), None)
 
 
 def _compiler() -> Path:
@@ -38,18 +52,12 @@ def _compiler() -> Path:
 def folders() -> list[str]:
     """Those that the sandbox must let the helper read, and run programs from."""
     prefixes = [_compiler().parent.parent, _compiler().resolve().parent.parent]
-    prefixes += [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.getenv(name))]
+    prefixes += filter(None, [_cuda_home()])
     parts = ("bin", "include", "lib", "lib64", "libexec", "nvvm", "targets")
     return [
         *(sys.prefix, sys.base_prefix, *filter(None, sys.path[1:])),
         *(str(prefix / part) for prefix in prefixes for part in parts),
     ]
-
-
-def _has_cuda_headers() -> bool:
-    nvcc = shutil.which("nvcc")
-    homes = [os.getenv("CUDA_HOME"), os.getenv("CUDA_PATH"), nvcc and Path(nvcc).parent.parent]
-    return any(Path(home, "include/cuda.h").exists() for home in (*homes, "/usr/local/cuda") if home)
 
 
 def check(kind: str, torch_version: str) -> str:
@@ -62,7 +70,7 @@ def check(kind: str, torch_version: str) -> str:
         )
     if kind != "cpu" and not importlib.util.find_spec("triton"):
         raise ToolchainError(f"{sys.executable} lacks triton; install the one that its torch names")
-    if kind != "cpu" and not _has_cuda_headers():
+    if kind != "cpu" and not _cuda_home():
         raise ToolchainError("it lacks CUDA's headers; install the CUDA toolkit, or set CUDA_HOME")
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-std=c++17", "-fopenmp", "-shared", "-fPIC", "-xc++", "-", f"-o{folder}/a.so"]

@@ -1,7 +1,7 @@
-"""A server's helper: `python -m graphs toolchain|serve`. See server/compiler/helper.h.
+"""A server's helper: `python -m compilation toolchain|serve`. See server/compiler/helper.h.
 
-Its standard input is a socket for the messages of server/compiler/message_stream.h. An answer of one
-part is the reason for a failure.
+Its standard input is a socket for the messages of server/compiler/message_stream.h. An answer of
+one part is the reason for a failure.
 """
 
 import functools

@@ -10,17 +10,22 @@ import torch
 
 from .composites import COMPOSITES
 
+
+def _set_of(words: str, prefix: str = "") -> frozenset[str]:
+    return frozenset(prefix + word for word in words.split())
+
+
 # A view takes no work, so the client repeats it wherever it is needed.
-VIEWS = frozenset(
-    f"aten::{name}"
-    for name in """
+VIEWS = _set_of(
+    """
     _unsafe_view alias diagonal expand permute reshape select slice split split_with_sizes squeeze t
     transpose unbind unfold unsqueeze view
-    """.split()
+    """,
+    prefix="aten::",
 )
 
 # What Inductor breaks ops into, besides those that a server runs one at a time.
-_PARTS = """
+_PARTS = _set_of("""
     aten::_unsafe_index aten::_unsafe_index_put aten::_unsafe_masked_index
     aten::_unsafe_masked_index_put_accumulate aten::copy aten::empty aten::empty_strided aten::full
     aten::lift_fresh_copy aten::rand aten::randint aten::randn aten::scalar_tensor
@@ -29,13 +34,12 @@ _PARTS = """
     prims::convert_element_type prims::fma prims::inductor_lookup_seed prims::inductor_randint
     prims::inductor_random prims::inductor_seed prims::inductor_seeds prims::iota prims::rev
     prims::sum prims::var prims::xor_sum
-""".split()
+""")
 
 # Compiled code could not keep bad values from these as a server does (see value_rules.cpp and
 # guarding.py), or they change an input although their schemas don't say so.
-UNGUARDED = frozenset(
-    f"aten::{name}"
-    for name in """
+UNGUARDED = _set_of(
+    """
     _embedding_bag _embedding_bag_backward _embedding_bag_dense_backward _embedding_bag_forward_only
     _embedding_bag_per_sample_weights_backward _index_put_impl batch_norm_gather_stats
     batch_norm_gather_stats_with_counts batch_norm_update_stats bernoulli binary_cross_entropy
@@ -45,25 +49,22 @@ UNGUARDED = frozenset(
     multilabel_margin_loss_forward multinomial native_batch_norm nll_loss2d_backward
     nll_loss2d_forward nll_loss_backward nll_loss_forward poisson put repeat_interleave searchsorted
     take
-    """.split()
+    """,
+    prefix="aten::",
 )
 
 # The only text that an op is ever given, since Inductor may copy it into its source.
-WORDS = frozenset(
-    """
+WORDS = _set_of("""
     L U add amax amin complete floor max mean min multiply none prod r rand randn reduced sum tanh
     trunc
-    """.split()
-)
+""")
 
-CONSTANTS: dict[str, Any] = {
-    name: getattr(torch, name)
-    for name in """
+_CONSTANTS = _set_of("""
     bfloat16 bool complex32 complex64 complex128 float8_e4m3fn float8_e5m2 float16 float32 float64
     int8 int16 int32 int64 uint8 uint16 uint32 uint64
     channels_last channels_last_3d contiguous_format preserve_format strided
-    """.split()
-}
+""")
+CONSTANTS: dict[str, Any] = {name: getattr(torch, name) for name in _CONSTANTS}
 
 # Inductor's switches that a client may set.
 OPTIONS = ("coordinate_descent_tuning", "emulate_precision_casts", "max_autotune")
@@ -73,8 +74,8 @@ OPTIONS = ("coordinate_descent_tuning", "emulate_precision_casts", "max_autotune
 def _names() -> frozenset[str]:
     importlib.import_module("torch._inductor.inductor_prims")
     lines = Path(__file__).with_name("allowed_ops.txt").read_text().splitlines()
-    allowed = [f"aten::{name}" for line in lines if line[:1] != "#" for name in line.split()]
-    return (VIEWS | frozenset(allowed + _PARTS)) - UNGUARDED
+    allowed = _set_of(" ".join(line for line in lines if line[:1] != "#"), prefix="aten::")
+    return (allowed | VIEWS | _PARTS) - UNGUARDED
 
 
 @functools.lru_cache(maxsize=4096)

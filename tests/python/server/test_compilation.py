@@ -15,7 +15,7 @@ from harness import ROOT
 
 sys.path.append(str(ROOT / "shared"))
 compiling, sizes, wire = (
-    importlib.import_module(f"graphs.{name}") for name in ("compiling", "sizes", "wire")
+    importlib.import_module(f"compilation.{name}") for name in ("compiling", "sizes", "wire")
 )
 
 TABLE = ["float32", [["s0"], 3], [3, 1]]
@@ -208,7 +208,9 @@ def test_what_a_trace_assumes_of_the_sizes_becomes_a_guard():
     other = ["float32", [["s1"], 3], [3, 1]]
     nodes = [["aten::add.Tensor", [value(0), value(1)], {}]]
     guards = json.loads(trace(graph(nodes, (TABLE, other), TABLE, (5, 5))).interface())["guards"]
-    suited = [x for x in ((5, 5), (9, 9), (9, 5), (1, 1)) if all(sizes.evaluate(g, x) for g in guards)]
+    suited = [
+        x for x in ((5, 5), (9, 9), (9, 5), (1, 1)) if all(sizes.evaluate(g, x) for g in guards)
+    ]
     assert suited == [(5, 5), (9, 9)]
 
 

@@ -32,8 +32,8 @@ def compile_graph(target_text: str, data: bytes) -> list[bytes]:
             **dict.fromkeys(graph.options, True),
             "aot_inductor.output_path": str(library),
             "aot_inductor.embed_kernel_binary": True,
-            # The wrapper only calls kernels, and optimising it would take most of the time.
-            "aot_inductor.compile_wrapper_opt_level": "O0",
+            # The wrapper only launches kernels, which on a CPU costs too little to optimise.
+            "aot_inductor.compile_wrapper_opt_level": "O0" if target["device"] == "cpu" else "O1",
             "cpp.threads": int(target["threads"]),
         }
         torch._inductor.aot_compile(trace.module, trace.arguments, options=options)
@@ -126,7 +126,9 @@ class Trace:
         varying = self._numbers.values()
         ranges = [[2, f"s{n}", "le"] if n in varying else pin for n, pin in enumerate(pins)]
         assumed = [guard.expr for guard in self._shapes.guards]
-        assumed += [each.expr for some in self._shapes.deferred_runtime_asserts.values() for each in some]
+        assumed += [
+            each.expr for some in self._shapes.deferred_runtime_asserts.values() for each in some
+        ]
         try:
             return [*ranges, *map(self._express, dict.fromkeys(assumed))]  # type: ignore[list-item]
         except sizes.UnknownSizeError:
