@@ -50,7 +50,7 @@ std::vector<const SessionRecord*> Sessions::all() const {
 
 bool Sessions::is_worker(int pid) const {
   return std::ranges::any_of(
-      records_, [pid](const SessionRecord& record) { return record.worker->pid() == pid; });
+      records_, [pid](const SessionRecord& record) { return record.worker->has_process(pid); });
 }
 
 SessionRecord& Sessions::spare() {

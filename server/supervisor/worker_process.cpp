@@ -118,6 +118,15 @@ void WorkerProcess::start_compiler(const Descriptor& socket) {
   }
 }
 
+// A compiler leads a session of processes, which its helper can't leave. One that is gone may have
+// been among them.
+bool WorkerProcess::has_process(int pid) const {
+  const pid_t leader = getsid(pid);
+  return pid == process_->pid() || std::ranges::any_of(compilers_, [leader](const auto& compiler) {
+           return leader < 0 || leader == compiler->pid();
+         });
+}
+
 // They end what they have started, and remove its files.
 kj::Promise<void> WorkerProcess::stop_compilers() {
   kj::Vector<kj::Promise<void>> gone;

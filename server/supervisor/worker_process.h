@@ -61,6 +61,8 @@ class WorkerProcess {
   void kill();
 
   int pid() const { return process_->pid(); }
+  // Whether that is the worker, or one that compiles for it.
+  bool has_process(int pid) const;
   const std::string& pin() const { return pin_; }
   const std::vector<std::string>& devices() const { return devices_; }
   const std::string& why_no_libtorch() const { return why_no_libtorch_; }

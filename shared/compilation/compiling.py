@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from . import attention_kernels, sizes, wire
+from . import attention_kernels, sizes, vocabulary, wire
 from .guarding import Guarding
 
 # As in shared/backends/libtorch/settings.h.
@@ -48,6 +48,7 @@ def _adopt(target: dict[str, str]) -> None:
             "set its `compiler` to a Python that has the same"
         )
     settings = int(target["settings"])
+    torch.set_default_dtype(vocabulary.CONSTANTS[target["floats"]])
     torch.set_num_threads(int(target["threads"]))
     torch.use_deterministic_algorithms(
         bool(settings & _DETERMINISTIC), warn_only=bool(settings & _ONLY_WARN)
