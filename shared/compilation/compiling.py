@@ -37,8 +37,8 @@ def compile_graph(target_text: str, data: bytes) -> list[bytes]:
             "cpp.threads": int(target["threads"]),
         }
         torch._inductor.aot_compile(trace.module, trace.arguments, options=options)
-        ops = library.with_suffix(".json")
-        return [trace.interface(), library.read_bytes(), ops.read_bytes() if ops.exists() else b""]
+        ops = next((path.read_bytes() for path in Path(folder).glob("*.wrapper.json")), b"")
+        return [trace.interface(), library.read_bytes(), ops]
 
 
 def _adopt(target: dict[str, str]) -> None:

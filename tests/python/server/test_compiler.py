@@ -32,11 +32,17 @@ GRAPH = {
     "options": [],
     "inputs": [VECTOR],
     "nodes": [
-        ["aten::special_airy_ai", [{"value": 0}], {}],
-        ["aten::add.Tensor", [{"value": 1}, {"size": ["s0"]}], {}],
+        ["aten::reshape", [{"value": 0}, [-1, 1, 1]], {}],
+        ["aten::linalg_matrix_exp", [{"value": 1}], {}],
+        ["aten::reshape", [{"value": 2}, [-1]], {}],
+        ["aten::add.Tensor", [{"value": 3}, {"size": ["s0"]}], {}],
     ],
-    "outputs": [[2, VECTOR]],
+    "outputs": [[4, VECTOR]],
 }
+
+
+def graph_on_the_cpu(x):
+    return x.exp() + len(x)
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +160,8 @@ def test_a_bad_index_is_a_failed_op_that_changes_nothing(device, reader):
 
 
 def test_compiled_code_gets_only_the_tensors_that_it_was_made_for(device):
-    graph, x = compiled(device), torch.randn(6)
-    assert_close(graph.run([x.to(device)], [6])[0].cpu(), torch.special.airy_ai(x) + 6, **CLOSE)
+    graph, x = compiled(device), torch.rand(6) + 1
+    assert_close(graph.run([x.to(device)], [6])[0].cpu(), graph_on_the_cpu(x), **CLOSE)
     assert graph.run([x.to(device)], [7]) is None
     assert not graph.suits([1])
 
@@ -164,9 +170,9 @@ def test_sizes_that_the_code_does_not_suit_get_code_of_their_own(device):
     text = text_of({key: each for key, each in GRAPH.items() if key != "hints"})
     part = Part(text, GRAPH["hints"], device)
     for size in (6, 1):
-        x = torch.randn(size)
+        x = torch.rand(size) + 1
         (result,) = part([x.to(device)], [size])
-        assert_close(result.cpu(), torch.special.airy_ai(x) + size, **CLOSE)
+        assert_close(result.cpu(), graph_on_the_cpu(x), **CLOSE)
         assert cost_of(device, lambda x=result, n=size: part([x], [n])).ops == 1
 
 
@@ -226,8 +232,8 @@ def test_a_users_graphs_are_kept_for_that_user_alone(compiling_server, device, t
         for path in kept_graphs(compiling_server):
             (folder / path.name).write_bytes(path.read_bytes())
         own = teletensor.connect(server.link)
-        (result,) = compiled(own).run([torch.zeros(3, device=own)], [3])
-        assert_close(result.cpu(), torch.special.airy_ai(torch.zeros(3)) + 3)
+        (result,) = compiled(own).run([torch.ones(3, device=own)], [3])
+        assert_close(result.cpu(), graph_on_the_cpu(torch.ones(3)), **CLOSE)
         with pytest.raises(_C.CompileError, match="asked to compile"):
             compiled(teletensor.connect(invite(server.state, "ana")))
         for path in kept_graphs(server):
