@@ -223,10 +223,8 @@ def test_a_graph_that_is_not_compiled_becomes_one_program(device):
     remote = x.to(device)
     for _ in range(2):
         run(remote)
-    torch.remote.synchronize(device)
-    results = []
-    assert cost_of(device, lambda: results.append(run(remote).cpu())).bytes_sent < 400
-    assert_close(results[0], workloads.chain(x, 200))
+    assert cost_of(device, lambda: run(remote)).ops == 1
+    assert_close(run(remote).cpu(), workloads.chain(x, 200))
 
 
 def test_autocast_holds_inside(device):
