@@ -1,4 +1,7 @@
-"""`torch.compile` on a server, beside the same on this machine and rgpu's."""
+"""`torch.compile` on a server, beside the same on this machine and rgpu's.
+
+rgpu 0.1.1 raises an error when it compiles the training step, so it has only the chain.
+"""
 
 import math
 import statistics
@@ -42,7 +45,8 @@ def _steady(
     with _CompilingArena(f"{_TRIALS}.{trial}", link, count) as arena:
         arena.add_session(server)
         arena.add_native()
-        arena.add_rgpu()
+        if trial == "chain":
+            arena.add_rgpu()
         rounds = arena.run(bench.rounds)
     yield from _times(f"{name}, {link.name}", "ms", rounds, 1e3 / count, "<= 1.1")
     if link == LOOPBACK:
@@ -57,7 +61,6 @@ def _second_runs(bench: Bench, server: teletensor.LocalServer) -> Iterator[Row]:
         with _CompilingArena(f"{_TRIALS}.first_step") as arena:
             arena.add_session(server)
             arena.add_native()
-            arena.add_rgpu()
             rounds.append({name: trial() for name, trial in arena.trials.items()})
         losses = {name: side["result"][0] for name, side in rounds[-1].items()}
         if not all(math.isclose(x, losses["native"], rel_tol=1e-3) for x in losses.values()):

@@ -105,9 +105,11 @@ class _Plan:
                         self._keep(root)
 
     def _keep(self, node: Node) -> None:
-        if not torch.is_tensor(node.meta.get("val")):
+        value = node.meta.get("val")
+        if torch.is_tensor(value):
+            self.part_of[node].outputs[node] = None
+        elif value is not None:
             raise NotImplementedError(f"{node.format_node()} is read whole; please report this")
-        self.part_of[node].outputs[node] = None
 
     def _roots_of(self, node: Node, *, with_numbers: bool = True) -> list[Node]:
         read = [each for each in node.all_input_nodes if with_numbers or not _is_number(each)]
@@ -211,6 +213,8 @@ class _Writer:
     def _here(self, node: Node) -> Any:
         if node in self._copies:
             return self._copies[node]
+        if node in self._plan.part_of:
+            return None  # It is a result that its op leaves out.
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self._module)
             is_graph = isinstance(value, torch.fx.GraphModule)
