@@ -400,3 +400,20 @@ def test_a_function_that_reads_runs_op_by_op(device):
     program = as_program(lambda values: [values[0].add_(1) * values[0].sum().item()])
     x = torch.zeros(2, device=device)
     assert [program([x])[0][0].item() for _ in range(3)] == [2, 8, 18]
+
+
+def test_a_collective_is_refused_and_its_group_goes_on(shared_server):
+    script = """
+        import torch, torch.distributed as dist, teletensor
+        x = torch.ones(2, device=teletensor.connect())
+        dist.init_process_group("teletensor", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            with torch.remote.graph():
+                dist.all_reduce(x + 1)
+        except RuntimeError as error:
+            print(error)
+        dist.all_reduce(x)
+        assert x.tolist() == [1, 1]
+        dist.destroy_process_group()
+    """
+    assert run_script(script, shared_server.link).startswith("a collective can't be captured")
