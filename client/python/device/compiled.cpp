@@ -32,6 +32,7 @@ std::vector<Tensor> output_shapes(std::int64_t /*number*/, at::IntArrayRef /*sym
                                   at::TensorList /*inputs*/, c10::Device /*device*/) {
   TORCH_CHECK(layouts_of_call != nullptr, "only torch.compile knows a compiled graph's results");
   std::vector<Tensor> outputs;
+  outputs.reserve(layouts_of_call->outputs.size());
   for (const Layout& layout : layouts_of_call->outputs) {
     outputs.emplace_back(at::detail::empty_strided_meta(layout.sizes(), layout.strides(),
                                                         libtorch::to_aten(layout.dtype())));
@@ -107,7 +108,7 @@ class CompiledGraph {
     const auto wanted = layouts(symbols);
     if (!wanted || !is_current() || !conform(inputs, wanted->inputs)) return std::nullopt;
     const GraphOps& ops = GraphOps::get();
-    torch::jit::Stack stack = {number_, symbols, std::move(inputs), place_};
+    torch::jit::Stack stack = {number_, symbols, inputs, place_};
     layouts_of_call = wanted.get();
     const auto forget = c10::make_scope_exit([] { layouts_of_call = nullptr; });
     forward(interface().is_random() ? ops.run_seeded : ops.run, stack);
@@ -123,7 +124,7 @@ class CompiledGraph {
   bool conform(c10::List<Tensor>& inputs, const std::vector<Layout>& wanted) const {
     if (inputs.size() != wanted.size()) return false;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
-      const Tensor input = inputs.get(i);
+      const Tensor& input = inputs.get(i);
       const Layout& layout = wanted[i];
       if (input.device() == place_ && libtorch::has_layout(input, layout)) continue;
       if (!layout.dense() || !input.sizes().equals(layout.sizes()) ||
@@ -159,7 +160,7 @@ py::object run(const CompiledGraph& graph, const py::list& objects, const Symbol
   std::optional<c10::List<Tensor>> outputs;
   {
     const py::gil_scoped_release released;
-    outputs = graph.run(std::move(inputs), symbols);
+    outputs = graph.run(inputs, symbols);
   }
   if (!outputs) return py::none();
   py::list results(outputs->size());
