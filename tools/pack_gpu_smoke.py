@@ -1,10 +1,11 @@
-"""Packs the GPU smoke test: a wheel for the GPU machine's torch and Python, and the script that
+"""Packs the GPU smoke test: a wheel for the GPU machine's torch and Python, and the program that
 installs and tries it there. That machine needs no compiler and no network."""
 
 import argparse
 import shutil
 import sys
 import tempfile
+import zipapp
 from pathlib import Path
 
 import build_wheel
@@ -46,7 +47,13 @@ def main() -> int:
             path.unlink()
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(wheel, folder)
-    shutil.copy(Path(__file__).with_name("gpu_smoke.py"), folder / "run")
+    zipapp.create_archive(
+        Path(__file__).parent,
+        folder / "run",
+        interpreter="/usr/bin/env python3",
+        main="gpu_smoke.runner:main",
+        filter=lambda path: path.parts[0] == "gpu_smoke" and "__pycache__" not in path.parts,
+    )
     return report_size(folder, "compile for fewer architectures.")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import build_wheel
-import gpu_smoke
 import readme
+from gpu_smoke.steps import STEPS
 from harness import run_program
 from places import Place
 
@@ -45,7 +45,7 @@ def test_every_step_passes_with_the_sandbox_on(machine):
     machine.run("smoke/run", "--cpu")
     report = (machine.folder / "report.txt").read_text()
     print(report)
-    assert f"{len(gpu_smoke.STEPS)} passed, 0 failed" in report
+    assert f"{len(STEPS)} passed, 0 failed" in report
     assert "with torch 2.11.0+cu130" in report
     assert "seccomp" in report
 

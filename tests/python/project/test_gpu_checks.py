@@ -9,14 +9,18 @@ from pathlib import Path
 import pytest
 
 import gpu_check
-import gpu_smoke
+from gpu_smoke.place import Place
+from gpu_smoke.runner import run_step
+from gpu_smoke.steps import STEPS
 from harness import ROOT
 
 
 def smoke(folder, *words):
     report = folder / "report.txt"
-    command = [sys.executable, gpu_smoke.__file__, f"--report={report}", *words]
-    status = subprocess.run(command, capture_output=True, timeout=900).returncode
+    command = [sys.executable, "-m", "gpu_smoke", f"--report={report}", *words]
+    status = subprocess.run(
+        command, cwd=ROOT / "tools", capture_output=True, timeout=900
+    ).returncode
     text = report.read_text()
     steps = re.findall(r"^(ok|FAILED) +(\w+) +[\d.]+ s", text, re.MULTILINE)
     return status, {name: outcome for outcome, name in steps}, text
@@ -26,7 +30,8 @@ def smoke(folder, *words):
 def test_every_step_of_the_smoke_passes(tmp_path):
     pytest.importorskip("transformers")
     status, outcomes, text = smoke(tmp_path, "--cpu", "--seconds=800")
-    assert (status, outcomes) == (0, dict.fromkeys(gpu_smoke.STEPS, "ok")), text
+    assert (status, outcomes) == (0, dict.fromkeys(STEPS, "ok")), text
+    assert "Inductor's code gives" in text
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="there is a driver")
@@ -39,9 +44,9 @@ def test_later_steps_run_after_a_failure_and_the_report_has_each_log(tmp_path):
 
 
 def test_a_step_that_overruns_is_ended_and_says_where_it_was(tmp_path):
-    place = gpu_smoke.Place(tmp_path, on_gpu=False)
+    place = Place(tmp_path, on_gpu=False)
     (tmp_path / "server.log").touch()  # Its link never comes.
-    passed, line, log = gpu_smoke.run_step("serve", place, 3)
+    passed, line, log = run_step("serve", place, 3)
     assert (passed, line) == (False, "it has run out of its 3 s")
     assert "in serve" in log
 

@@ -86,8 +86,8 @@ def _patch_tensor_types() -> None:
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
-        "this needs CUDA on this machine, but the GPU is a server's: CUDA extensions and raw device "
-        "memory can't be used. Take the program's path in plain PyTorch"
+        "this needs CUDA on this machine, but the GPU is a server's: CUDA extensions and raw "
+        "device memory can't be used. Take the program's path in plain PyTorch"
     )
 
 
