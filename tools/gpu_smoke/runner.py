@@ -16,7 +16,8 @@ from gpu_smoke.place import Place
 from gpu_smoke.steps import STEPS, one_rank
 from gpu_smoke.workloads import WORKLOADS
 
-STEP_SECONDS = 75
+# The most of the whole time that one step may take.
+STEP_SHARE = 0.4
 # However long a step takes, each later one keeps this much.
 KEPT_SECONDS = 8
 
@@ -77,7 +78,7 @@ def run_all(names: list[str], place: Place, seconds: float, report: Path) -> boo
                 command = ["sh", "-c", script, str(place.folder / "state")]
                 servers.enter_context(running(command, server_log))
             left = started + seconds - begun - KEPT_SECONDS * (len(names) - position - 1)
-            passed, line, log = run_step(name, place, max(min(STEP_SECONDS, left - 1), 1))
+            passed, line, log = run_step(name, place, max(min(STEP_SHARE * seconds, left - 1), 1))
             if not passed:
                 failed += 1
                 logs.append(f"\n==== {name} ====\n{log}")

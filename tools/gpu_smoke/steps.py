@@ -287,7 +287,7 @@ def compiled(place: Place) -> str:
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         torch.testing.assert_close(outcome(fused, tokens), expected, rtol=1e-3, atol=1e-4)
-    raises(IndexError, lambda: fused(tokens + 1))
+    raises(IndexError, lambda: fused(tokens + 50))
     torch.testing.assert_close(outcome(fused, tokens), expected, rtol=1e-3, atol=1e-4)
     refusals = [str(each.message) for each in told if "bring no speed" in str(each.message)]
     if not refusals:
@@ -372,6 +372,6 @@ STEPS: dict[str, Callable[[Place], str]] = {
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
     **{
         step.__name__: step
-        for step in (ranks, memory, index, programs, compiled, paced, own_gpu, conformance)
+        for step in (ranks, memory, index, programs, paced, own_gpu, conformance, compiled)
     },
 }

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import teletensor
-import workloads
 from harness import ON_GPU, cost_of, run_program, run_script
 from ranks_harness import torchrun
 
@@ -219,6 +218,8 @@ def test_every_way_to_ask_for_it_works(device, choice):
 
 
 def test_a_graph_that_is_not_compiled_becomes_one_program(device):
+    import workloads  # The ranks that run this file as a script can't find it.
+
     run, x = torch.compile(lambda x: workloads.chain(x, 200)), torch.randn(4)
     remote = x.to(device)
     for _ in range(2):
