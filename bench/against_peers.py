@@ -28,7 +28,7 @@ LINKS = (LOOPBACK, LAB, HOME)
 PEER_NAMES = {"rpc": "torch.distributed.rpc"}
 
 
-def beside_native_and_rgpu(bench: Bench, workload: str, link: Link, size: int) -> list[Round]:
+def _beside_native_and_rgpu(bench: Bench, workload: str, link: Link, size: int) -> list[Round]:
     with Arena(workload, link, size) as arena:
         arena.add_teletensor()
         arena.add_native()
@@ -58,7 +58,7 @@ def highest(rounds: list[Round], figure: str) -> float:
 def chain(bench: Bench) -> Iterator[Row]:
     ops = 20_000
     for link in LINKS:
-        rounds = beside_native_and_rgpu(bench, "chain", link, ops)
+        rounds = _beside_native_and_rgpu(bench, "chain", link, ops)
         targets = {"native": "<= 2", "rgpu": "<= 0.1"} if link == LOOPBACK else {}
         yield from time_rows(f"small op, {link.name}", "us", rounds, ops, **targets)
         yield Row(f"small op, {link.name}: bytes sent", "B", highest(rounds, "bytes_sent") / ops)
@@ -69,7 +69,7 @@ def train(bench: Bench) -> Iterator[Row]:
     targets = {LOOPBACK: "<= 1.1", HOME: "<= 1.15" if NATIVE == "cpu" else None}
     for link in LINKS:
         name = f"training step, {link.name}"
-        rounds = beside_native_and_rgpu(bench, "train", link, steps)
+        rounds = _beside_native_and_rgpu(bench, "train", link, steps)
         yield from time_rows(name, "ms", rounds, steps, native=targets.get(link))
         if link == LOOPBACK:
             per_op = 1e6 / highest(rounds, "ops")
@@ -91,7 +91,7 @@ def generate(bench: Bench) -> Iterator[Row]:
     tokens = 32
     for link in LINKS:
         name = f"token, {link.name}"
-        rounds = beside_native_and_rgpu(bench, "generate", link, tokens)
+        rounds = _beside_native_and_rgpu(bench, "generate", link, tokens)
         to_native = "<= 1.15" if NATIVE == "cpu" else "<= 1.1"
         targets = {LOOPBACK: {"native": to_native, "rgpu": "< 1"}, HOME: {"native": "<= 1.2"}}
         yield from time_rows(name, "ms", rounds, tokens, **targets.get(link, {}))

@@ -30,12 +30,9 @@ def _quickest(meter: "Meter", step: Callable[[], torch.Tensor]) -> Callable[[], 
 
 
 def train(meter: "Meter", steps: int) -> "Trial":
-    """Each step has a new batch. The native side is eager, and rgpu's is compiled."""
+    """Each step has a new batch. The native side is eager."""
     model: Any = workloads.small_gpt(width=32, layers=12).to(meter.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, capturable=bool(meter.teletensor))
-    if meter.device.type == "rgpu":
-        model.config.use_cache = False  # It can't compile the making of a cache.
-        model = torch.compile(model, backend="rgpu", dynamic=False)
     batches = np.random.default_rng(0)
     batch = torch.zeros(BATCH_SHAPE, dtype=torch.long, device=meter.device)
     step = _quickest(meter, lambda: workloads.train_step(model, optimizer, batch).detach())
