@@ -31,7 +31,7 @@ def test_state_is_private_hashed_and_outlives_the_server(tmp_path):
     listen = f"127.0.0.1:{free_port()}"
     with serving(state, "--listen", listen) as first:
         link = first.stdout.readline().strip()
-        files = list(state.iterdir())
+        files = [path for path in state.rglob("*") if not path.is_dir()]
         assert stat.S_IMODE(state.stat().st_mode) == 0o700
         assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     stored = "".join(file.read_text() for file in files if file.is_file())
