@@ -23,6 +23,9 @@ dependencies:
   - onednn
   - libhwy
   - dlpack
+  - wgpu-native=27
+  - webgpu-headers
+  - libvulkan-loader
   - python=3.12
   - pytorch-cpu=2.13
   - pybind11
@@ -35,6 +38,7 @@ dependencies:
   - pytest-timeout
   - psutil
   - bubblewrap
+  - mesa-lavapipe  # a Vulkan driver that computes on the CPU
   - libcxx-headers=20  # a Mac's standard library, to compile the client with
   - docker-compose  # to check the Compose files
   - transformers=5

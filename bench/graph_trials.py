@@ -22,7 +22,8 @@ def _quickest(meter: "Meter", step: Callable[[], torch.Tensor]) -> Callable[[], 
     with meter.teletensor.remote.graph() as graph:
         result = step()
 
-    def replay() -> torch.Tensor:
+    # The step keeps its optimizer's state alive, which the graph uses.
+    def replay(_step: object = step) -> torch.Tensor:
         graph.replay()
         return result
 
