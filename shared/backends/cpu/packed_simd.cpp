@@ -159,24 +159,31 @@ void nf4_unpack(const PackedSimd::Nf4Run& run, float* y) {
 template <Count kRows, Count kSpan>
 HWY_INLINE void nf4_add_products(const PackedSimd::Nf4Run& run, Inputs x, Count ahead_bytes,
                                  Floats* totals) {
+  // A lone row has several sums, so that each product need not wait for the last.
+  constexpr Count kSums = kRows == 1 ? std::min<Count>(4, kSpan / kLanes) : 1;
   Floats total[kRows];
   std::copy_n(totals, kRows, total);
   each_span<kSpan>(run, [&](Count first, const std::uint8_t* codes, Floats scale) HWY_ATTR {
     prefetch(codes, ahead_bytes);
-    Floats sums[kRows];
+    Floats sums[kRows][kSums];
 #pragma GCC unroll 2
     for (Count step = 0; step < kSpan; step += kStep) {
       each_level(codes + (step / 2), [&](Count i, Floats levels) HWY_ATTR {
 #pragma GCC unroll 4
         for (Count row = 0; row < kRows; ++row) {
           const Floats inputs = hn::LoadU(kTag, x.from(row, first + step + i).data);
-          sums[row] =
-              step + i == 0 ? hn::Mul(levels, inputs) : hn::MulAdd(levels, inputs, sums[row]);
+          const Count vector = (step + i) / kLanes;
+          Floats& sum = sums[row][vector % kSums];
+          sum = vector < kSums ? hn::Mul(levels, inputs) : hn::MulAdd(levels, inputs, sum);
         }
       });
     }
 #pragma GCC unroll 4
-    for (Count row = 0; row < kRows; ++row) total[row] = hn::MulAdd(sums[row], scale, total[row]);
+    for (Count row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (Count i = 1; i < kSums; ++i) sums[row][0] = hn::Add(sums[row][0], sums[row][i]);
+      total[row] = hn::MulAdd(sums[row][0], scale, total[row]);
+    }
   });
   std::copy_n(total, kRows, totals);
 }
