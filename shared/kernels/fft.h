@@ -17,6 +17,15 @@ struct Complex {
   W imaginary;
 };
 
+inline Shape prime_factors(Index length) {
+  Shape factors;
+  for (Index rest = length, factor = 2; rest > 1; ++factor) {
+    if (factor > rest / factor) factor = rest;
+    for (; rest % factor == 0; rest /= factor) factors.push_back(factor);
+  }
+  return factors;
+}
+
 // Joins each `radix` transforms of `done` points into one.
 template <class W, class Launch>
 void fft_pass(const Complex<W>* from, Complex<W>* to, const Complex<W>* roots, Index count,
@@ -44,11 +53,7 @@ template <class W, class Launch>
 void compute(ops::Fft /*op*/, const Frame& frame, Launch& launch) {
   const Index length = frame.outputs[0].size_back(2);
   const Index count = frame.outputs[0].count() / 2;
-  Shape factors;
-  for (Index rest = length, factor = 2; rest > 1; ++factor) {
-    if (factor > rest / factor) factor = rest;
-    for (; rest % factor == 0; rest /= factor) factors.push_back(factor);
-  }
+  const Shape factors = prime_factors(length);
 
   auto* const roots = static_cast<Complex<W>*>(launch.scratch(length * sizeof(Complex<W>)));
   const double step = (frame.flag(1) ? 2 : -2) * std::numbers::pi / double(length);

@@ -78,14 +78,13 @@ void draw(Distribution distribution, const Frame& frame, Launch& launch) {
   });
 }
 
+inline int uniform_digits(DType dtype) {
+  return dtype == DType::kF64 ? 53 : dtype == DType::kF32 ? 24 : dtype == DType::kF16 ? 11 : 8;
+}
+
 template <class W, class Launch>
 void compute(ops::Rand /*op*/, const Frame& frame, Launch& launch) {
-  const DType dtype = frame.outputs[0].dtype;
-  const int digits = dtype == DType::kF64   ? 53
-                     : dtype == DType::kF32 ? 24
-                     : dtype == DType::kF16 ? 11
-                                            : 8;
-  draw<W>(Uniform<W>{digits}, frame, launch);
+  draw<W>(Uniform<W>{uniform_digits(frame.outputs[0].dtype)}, frame, launch);
 }
 
 template <class W, class Launch>

@@ -1,6 +1,10 @@
 // This is the scalar arithmetic of the ops. Kernels compute in one of four types: float (also for
 // the 16-bit floats), double, uint64_t (for that dtype alone) and int64_t (for the other integers
 // and bool). Nothing here is undefined for any input: integers wrap, as in PyTorch.
+//
+// The wgpu backend calls the ops with symbols in place of numbers, to write their shaders. So an op
+// uses only operators and the functions here, calls those with no namespace, and has `choose` in
+// place of a branch.
 #pragma once
 
 #include <concepts>
@@ -10,12 +14,22 @@
 
 namespace teletensor::ops {
 
+using std::acos, std::asin, std::atan, std::atan2, std::ceil, std::cos, std::cosh, std::erf,
+    std::erfc, std::exp, std::expm1, std::floor, std::log, std::log10, std::log1p, std::log2,
+    std::rint, std::sin, std::sinh, std::sqrt, std::tan, std::tanh, std::trunc;
+
 template <class T>
 inline constexpr bool kIsReal = std::is_floating_point_v<T>;
 
 // The type in which T's sums and products are defined.
 template <class T>
 using Wrapping = std::conditional_t<kIsReal<T>, T, std::uint64_t>;
+
+// Both values are computed.
+template <class T>
+TT_HOST_DEVICE T choose(bool condition, T a, T b) {
+  return condition ? a : b;
+}
 
 template <class T>
 TT_HOST_DEVICE T plus(T a, T b) {
@@ -39,6 +53,12 @@ TT_HOST_DEVICE bool is_nan(T x) {
 }
 
 template <class T>
+TT_HOST_DEVICE bool is_inf(T x) {
+  if constexpr (kIsReal<T>) return std::isinf(x);
+  return false;
+}
+
+template <class T>
 TT_HOST_DEVICE bool is_negative(T x) {
   if constexpr (std::is_signed_v<T>) return x < 0;
   return false;
@@ -53,6 +73,17 @@ TT_HOST_DEVICE T larger(T a, T b) {
 template <class T>
 TT_HOST_DEVICE T smaller(T a, T b) {
   return a < b || is_nan(a) ? a : b;
+}
+
+// A count that is negative or too large shifts every bit out.
+template <class T>
+TT_HOST_DEVICE T shifted_left(T x, T count) {
+  return std::uint64_t(count) < 64 ? T(std::uint64_t(x) << count) : 0;
+}
+
+template <class T>
+TT_HOST_DEVICE T shifted_right(T x, T count) {
+  return std::uint64_t(count) < 64 ? x >> count : negated(T(is_negative(x)));
 }
 
 // A float becomes an integer by truncation. One out of range saturates at 64 bits, and NaN is 0.

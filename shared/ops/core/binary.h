@@ -91,7 +91,7 @@ struct Atan2 {
       binary("atan2", "atan2", kFloats, "The angle of the point (b, a).", kInputs);
   template <class T>
   TT_HOST_DEVICE T operator()(T a, T b) const {
-    return std::atan2(a, b);
+    return atan2(a, b);
   }
   static auto gradient_a(const auto& s) {
     return s.grad * s.b() / (pow(s.spread(s.a()), 2) + pow(s.spread(s.b()), 2));
@@ -159,7 +159,7 @@ struct LeftShift {
                                         "a << b; 0 if b is negative or too large.");
   template <class T>
   TT_HOST_DEVICE T operator()(T a, T b) const {
-    return std::uint64_t(b) < 64 ? T(std::uint64_t(a) << b) : 0;
+    return shifted_left(a, b);
   }
 };
 
@@ -168,14 +168,14 @@ struct RightShift {
       binary("right_shift", "bitwise_right_shift.Tensor", kIntegers, "a >> b, keeping the sign.");
   template <class T>
   TT_HOST_DEVICE T operator()(T a, T b) const {
-    return std::uint64_t(b) < 64 ? a >> b : negated(T(is_negative(a)));
+    return shifted_right(a, b);
   }
 };
 
 struct Equal {
   static constexpr OpInfo info = predicate(binary("equal", "eq.Tensor", kCoreDTypes, "a == b."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T a, T b) const {
+  TT_HOST_DEVICE auto operator()(T a, T b) const {
     return a == b;
   }
 };
@@ -184,7 +184,7 @@ struct NotEqual {
   static constexpr OpInfo info =
       predicate(binary("not_equal", "ne.Tensor", kCoreDTypes, "a != b."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T a, T b) const {
+  TT_HOST_DEVICE auto operator()(T a, T b) const {
     return a != b;
   }
 };
@@ -192,7 +192,7 @@ struct NotEqual {
 struct Less {
   static constexpr OpInfo info = predicate(binary("less", "lt.Tensor", kCoreDTypes, "a < b."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T a, T b) const {
+  TT_HOST_DEVICE auto operator()(T a, T b) const {
     return a < b;
   }
 };
@@ -201,7 +201,7 @@ struct LessEqual {
   static constexpr OpInfo info =
       predicate(binary("less_equal", "le.Tensor", kCoreDTypes, "a <= b."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T a, T b) const {
+  TT_HOST_DEVICE auto operator()(T a, T b) const {
     return a <= b;
   }
 };

@@ -111,7 +111,7 @@ struct Argmax {
   static constexpr OpInfo info{"argmax", kAlongAxis, kCoreDTypes, index_per_fiber,
                                "The index of the first NaN, or else of the first largest."};
   template <class T>
-  TT_HOST_DEVICE static bool replaces(T next, T best) {
+  TT_HOST_DEVICE static auto replaces(T next, T best) {
     return !is_nan(best) && (is_nan(next) || next > best);
   }
 };
@@ -120,7 +120,7 @@ struct Argmin {
   static constexpr OpInfo info{"argmin", kAlongAxis, kCoreDTypes, index_per_fiber,
                                "The index of the first NaN, or else of the first smallest."};
   template <class T>
-  TT_HOST_DEVICE static bool replaces(T next, T best) {
+  TT_HOST_DEVICE static auto replaces(T next, T best) {
     return !is_nan(best) && (is_nan(next) || next < best);
   }
 };
@@ -129,7 +129,7 @@ struct CumArgmax {
   static constexpr OpInfo info{"cum_argmax", kAlongAxis, kCoreDTypes, indices_along_axis,
                                "The index of the last NaN so far, or else of the last largest."};
   template <class T>
-  TT_HOST_DEVICE static bool replaces(T next, T best) {
+  TT_HOST_DEVICE static auto replaces(T next, T best) {
     return is_nan(next) || next >= best;
   }
 };
@@ -138,7 +138,7 @@ struct CumArgmin {
   static constexpr OpInfo info{"cum_argmin", kAlongAxis, kCoreDTypes, indices_along_axis,
                                "The index of the last NaN so far, or else of the last smallest."};
   template <class T>
-  TT_HOST_DEVICE static bool replaces(T next, T best) {
+  TT_HOST_DEVICE static auto replaces(T next, T best) {
     return is_nan(next) || next <= best;
   }
 };

@@ -25,7 +25,7 @@ struct Abs {
   static constexpr OpInfo info = unary("abs", kNumbers, "The magnitude of x.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return x > 0 ? x : T(Wrapping<T>(0) - Wrapping<T>(x));
+    return choose(x > 0, x, plus(T(0), negated(x)));
   }
   static auto gradient(const auto& s) { return s.grad * sign(s.x()); }
 };
@@ -43,7 +43,7 @@ struct Floor {
   static constexpr OpInfo info = unary("floor", kFloats, "Rounds down.");
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::floor(x);
+    return floor(x);
   }
   static auto gradient(const auto& s) { return zeros_like(s.grad); }
 };
@@ -52,7 +52,7 @@ struct Ceil {
   static constexpr OpInfo info = unary("ceil", kFloats, "Rounds up.");
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::ceil(x);
+    return ceil(x);
   }
   static auto gradient(const auto& s) { return zeros_like(s.grad); }
 };
@@ -61,7 +61,7 @@ struct Round {
   static constexpr OpInfo info = unary("round", kFloats, "Rounds to nearest, ties to even.");
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::rint(x);
+    return rint(x);
   }
   static auto gradient(const auto& s) { return zeros_like(s.grad); }
 };
@@ -70,7 +70,7 @@ struct Trunc {
   static constexpr OpInfo info = unary("trunc", kFloats, "Rounds toward zero.");
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::trunc(x);
+    return trunc(x);
   }
   static auto gradient(const auto& s) { return zeros_like(s.grad); }
 };
@@ -88,7 +88,7 @@ struct Sqrt {
   static constexpr OpInfo info = unary("sqrt", kFloats, "The square root.", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::sqrt(x);
+    return sqrt(x);
   }
   static auto gradient(const auto& s) { return s.grad / (2 * s.y()); }
 };
@@ -97,7 +97,7 @@ struct Rsqrt {
   static constexpr OpInfo info = unary("rsqrt", kFloats, "1 / sqrt(x).", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return 1 / std::sqrt(x);
+    return 1 / sqrt(x);
   }
   static auto gradient(const auto& s) { return -0.5 * s.grad * s.y() * s.y() * s.y(); }
 };
@@ -106,7 +106,7 @@ struct Exp {
   static constexpr OpInfo info = unary("exp", kFloats, "e to the x.", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::exp(x);
+    return exp(x);
   }
   static auto gradient(const auto& s) { return s.grad * s.y(); }
 };
@@ -115,7 +115,7 @@ struct Expm1 {
   static constexpr OpInfo info = unary("expm1", kFloats, "exp(x) - 1, precise near 0.", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::expm1(x);
+    return expm1(x);
   }
   static auto gradient(const auto& s) { return s.grad * (s.y() + 1); }
 };
@@ -124,7 +124,7 @@ struct Log {
   static constexpr OpInfo info = unary("log", kFloats, "The natural logarithm.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::log(x);
+    return log(x);
   }
   static auto gradient(const auto& s) { return s.grad / s.x(); }
 };
@@ -133,7 +133,7 @@ struct Log1p {
   static constexpr OpInfo info = unary("log1p", kFloats, "log(1 + x), precise near 0.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::log1p(x);
+    return log1p(x);
   }
   static auto gradient(const auto& s) { return s.grad / (s.x() + 1); }
 };
@@ -142,7 +142,7 @@ struct Log2 {
   static constexpr OpInfo info = unary("log2", kFloats, "The logarithm to base 2.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::log2(x);
+    return log2(x);
   }
   static auto gradient(const auto& s) { return s.grad / (s.x() * std::numbers::ln2); }
 };
@@ -151,7 +151,7 @@ struct Log10 {
   static constexpr OpInfo info = unary("log10", kFloats, "The logarithm to base 10.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::log10(x);
+    return log10(x);
   }
   static auto gradient(const auto& s) { return s.grad / (s.x() * std::numbers::ln10); }
 };
@@ -160,7 +160,7 @@ struct Sin {
   static constexpr OpInfo info = unary("sin", kFloats, "The sine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::sin(x);
+    return sin(x);
   }
   static auto gradient(const auto& s) { return s.grad * cos(s.x()); }
 };
@@ -169,7 +169,7 @@ struct Cos {
   static constexpr OpInfo info = unary("cos", kFloats, "The cosine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::cos(x);
+    return cos(x);
   }
   static auto gradient(const auto& s) { return -s.grad * sin(s.x()); }
 };
@@ -178,7 +178,7 @@ struct Tan {
   static constexpr OpInfo info = unary("tan", kFloats, "The tangent.", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::tan(x);
+    return tan(x);
   }
   static auto gradient(const auto& s) { return s.grad * (1 + (s.y() * s.y())); }
 };
@@ -187,7 +187,7 @@ struct Asin {
   static constexpr OpInfo info = unary("asin", kFloats, "The inverse sine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::asin(x);
+    return asin(x);
   }
   static auto gradient(const auto& s) { return s.grad * rsqrt(1 - (s.x() * s.x())); }
 };
@@ -196,7 +196,7 @@ struct Acos {
   static constexpr OpInfo info = unary("acos", kFloats, "The inverse cosine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::acos(x);
+    return acos(x);
   }
   static auto gradient(const auto& s) { return -s.grad * rsqrt(1 - (s.x() * s.x())); }
 };
@@ -205,7 +205,7 @@ struct Atan {
   static constexpr OpInfo info = unary("atan", kFloats, "The inverse tangent.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::atan(x);
+    return atan(x);
   }
   static auto gradient(const auto& s) { return s.grad / (1 + (s.x() * s.x())); }
 };
@@ -214,7 +214,7 @@ struct Sinh {
   static constexpr OpInfo info = unary("sinh", kFloats, "The hyperbolic sine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::sinh(x);
+    return sinh(x);
   }
   static auto gradient(const auto& s) { return s.grad * cosh(s.x()); }
 };
@@ -223,7 +223,7 @@ struct Cosh {
   static constexpr OpInfo info = unary("cosh", kFloats, "The hyperbolic cosine.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::cosh(x);
+    return cosh(x);
   }
   static auto gradient(const auto& s) { return s.grad * sinh(s.x()); }
 };
@@ -232,7 +232,7 @@ struct Tanh {
   static constexpr OpInfo info = unary("tanh", kFloats, "The hyperbolic tangent.", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::tanh(x);
+    return tanh(x);
   }
   static auto gradient(const auto& s) { return s.grad * (1 - (s.y() * s.y())); }
 };
@@ -241,7 +241,7 @@ struct Erf {
   static constexpr OpInfo info = unary("erf", kFloats, "The error function.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return std::erf(x);
+    return erf(x);
   }
   static auto gradient(const auto& s) {
     return s.grad * exp(-s.x() * s.x()) * (2 * std::numbers::inv_sqrtpi);
@@ -261,7 +261,7 @@ struct Sigmoid {
   static constexpr OpInfo info = unary("sigmoid", kFloats, "1 / (1 + exp(-x)).", kOutput);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return 1 / (1 + std::exp(-x));
+    return 1 / (1 + exp(-x));
   }
   static auto gradient(const auto& s) { return s.grad * s.y() * (1 - s.y()); }
 };
@@ -270,7 +270,7 @@ struct Silu {
   static constexpr OpInfo info = unary("silu", kFloats, "x * sigmoid(x).", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return x / (1 + std::exp(-x));
+    return x / (1 + exp(-x));
   }
   static auto gradient(const auto& s) {
     const auto gate = sigmoid(s.x());
@@ -283,7 +283,7 @@ struct Softplus {
       unary("softplus", kFloats, "log(1 + exp(x)), or x above 20.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return x > 20 ? x : std::log1p(std::exp(x));
+    return choose(x > 20, x, log1p(exp(x)));
   }
   static auto gradient(const auto& s) { return s.grad * sigmoid(s.x()); }
 };
@@ -293,7 +293,7 @@ struct Gelu {
       unary("gelu", kFloats, "x times the normal distribution function at x.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return x * T(0.5) * std::erfc(x * T(-kSqrtHalf));
+    return x * T(0.5) * erfc(x * T(-kSqrtHalf));
   }
   static auto gradient(const auto& s) {
     const auto density = exp(s.x() * s.x() * -0.5) * (kSqrtHalf * std::numbers::inv_sqrtpi);
@@ -306,7 +306,7 @@ struct GeluTanh {
       unary("gelu_tanh", kFloats, "GPT-2's approximation of gelu.", kFirst);
   template <class T>
   TT_HOST_DEVICE T operator()(T x) const {
-    return x / (1 + std::exp(-x * (T(kGeluLinear) + (T(kGeluCubic) * x * x))));
+    return x / (1 + exp(-x * (T(kGeluLinear) + (T(kGeluCubic) * x * x))));
   }
   static auto gradient(const auto& s) {
     const auto square = s.x() * s.x();
@@ -326,7 +326,7 @@ struct BitwiseNot {
 struct IsNan {
   static constexpr OpInfo info = predicate(unary("isnan", kCoreDTypes, "Whether x is NaN."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T x) const {
+  TT_HOST_DEVICE auto operator()(T x) const {
     return is_nan(x);
   }
 };
@@ -334,8 +334,8 @@ struct IsNan {
 struct IsInf {
   static constexpr OpInfo info = predicate(unary("isinf", kCoreDTypes, "Whether x is infinite."));
   template <class T>
-  TT_HOST_DEVICE bool operator()(T x) const {
-    return std::isinf(double(x));
+  TT_HOST_DEVICE auto operator()(T x) const {
+    return is_inf(x);
   }
 };
 
