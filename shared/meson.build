@@ -1,5 +1,7 @@
 # The kinds of GPU that a server looks for by default, in order. Each has a folder in backends/.
 gpu_kinds = ['cuda']
+# These it serves only when they are named, since PyTorch's clients can't use them.
+named_kinds = ['wgpu']
 
 core_library = static_library(
   'core',
@@ -15,7 +17,10 @@ core_library = static_library(
   'backends/frame_plan.cpp',
   'backends/gpu_backend.cpp',
   'backends/plugin.cpp',
-  cpp_args: '-DTELETENSOR_GPU_KINDS="@0@"'.format(','.join(gpu_kinds)),
+  cpp_args: [
+    '-DTELETENSOR_GPU_KINDS="@0@"'.format(','.join(gpu_kinds)),
+    '-DTELETENSOR_NAMED_KINDS="@0@"'.format(','.join(named_kinds)),
+  ],
   dependencies: root,
 )
 core = declare_dependency(link_with: core_library, dependencies: [root, dependency('dl')])

@@ -21,7 +21,7 @@ LEFT_OUT = ("libtorch*", "libc10*", "libcublas*", "libcufft*", "libcudnn*", "lib
 # The packages whose code ends up in the wheel.
 BUNDLED = (
     *("capnproto", "libuv", "openssl", "zstd", "libseccomp", "spdlog", "fmt"),
-    *("cli11", "nlohmann_json", "tomlplusplus"),
+    *("cli11", "nlohmann_json", "tomlplusplus", "wgpu-native"),
 )
 
 

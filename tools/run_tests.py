@@ -7,6 +7,7 @@ wait. With arguments for its runner, a suite's programs run one after another an
 import argparse
 import collections
 import dataclasses
+import json
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("python", "opinfo", "cuda", "cpp", "hosts")  # The longest jobs start first.
+SUITES = ("python", "opinfo", "wgpu", "cuda", "cpp", "hosts")  # The longest jobs start first.
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
 FUZZ_TARGETS = ("batch", "packed", "link", "hello", "safetensors", "settings")
@@ -128,6 +129,31 @@ def cuda_jobs(build: Path, arguments: list[str], variables: Variables, scratch: 
     return jobs
 
 
+def three_software_adapters(folder: Path) -> Variables:
+    """Vulkan's loader takes each copy of lavapipe for a driver of its own."""
+    folder.mkdir(exist_ok=True)
+    for index in range(3):
+        library = shutil.copy(Path(sys.prefix, "lib/libvulkan_lvp.so"), folder / f"{index}.so")
+        driver = {"library_path": str(library), "api_version": "1.3.0"}
+        description = {"file_format_version": "1.0.0", "ICD": driver}
+        (folder / f"{index}.json").write_text(json.dumps(description))
+    return {"VK_DRIVER_FILES": str(folder), "LD_LIBRARY_PATH": f"{sys.prefix}/lib"}
+
+
+def wgpu_jobs(build: Path, arguments: list[str]) -> list[Job]:
+    """On this machine's adapter, and then on three with only what WebGPU promises of each."""
+    plain = three_software_adapters(build / "tests/vulkan-drivers")
+    plain["TELETENSOR_WGPU_FEATURES"] = "off"
+    arguments = ["--gtest_filter=*Wgpu*", *arguments]
+    jobs = []
+    for suite, variables in (("wgpu", {}), ("plain wgpu", plain)):
+        # Lavapipe's optimiser would take longer than the conformance suite's small samples do.
+        hurried = variables | {"GALLIVM_PERF": "nopt"}
+        jobs += cpp_jobs(build, ("conformance",), arguments, hurried, suite)
+        jobs += cpp_jobs(build, ("library",), arguments, variables, suite)
+    return jobs
+
+
 def pytest_job(name: str, paths: list[str], arguments: list[str], **variables: str) -> Job:
     folders = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python/startup")]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -138,7 +164,9 @@ def pytest_job(name: str, paths: list[str], arguments: list[str], **variables: s
 
 def jobs_of(suite: str, build: Path, arguments: list[str], scratch: str) -> list[Job]:
     if suite == "cpp":
-        return cpp_jobs(build, CPP_PROGRAMS, arguments, {})
+        return cpp_jobs(build, CPP_PROGRAMS, ["--gtest_filter=-*Wgpu*", *arguments], {})
+    if suite == "wgpu":
+        return wgpu_jobs(build, arguments)
     if suite == "cuda":
         return cuda_jobs(build, arguments, {}, scratch)
     if suite == "quick":

@@ -20,6 +20,8 @@ dependencies:
   - cli11
   - nlohmann_json
   - tomlplusplus
+  - wgpu-native=27
+  - webgpu-headers
   - patchelf
   # For the conformance suite, which the GPU smoke test's wheel has.
   - dlpack

@@ -1,8 +1,11 @@
 #include "server/cli/doctor.h"
 
+#include <algorithm>
+
 #include "server/compiler/compiler.h"
 #include "server/supervisor/certificate.h"
 #include "server/supervisor/gpu_watch.h"
+#include "shared/backends/device_list.h"
 #include "shared/base/error.h"
 #include "shared/base/findings.h"
 #include "shared/base/settings.h"
@@ -40,9 +43,8 @@ bool check_peers(net::EventLoop& loop, const std::vector<std::string>& entries) 
 
 // A server that can't compile still runs every graph, so that is only a warning.
 void check_compiler(const ServerSettings& settings, const StateFolder& state,
-                    const std::string& device) {
-  HelperOptions options{
-      settings.compiler, settings.isolation, {state.path()}, device.substr(0, device.find(':'))};
+                    const std::string& kind) {
+  HelperOptions options{settings.compiler, settings.isolation, {state.path()}, kind};
   if (!settings.private_key.empty())
     options.secrets.push_back(std::filesystem::absolute(settings.private_key));
   try {
@@ -71,15 +73,19 @@ bool check_devices(net::EventLoop& loop, const ServerSettings& settings, const S
     print_finding(Finding::kWarning, "invited users",
                   "they are refused, until that is mended or you choose --isolation off");
   }
-  bool well = worker.why_no_libtorch().empty();
+  // Other kinds of device are only ever for C++ clients.
+  const std::string kind = worker.devices().at(0).substr(0, worker.devices().at(0).find(':'));
+  const bool expects_libtorch = kind == "cpu" || std::ranges::count(gpu_kinds(), kind) > 0;
+  bool well = worker.why_no_libtorch().empty() || !expects_libtorch;
   for (const auto& [grade, subject, text] : loop.run(worker.self_test())) {
     print_finding(grade, subject, text);
     well &= grade != Finding::kFailed;
   }
   if (worker.why_no_libtorch().empty()) {
-    check_compiler(settings, state, worker.devices().at(0));
+    check_compiler(settings, state, kind);
   } else {
-    print_finding(Finding::kFailed, "PyTorch clients", printable(worker.why_no_libtorch()));
+    print_finding(expects_libtorch ? Finding::kFailed : Finding::kWarning, "PyTorch clients",
+                  printable(worker.why_no_libtorch()));
   }
   return well;
 }

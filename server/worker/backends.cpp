@@ -80,7 +80,7 @@ std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& optio
   if (native) return std::make_unique<host::HostBackend>(options.devices.size());
   throw Error(
       ErrorKind::kUnsupported,
-      "it has no PyTorch, so it serves only the C++ library's native devices: ", why_no_libtorch_);
+      "it has no PyTorch for its devices, so it serves only the C++ library: ", why_no_libtorch_);
 }
 
 void Backends::use_compiler(GraphCompiler& compiler) const {

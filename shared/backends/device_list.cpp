@@ -30,6 +30,7 @@ bool is_plugin_name(std::string_view text) {
 
 bool is_device_kind(const std::string& text) {
   return text == "cpu" || std::ranges::count(gpu_kinds(), text) > 0 ||
+         std::ranges::count(split_list(TELETENSOR_NAMED_KINDS), text) > 0 ||
          (is_plugin_name(text) && is_in_plugin_path(text));
 }
 

@@ -16,7 +16,8 @@ const std::vector<std::string>& gpu_kinds();
 // Whether it has only lower-case letters, digits and _, as a plugin's name must.
 bool is_plugin_name(std::string_view text);
 
-// Whether it is "cpu", one of those GPUs, or a plugin in $TELETENSOR_PLUGIN_PATH.
+// Whether it is "cpu", one of those GPUs, a kind such as "wgpu" that is served only when it is
+// named, or a plugin in $TELETENSOR_PLUGIN_PATH.
 bool is_device_kind(const std::string& text);
 
 // "cpu:N" for N devices, "KIND:0,1" for those devices, or "KIND:all". "auto" gives none. It loads

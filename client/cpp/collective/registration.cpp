@@ -214,7 +214,7 @@ bool PeerState::has_joined() {
 void detail::require_collectives(std::string_view op, const Device& device) {
   if (is_available(device)) return;
   throw Error(ErrorKind::kUnsupported, op, ": collectives are unavailable on ", device,
-              "; use Cpu, Cuda, LibTorch or Remote devices");
+              "; use Cpu, Cuda, Wgpu, LibTorch or Remote devices");
 }
 
 std::vector<Peer> detail::register_new_group(std::string_view purpose,

@@ -42,6 +42,7 @@ Device Device::cpu(unsigned index) {
 }
 
 Device Device::cuda(unsigned index) { return plugin("cuda", index); }
+Device Device::wgpu(unsigned index) { return plugin("wgpu", index); }
 
 Device Device::libtorch(std::string_view where) {
   const std::string typed = lowercase(strip_pasted(where));
@@ -63,9 +64,12 @@ Device Device::plugin(std::string_view name, unsigned index) {
     throw Error(ErrorKind::kValue, "'", printable(name),
                 "' is not a backend's name, which has only letters, digits and _");
   }
-  return local_device(
-      typed == "cuda" ? DeviceKind::kCuda : DeviceKind::kPlugin, concat(typed, ":", index),
-      [&] { return load_plugin(typed).make_backend({choose_devices({{typed, index}})}); });
+  const DeviceKind kind = typed == "cuda"   ? DeviceKind::kCuda
+                          : typed == "wgpu" ? DeviceKind::kWgpu
+                                            : DeviceKind::kPlugin;
+  return local_device(kind, concat(typed, ":", index), [&] {
+    return load_plugin(typed).make_backend({choose_devices({{typed, index}})});
+  });
 }
 
 Device Device::capture() {

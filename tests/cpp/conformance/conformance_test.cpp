@@ -61,6 +61,18 @@ class Trial {
     expect_results([&] { return ours(bases_on(device)); });
   }
 
+  // On a device that has no arithmetic for it, an op in float64 is either right or refused.
+  void check_values_unless_refused(const Device& device) const {
+    try {
+      check_values(device);
+    } catch (const Error& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::kUnsupported) << error.what();
+      EXPECT_NE(std::string_view(error.what()).find("float64"), std::string_view::npos);
+    }
+  }
+
+  DType dtype() const { return draw_.dtype; }
+
   void check_capture() const {
     expect_results([&] {
       const Device recorder = Device::capture();
@@ -177,11 +189,13 @@ class Trial {
   }
 
   Tensor our_loss(const Tensors& bases, const Device& device) const {
-    Tensor loss = zeros({}, device, DType::kF64);
+    const DType wide = draw_.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
+    Tensor loss = zeros({}, device, wide);
     const Tensors results = ours(bases);
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (kFloats.contains(results[i].dtype()))
-        loss = loss + sum(results[i].astype(DType::kF64) * from_aten(weights_[i], device));
+        loss = loss + sum(results[i].astype(wide) *
+                          from_aten(weights_[i].to(libtorch::to_aten(wide)), device));
     }
     return loss;
   }
@@ -269,7 +283,9 @@ TEST_P(Conformance, AgreesWithAten) {
   }
   each_trial(
       of,
-      [device = device_named(name)](Trial& trial) {
+      [device = device_named(name), has_f64 = computes_in_f64(device_named(name))](Trial& trial) {
+        if (trial.dtype() == DType::kF64 && !has_f64)
+          return trial.check_values_unless_refused(device);
         trial.check_values(device);
         trial.check_gradients(device);
       },

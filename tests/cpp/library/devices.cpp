@@ -35,16 +35,39 @@ const LocalServer& gpu_server() {
   return kServer;
 }
 
+unsigned wgpu_count() { return load_plugin("wgpu").count_devices(); }
+
+const LocalServer& wgpu_server() {
+  static const LocalServer kServer({.devices = "wgpu:all"});
+  return kServer;
+}
+
+bool computes_in_f64(const Device& device) {
+  try {
+    neg(zeros({}, device, DType::kF64)).item<double>();
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+    return false;
+  }
+}
+
+// Where the wgpu backend is built there is an adapter, if only lavapipe.
 bool lacks_gpu(std::string_view name) {
-  return name.find("Cuda") != std::string_view::npos && gpu_count() == 0;
+  const auto has = [&](const char* word) { return name.find(word) != std::string_view::npos; };
+  return (has("Cuda") && gpu_count() == 0) || (has("Wgpu") && !TELETENSOR_WGPU);
 }
 
 Device device_named(const std::string& name) {
   if (name == "Host" || lacks_gpu(name)) return Device::host();
   if (name == "Cuda") return Device::cuda();
+  if (name == "Wgpu") return Device::wgpu();
   if (name == "Cpu") return Device::cpu();
   if (name == "LibTorch") return Device::libtorch(gpus().empty() ? "cpu" : gpus());
-  const std::string& link = (name == "RemoteCuda" ? gpu_server() : shared_server()).link();
+  const std::string& link = (name == "RemoteCuda"   ? gpu_server()
+                             : name == "RemoteWgpu" ? wgpu_server()
+                                                    : shared_server())
+                                .link();
   static std::map<std::string, Device> sessions;
   return sessions.try_emplace(name, Device::remote(link, {.libtorch = name == "RemoteLibTorch"}))
       .first->second;
@@ -52,7 +75,7 @@ Device device_named(const std::string& name) {
 
 const std::vector<std::string>& device_names() {
   static const std::vector<std::string> kNames = {
-      "Host",     "Remote",         "Cuda", "RemoteCuda",
+      "Host",     "Remote",         "Cuda", "RemoteCuda", "Wgpu", "RemoteWgpu",
 #if TELETENSOR_CPU
       "Cpu",
 #endif

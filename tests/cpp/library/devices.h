@@ -19,14 +19,21 @@ bool gpus_are_simulated();
 // It has every GPU.
 const LocalServer& gpu_server();
 
+unsigned wgpu_count();
+// It has every adapter.
+const LocalServer& wgpu_server();
+
+// Some of WebGPU's adapters don't.
+bool computes_in_f64(const Device& device);
+
 // Whether a device or a layout of that name needs a GPU that is not there.
 bool lacks_gpu(std::string_view name);
 
 #define TT_SKIP_WITHOUT_GPU(name) \
   if (lacks_gpu(name)) GTEST_SKIP() << "there is no GPU"
 
-// "Host", "Cpu", "Cuda", "LibTorch", "Remote", "RemoteCuda" or "RemoteLibTorch". Host stands in for
-// a GPU that is not there, until the test is skipped.
+// "Host", "Cpu" or "Remote"; or "Cuda", "Wgpu" or "LibTorch", with or without "Remote" before it.
+// Host stands in for a GPU that is not there, until the test is skipped.
 Device device_named(const std::string& name);
 const std::vector<std::string>& device_names();
 

@@ -35,6 +35,8 @@ Device device_in(const std::string& layout, unsigned i) {
   if (lacks_gpu(layout)) return Device::host();
   if (layout == "Cpu") return Device::cpu(i);
   if (layout.starts_with("Cuda")) return gpu_in(layout, i);
+  if (layout == "Wgpu") return Device::wgpu(i % wgpu_count());
+  if (layout == "WgpuSessions") return Device::remote(wgpu_server().link(), {.own_session = true});
   if (layout == "LibTorch") return device_named("LibTorch");
   if (layout == "OneSession") return Device::remote(three_links()[2], {.index = i % 3});
   if (layout == "ManySessions")
@@ -56,7 +58,7 @@ Devices devices_in(const std::string& layout, std::size_t count) {
 
 const std::vector<std::string>& layouts() {
   static const std::vector<std::string> kLayouts = {
-      "OneSession", "ThreeServers", "Cuda", "CudaSessions", "CudaServers",
+      "OneSession", "ThreeServers", "Cuda", "CudaSessions", "CudaServers", "Wgpu", "WgpuSessions",
 #if TELETENSOR_CPU
       "Cpu",
 #endif

@@ -15,7 +15,9 @@ using Devices = std::vector<Device>;
 //   Cuda            the GPUs, in this process
 //   CudaSessions    one server's GPUs, each in a session of its own
 //   CudaServers     the GPUs, taken from two servers in turn
-//   ThreeServers       with 1, 2 and 3 devices; $TELETENSOR_TEST_LINKS may name the servers
+//   Wgpu            the adapters, in this process
+//   WgpuSessions    one server's, each in a session of its own
+//   ThreeServers    with 1, 2 and 3 devices; $TELETENSOR_TEST_LINKS may name the servers
 Devices devices_in(const std::string& layout, std::size_t count);
 const std::vector<std::string>& layouts();
 

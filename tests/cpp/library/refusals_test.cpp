@@ -141,7 +141,7 @@ TEST_P(Refusals, MoreMemoryThanExists) {
 TEST(DeviceNames, AreTakenAsTypedOrRefused) {
   REFUSED(kValue, "write cpu or cuda:N", Device::libtorch("gpu"));
   REFUSED(kValue, "only letters, digits and _", Device::plugin("../evil"));
-  REFUSED(kUnsupported, "can't load the wgpu backend", Device::plugin(" WGPU\r\n"));
+  REFUSED(kUnsupported, "can't load the abacus backend", Device::plugin(" ABACUS\r\n"));
   REFUSED(kBadLink, "teletensor://", Device::remote("gpu-box:7447"));
   REFUSED(kValue, "has no device 9", Device::remote(shared_server().link(), {.index = 9}));
   EXPECT_EQ(Device::remote(" \"" + shared_server().link() + "\"\r\n"), device_named("Remote"));

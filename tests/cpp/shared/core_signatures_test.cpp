@@ -147,6 +147,7 @@ bool run_if_admitted(Signature signature, Backend& backend, Arbitrary& arbitrary
     EXPECT_EQ(call.outputs.size(), signature.outputs.size());
   } catch (const Error& error) {
     EXPECT_TRUE(error.kind() == ErrorKind::kIndex ||
+                (error.kind() == ErrorKind::kUnsupported && backend.devices()[0].kind == "wgpu") ||
                 std::string_view(error.what()).ends_with("divided by 0"))
         << error.what() << " in " << signature.describe();
   }
@@ -177,6 +178,13 @@ TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnCuda) {
   TT_SKIP_WITHOUT_GPU("Cuda");
   std::vector<std::unique_ptr<Backend>> backends;
   backends.push_back(load_plugin("cuda").make_backend({{{"cuda", 0}}}));
+  run_arbitrary_calls(backends);
+}
+
+TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnWgpu) {
+  TT_SKIP_WITHOUT_GPU("Wgpu");
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(load_plugin("wgpu").make_backend({{{"wgpu", 0}}}));
   run_arbitrary_calls(backends);
 }
 

@@ -36,7 +36,7 @@ def greedy_tokens(distilgpt2):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("where", ["remote", "cpu", "libtorch"])
+@pytest.mark.parametrize("where", ["remote", "cpu", "libtorch", "wgpu"])
 def test_gpt2_gives_the_tokens_of_transformers(distilgpt2, greedy_tokens, shared_server, where):
     _, weights = distilgpt2
     output = run_program(

@@ -68,7 +68,16 @@ class Context {
 
 }  // namespace autodiff
 
-enum class DeviceKind : std::uint8_t { kHost, kCpu, kCuda, kLibTorch, kRemote, kCapture, kPlugin };
+enum class DeviceKind : std::uint8_t {
+  kHost,
+  kCpu,
+  kCuda,
+  kLibTorch,
+  kRemote,
+  kCapture,
+  kPlugin,
+  kWgpu
+};
 
 enum class LogLevel : std::uint8_t { kInfo, kWarning, kError };
 
@@ -109,6 +118,8 @@ class TELETENSOR_API Device {
   static Device cpu(unsigned index = 0);
   // A GPU of this machine, with no PyTorch involved.
   static Device cuda(unsigned index = 0);
+  // A GPU of this machine from any maker, through WebGPU.
+  static Device wgpu(unsigned index = 0);
   // ATen, on "cpu" or "cuda:N".
   static Device libtorch(std::string_view where = "cpu");
   // A device of any backend that is installed as libteletensor-NAME.so.
