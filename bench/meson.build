@@ -10,3 +10,7 @@ executable(
 if have_torch and have_cpu
   executable('cpu-bench', 'cpu.cpp', dependencies: [teletensor, torch, json])
 endif
+
+if have_wgpu
+  executable('wgpu-bench', 'wgpu.cpp', dependencies: [teletensor, wgpu_runtime, json])
+endif

@@ -20,6 +20,7 @@ import loading
 import pacing
 import ranks
 import teletensor
+import webgpu
 from against_peers import chain, connect, generate, item, launches, scale, train, transfer
 from rows import HEADING, Row, compared
 from sides import DEVICES, RGPU_PYTHON, Bench, Figures, rerouted
@@ -161,6 +162,7 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         scale,
         collectives,
         cpu,
+        webgpu.wgpu,
         sharding,
         cache,
         crowd,
@@ -189,8 +191,8 @@ def main() -> int:
         if name in NEED_TRANSFORMERS and importlib.util.find_spec("transformers") is None:
             print(f"{name}: not run, since this Python lacks transformers", file=table)
             continue
-        if name == "cpu" and not (options.build / "bench/cpu-bench").exists():
-            print("cpu: not run, since this build lacks the cpu backend", file=table)
+        if name in ("cpu", "wgpu") and not (options.build / f"bench/{name}-bench").exists():
+            print(f"{name}: not run, since this build lacks the {name} backend", file=table)
             continue
         for row in BENCHMARKS[name](Bench(options.build, options.rounds)):
             print(row, file=table, flush=True)

@@ -27,17 +27,18 @@ def install(place: Place) -> str:
     return wheels[-1].name
 
 
-def run_doctor(place: Place) -> subprocess.CompletedProcess[str]:
+def run_doctor(place: Place, devices_flag: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        ["teletensor", "doctor", place.devices_flag, f"--state={place.folder / 'state'}"],
+        ["teletensor", "doctor", devices_flag, f"--state={place.folder / 'state'}"],
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         check=False,
     )
 
 
 def doctor(place: Place) -> str:
-    findings = run_doctor(place)
+    findings = run_doctor(place, place.devices_flag)
     print(findings.stdout)
     require(findings.returncode == 0, "doctor has found a fault")
     require("seccomp" in findings.stdout, "the sandbox is off")
@@ -292,7 +293,9 @@ def compiled(place: Place) -> str:
     refusals = [str(each.message) for each in told if "bring no speed" in str(each.message)]
     if not refusals:
         return "Inductor's code gives the CPU's gradients, and a bad index is an ordinary error"
-    require("graphs will run uncompiled" in run_doctor(place).stdout, refusals[0])
+    require(
+        "graphs will run uncompiled" in run_doctor(place, place.devices_flag).stdout, refusals[0]
+    )
     return f"programs give the CPU's gradients, but {refusals[0]}"
 
 
@@ -343,8 +346,8 @@ def own_gpu(place: Place) -> str:
     return f"a backward pass runs on {local.device} beside one on {remote.device}"
 
 
-def conformance(place: Place) -> str:
-    """A fifth of the C++ library's cases, in the process itself and through a server."""
+def run_conformance(place: Place, tests: str, shards: int) -> str:
+    """It runs one in that many of the C++ library's cases."""
     program = place.folder / "packages/teletensor/bin/conformance-tests"
     if not program.exists():
         program = Path(str(shutil.which("teletensor"))).parents[1] / "tests/conformance-tests"
@@ -354,17 +357,33 @@ def conformance(place: Place) -> str:
     folders = [packages / "torch/lib", *packages.glob("nvidia/*/lib")]
     libraries = ":".join([*map(str, folders), os.environ.get("LD_LIBRARY_PATH", "")])
     report = place.folder / "conformance.json"
-    tests = "*_on_Cuda:*_on_RemoteCuda" if place.on_gpu else "*_on_Host:*_on_Remote"
+    shard = {"GTEST_TOTAL_SHARDS": str(shards), "GTEST_SHARD_INDEX": "0"}
     subprocess.run(
         [program, "--gtest_brief=1", f"--gtest_filter={tests}", f"--gtest_output=json:{report}"],
-        env=os.environ
-        | {"LD_LIBRARY_PATH": libraries, "GTEST_TOTAL_SHARDS": "5", "GTEST_SHARD_INDEX": "0"},
+        env=os.environ | shard | {"LD_LIBRARY_PATH": libraries},
         check=True,
     )
     suites = json.loads(report.read_text())["testsuites"]
     outcomes = [test["result"] for suite in suites for test in suite["testsuite"]]
-    require(outcomes.count("COMPLETED") >= 50, f"only these have run: {outcomes}")
+    require(outcomes.count("COMPLETED") >= 250 // shards, f"only these have run: {outcomes}")
     return f"{outcomes.count('COMPLETED')} cases equal ATen's"
+
+
+def conformance(place: Place) -> str:
+    """In the process itself, and through a server."""
+    tests = "*_on_Cuda:*_on_RemoteCuda" if place.on_gpu else "*_on_Host:*_on_Remote"
+    return run_conformance(place, tests, 5)
+
+
+def wgpu(place: Place) -> str:
+    """Many rented machines have CUDA, but no driver for Vulkan."""
+    findings = run_doctor(place, "--devices=wgpu:0")
+    print(findings.stdout)
+    if lack := re.search("(WebGPU finds no adapter|wgpu needs Vulkan's loader).*", findings.stdout):
+        return f"nothing has run, since {lack[0]}"
+    require(findings.returncode == 0, "doctor has found a fault")
+    adapter = re.findall("wgpu:0 is (.*)", findings.stdout)[0]
+    return f"{run_conformance(place, '*_on_Wgpu:*_on_RemoteWgpu', 25)}, on {adapter}"
 
 
 STEPS: dict[str, Callable[[Place], str]] = {
@@ -372,6 +391,6 @@ STEPS: dict[str, Callable[[Place], str]] = {
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
     **{
         step.__name__: step
-        for step in (ranks, memory, index, programs, paced, own_gpu, conformance, compiled)
+        for step in (ranks, memory, index, programs, paced, own_gpu, conformance, wgpu, compiled)
     },
 }
