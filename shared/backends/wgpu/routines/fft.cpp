@@ -31,7 +31,7 @@ void plan_op(ops::Fft /*op*/, Plan& plan) {
         .integer("length", length)
         .integer("done", done)
         .integer("radix", radix)
-        .for_each(to.count() / 2);
+        .for_each(to.count() / 2, 4 * radix);
     std::swap(from, to);
     done *= radix;
   }

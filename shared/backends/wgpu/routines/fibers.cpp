@@ -126,13 +126,13 @@ int team_for(const Traits& traits, Index length) {
   return length < 1024 ? 32 : kThreads;
 }
 
-void in_teams(const Traits& traits, Dispatch& dispatch, Index tasks, int team) {
+void in_teams(const Traits& traits, Dispatch& dispatch, Index tasks, int team, Index steps) {
   // Smaller workgroups spread a few long tasks over more cores.
   const int threads = team > 1 ? kThreads : traits.is_tuned_for_software && tasks < 1024 ? 8 : 64;
   dispatch.choose("TEAM", team)
       .choose("JOIN_TEAM", team == 1 ? "join_alone" : "join_team")
       .integer("tasks", tasks)
-      .in_workgroups(divide_up(tasks, threads / team), threads);
+      .in_workgroups(divide_up(tasks, threads / team), threads, steps);
 }
 
 void plan_fold(Plan& plan, const Fold& fold) {

@@ -74,6 +74,8 @@ void plan_op(ops::Attention /*op*/, Plan& plan) {
   const int threads = y.size_back(1) > 64 ? 128 : 64;
   const Index across = divide_up(y.size_back(1), threads);
   const Index down = divide_up(y.size_back(2), 4);
+  const Index steps =
+      4 * plan.input(1).size_back(2) * (1 + divide_up(plan.input(1).size_back(1), threads));
   dispatch.write("y", y)
       .walk("origins", batches, false)
       .integer("rows", y.size_back(2))
@@ -86,7 +88,7 @@ void plan_op(ops::Attention /*op*/, Plan& plan) {
       .number("scale", 5)
       .choose("MASK_FORBIDS", is_flags ? "given.x == 0u" : "false")
       .choose("MASK_BIAS", is_flags ? "0.0" : "given")
-      .in_workgroups(batches.count * down * across, threads);
+      .in_workgroups(batches.count * down * across, threads, steps);
 }
 
 }  // namespace teletensor::wgpu

@@ -58,6 +58,7 @@ void multiply(Plan& plan, const Product& product) {
       part_length_for(plan, product.depth, tiling ? tasks : divide_up(tasks * team, 256), team);
   const Index parts = std::max<Index>(divide_up(product.depth, part_length), 1);
   const Array results = parts == 1 ? y : plan.scratch(widened(y.dtype), {parts, y.count()});
+  const Index steps = std::min(part_length, product.depth);
   const bool is_unrolled = tiling || y.count() * product.depth >= 32768;
 
   Dispatch& dispatch = plan.add(tiling ? tiling->kernel : "multiply_dots", y.dtype);
@@ -85,9 +86,11 @@ void multiply(Plan& plan, const Product& product) {
         .choose("STRIP_COLUMNS", kStripColumns)
         .choose("LEFT_ALONG_DEPTH", product.left_row != 1)
         .choose("RIGHT_ALONG_DEPTH", product.is_right_along_depth)
-        .in_workgroups(parts * tasks, tiling->threads);
+        .in_workgroups(parts * tasks, tiling->threads,
+                       steps * tiling->rows * tiling->columns / tiling->threads);
   } else {
-    in_teams(plan.traits(), dispatch.choose("JOIN", "summed_item"), parts * tasks, team);
+    in_teams(plan.traits(), dispatch.choose("JOIN", "summed_item"), parts * tasks, team,
+             steps / team);
   }
   if (parts > 1) add_parts(plan, y, results);
 }

@@ -72,7 +72,7 @@ void plan_scan(Plan& plan, const Fold& fold);
 void add_parts(Plan& plan, const Array& to, const Array& parts);
 
 // Sets the names that `join_team` needs, and ends the description of a kernel with `p.tasks`.
-void in_teams(const Traits& traits, Dispatch& dispatch, Index tasks, int team);
+void in_teams(const Traits& traits, Dispatch& dispatch, Index tasks, int team, Index steps = 1);
 // The threads for a fiber of that many packs, which lie side by side.
 int team_for(const Traits& traits, Index length);
 

@@ -11,6 +11,7 @@ namespace {
 // that the device starts on them.
 constexpr std::uint64_t kBatchCommands = 128;
 constexpr std::uint64_t kWorkgroupsPerCommand = 64;
+constexpr std::uint64_t kStepsPerCommand = 16 << 20;
 constexpr std::uint64_t kBytesPerCommand = 64 << 10;
 // This bounds how far the host runs ahead, and so the copies that uploads wait in.
 constexpr std::size_t kMostBatchesInFlight = 8;
@@ -76,9 +77,9 @@ void Queue::dispatch(const Pipeline& pipeline, std::span<Block* const> blocks,
   parameters_.insert(parameters_.end(), parameters.begin(), parameters.end());
   wgpuComputePassEncoderSetPipeline(pass_.get(), pipeline.handle.get());
   wgpuComputePassEncoderSetBindGroup(pass_.get(), 0, group, 1, &offset_bytes);
-  wgpuComputePassEncoderDispatchWorkgroups(pass_.get(), grid.width, grid.height, 1);
+  wgpuComputePassEncoderDispatchWorkgroups(pass_.get(), grid.workgroups, 1, 1);
   for (Block* const block : blocks) block->last_batch = batch_;
-  note_work(std::uint64_t{grid.width} * grid.height / kWorkgroupsPerCommand);
+  note_work((grid.workgroups / kWorkgroupsPerCommand) + (grid.steps / kStepsPerCommand));
 }
 
 void Queue::copy(Block& to, std::uint64_t to_offset, Block& from, std::uint64_t from_offset,

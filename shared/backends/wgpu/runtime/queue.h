@@ -11,8 +11,8 @@
 namespace teletensor::wgpu {
 
 struct Grid {
-  std::uint32_t width = 1;  // In workgroups.
-  std::uint32_t height = 1;
+  std::uint32_t workgroups = 1;
+  std::uint64_t steps = 0;  // About how many multiply-adds they take together.
 };
 
 class Queue {

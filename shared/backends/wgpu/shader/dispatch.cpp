@@ -7,7 +7,11 @@ namespace teletensor::wgpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr Index kMostWorkgroupsInAxis = 65535;
+// A driver resets a GPU that one batch keeps busy for seconds, so long work goes in slices of this
+// many steps. A slice still fills a large GPU, and stays within WebGPU's limit for an axis.
+constexpr Index kSliceSteps = Index{1} << 35;
+constexpr Index kLeastSliceWorkgroups = 256;
+constexpr Index kMostSliceWorkgroups = 65535;
 // From this many points on, a shader that is made for the case is worth compiling.
 constexpr Index kManyPoints = 4096;
 
@@ -64,13 +68,11 @@ Dispatch::Bits bits_of_number(std::size_t slot, DType dtype) {
 Dispatch::Dispatch(std::string_view kernel, DType dtype, int width)
     : dtype_(dtype), width_(width), shader_{type_for(dtype)} {
   choose("KERNEL", std::string(kernel)).choose("WIDTH", width).integer("zero", 0);
-  // An axis has a limit of its own, so the workgroups are laid out in rows.
   declare(
       "@group(0) @binding(0) var<uniform> p: Parameters;\n"
       "@compute @workgroup_size(THREADS) fn main(@builtin(workgroup_id) id: vec3u,\n"
       "    @builtin(local_invocation_index) lane: u32) {\n"
-      "  let group = (i32(id.y) * p.grid_width) + i32(id.x);\n"
-      "  if group < p.workgroups { KERNEL(group, i32(lane)); }\n"
+      "  KERNEL(p.first_group + i32(id.x), i32(lane));\n"
       "}");
 }
 
@@ -172,14 +174,16 @@ Dispatch& Dispatch::declare(std::string_view text) {
   return *this;
 }
 
-void Dispatch::for_each(Index count) {
-  integer("count", count).in_workgroups(divide_up(count, Index{kThreads} * width_), kThreads);
+void Dispatch::for_each(Index count, Index steps) {
+  integer("count", count)
+      .in_workgroups(divide_up(count, Index{kThreads} * width_), kThreads, steps);
 }
 
-void Dispatch::in_workgroups(Index count, int threads) {
-  const Index height = std::max<Index>(divide_up(count, kMostWorkgroupsInAxis), 1);
-  grid_ = {word_of(divide_up(count, height)), word_of(height)};
-  choose("THREADS", threads).integer("grid_width", grid_.width).integer("workgroups", count);
+void Dispatch::in_workgroups(Index count, int threads, Index steps) {
+  workgroups_ = word_of(count);
+  steps_per_workgroup_ = threads * std::clamp<Index>(steps, 1, kSliceSteps);
+  first_group_word_ = add_field("first_group", "i32", 1);
+  choose("THREADS", threads);
   declare("struct Parameters { " + fields_ + "}");
   if (words_.size() * sizeof(std::uint32_t) > kMostParameterBytes)
     throw Error(ErrorKind::kRuntime, "a shader has too many parameters");
@@ -211,7 +215,7 @@ std::shared_ptr<const Pipeline> Dispatch::pipeline_for(const Traits& traits,
 
 void Dispatch::run(const kernels::Frame& frame, std::span<const Location> locations,
                    const Traits& traits, Pipelines& pipelines, Queue& queue) {
-  if (grid_.width == 0) return;
+  if (workgroups_ == 0) return;
   blocks_.clear();
   placements_.resize(bindings_.size());
   for (std::size_t i = 0; i < bindings_.size(); ++i) {
@@ -233,7 +237,14 @@ void Dispatch::run(const kernels::Frame& frame, std::span<const Location> locati
     words_[word + 1] = std::uint32_t(bits >> 32);
   }
   if (!pipeline_) pipeline_ = pipeline_for(traits, pipelines);
-  queue.dispatch(*pipeline_, blocks_, words_, grid_);
+  const Index slice =
+      std::clamp(kSliceSteps / steps_per_workgroup_, kLeastSliceWorkgroups, kMostSliceWorkgroups);
+  for (Index first = 0; first < workgroups_; first += slice) {
+    const Index count = std::min(slice, workgroups_ - first);
+    words_[first_group_word_] = std::uint32_t(first);
+    queue.dispatch(*pipeline_, blocks_, words_,
+                   {std::uint32_t(count), std::uint64_t(count * steps_per_workgroup_)});
+  }
 }
 
 }  // namespace teletensor::wgpu

@@ -66,9 +66,10 @@ class Dispatch {
   Dispatch& choose(std::string name, int count) { return choose(std::move(name), concat(count)); }
   Dispatch& declare(std::string_view text);
 
-  // One of these ends the description. The first gives the kernel `p.count`.
-  void for_each(Index count);
-  void in_workgroups(Index count, int threads);
+  // One of these ends the description. The first gives the kernel `p.count`. Each thread takes
+  // about `steps` multiply-adds.
+  void for_each(Index count, Index steps = 1);
+  void in_workgroups(Index count, int threads, Index steps = 1);
 
   bool needs_f64() const;
 
@@ -92,7 +93,9 @@ class Dispatch {
   std::string fields_;
   std::vector<std::uint32_t> words_;
   std::vector<std::pair<std::size_t, Bits>> given_;  // With the first word of each.
-  Grid grid_;
+  Index workgroups_ = 0;
+  Index steps_per_workgroup_ = 1;
+  std::size_t first_group_word_ = 0;
 
   // Of the last call, since the next will most likely have the same.
   std::vector<Placement> placements_;
