@@ -139,6 +139,7 @@ void restrict_files(const SandboxNeeds& needs, const SandboxPaths& paths) {
   for (const fs::path& folder : library_folders()) rules.allow(folder, kRead);
   rules.allow("/dev/null", kUse);
   for (const fs::path& path : needs.readable) rules.allow(path, kRead);
+  for (const fs::path& folder : needs.listable) rules.allow(folder, LANDLOCK_ACCESS_FS_READ_DIR);
   for (const fs::path& path : needs.writable) {
     // A rule belongs to an inode, and procfs makes a new one whenever the old one has left the
     // kernel's cache. An open descriptor keeps it there.

@@ -34,6 +34,7 @@ struct DeviceInfo {
 // What a worker must be allowed beyond the folders of the libraries that it has loaded.
 struct SandboxNeeds {
   std::vector<std::filesystem::path> readable;
+  std::vector<std::filesystem::path> listable;         // It may see the names in these folders.
   std::vector<std::filesystem::path> writable;         // Such as device files.
   std::vector<std::filesystem::path> scratch_folders;  // It may create and remove files in these.
   bool opens_sockets = false;

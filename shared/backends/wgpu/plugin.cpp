@@ -55,15 +55,19 @@ class WgpuPlugin final : public Plugin {
       setenv("MESA_SHADER_CACHE_DISABLE", "true", 1);
     }
     SandboxNeeds needs{.readable = driver_lists(),
-                       .writable = {"/dev/dri", "/dev/dxg", "/proc/self/task"},
+                       .listable = {"/dev/dri"},
+                       .writable = {"/dev/dxg", "/proc/self/task"},
                        .opens_libraries_late = true};
     // Some builds of Mesa make a nameless file there. A worker with no folder has no client.
     const fs::path scratch = kernel_folder.empty() ? "/dev/shm" : kernel_folder;
     setenv("XDG_RUNTIME_DIR", scratch.c_str(), 1);
     if (kernel_folder.empty()) needs.scratch_folders.push_back(scratch);
-    std::error_code ignored;
-    for (const fs::path& device : fs::directory_iterator("/dev", ignored)) {
-      if (device.filename().native().starts_with("nvidia")) needs.writable.push_back(device);
+    // The other files in /dev/dri drive the screen.
+    for (const auto& [folder, start] : {std::pair("/dev/dri", "renderD"), {"/dev", "nvidia"}}) {
+      std::error_code ignored;
+      for (const fs::path& device : fs::directory_iterator(folder, ignored)) {
+        if (device.filename().native().starts_with(start)) needs.writable.push_back(device);
+      }
     }
     return needs;
   }
