@@ -1,4 +1,4 @@
-# The targets are cpu and cuda, which are servers, compiling, which is a larger one for
+# The targets are cpu, cuda and wgpu, which are servers, compiling, which is a larger one for
 # torch.compile, and client, for tests. From the checkout's root:
 #
 #   docker build --file docker/Dockerfile --target cuda --tag teletensor:cuda .
@@ -9,20 +9,25 @@
 ARG BASE=debian:13-slim
 # For the target compiling: cuda or cpu.
 ARG KIND=cuda
+# For the target wgpu, since Debian has no WebGPU library and conda-forge has one.
+ARG MICROMAMBA=mambaorg/micromamba:2
 
-FROM ${BASE} AS toolchain
+FROM ${BASE} AS compilers
 # Versions are left to the base's release, so that a rebuild gets its fixes.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends \
       g++ git pkg-config python3-dev python3-venv capnproto libcapnp-dev libuv1-dev libssl-dev \
       libzstd-dev libseccomp-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libtomlplusplus-dev \
     && rm -rf /var/lib/apt/lists/*
-ARG TORCH=2.13
 ENV PATH=/opt/teletensor/bin:$PATH
 # hadolint ignore=DL3013
-RUN python3 -m venv /opt/teletensor \
-    && pip install --no-cache-dir "torch==${TORCH}.*" numpy meson-python ninja patchelf wheel
+RUN python3 -m venv /opt/teletensor && pip install --no-cache-dir meson-python ninja patchelf wheel
 WORKDIR /source
+
+FROM compilers AS toolchain
+ARG TORCH=2.13
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir "torch==${TORCH}.*" numpy
 
 FROM toolchain AS cpu-build
 COPY . .
@@ -40,6 +45,25 @@ COPY . .
 RUN pip install --no-cache-dir --no-build-isolation --config-settings=setup-args=-Dcuda=enabled \
       --config-settings=setup-args="-Dgpu_architectures=${GPU_ARCHITECTURES}" \
       --config-settings=compile-args="-j$(nproc)" . \
+    && python docker/gather.py /gathered
+
+# hadolint ignore=DL3006
+FROM ${MICROMAMBA} AS micromamba
+
+# It serves only C++ clients, and so needs no torch.
+FROM compilers AS wgpu-build
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+RUN micromamba create --yes --no-deps --root-prefix /mamba --prefix /opt/teletensor/webgpu \
+      --channel conda-forge wgpu-native=27 webgpu-headers \
+    && mkdir /opt/teletensor/licenses \
+    && find /mamba -path '*/wgpu-native-*/info/licenses' -exec cp -r {} /opt/teletensor/licenses/wgpu-native \;
+COPY . .
+RUN LDFLAGS="-L/opt/teletensor/webgpu/lib -Wl,-rpath,/opt/teletensor/webgpu/lib" \
+      CPPFLAGS="-isystem /opt/teletensor/webgpu/include" meson setup /build -Dwheel=true \
+      -Dpython=/opt/teletensor/bin/python -Dpython.install_env=venv \
+      -Dwgpu=enabled -Dlibtorch=disabled -Dcpu=disabled -Dcuda=disabled \
+    && ninja -C /build -j"$(nproc)" install \
+    && cp LICENSE /opt/teletensor/licenses \
     && python docker/gather.py /gathered
 
 FROM cpu-build AS client
@@ -83,4 +107,13 @@ COPY --from=cuda-build /gathered /
 RUN apt-get update && xargs --arg-file=/opt/teletensor/packages apt-get install --yes --no-install-recommends \
     && rm -rf /var/lib/apt/lists/*
 ENV TELETENSOR_DEVICES=cuda:all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+# Mesa's software driver is taken out, so that a container without its GPU says so.
+FROM server AS wgpu
+COPY --from=wgpu-build /gathered /
+RUN apt-get update && xargs --arg-file=/opt/teletensor/packages apt-get install --yes --no-install-recommends \
+      libvulkan1 mesa-vulkan-drivers \
+    && rm -rf /var/lib/apt/lists/* && rm /usr/share/vulkan/icd.d/lvp_icd*.json
+ENV TELETENSOR_DEVICES=wgpu:all
 USER 10001:10001

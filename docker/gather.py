@@ -31,7 +31,8 @@ def main() -> None:
         # These load each other as they go.
         files |= {*PACKAGES.glob("nvidia/*/lib/*.so*"), *PACKAGES.glob("torch/lib/*cuda*.so")}
     own = {path for path in files if path.is_relative_to(PREFIX)}
-    own |= {path for path in PACKAGES.glob("*.dist-info/licenses/**/*") if path.is_file()}
+    licences = {*PACKAGES.glob("*.dist-info/licenses/**/*"), *PREFIX.glob("licenses/**/*")}
+    own |= {path for path in licences if path.is_file()}
     for path in own:
         target = root / path.relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from harness import ROOT
 
 RELEASE = "trixie"
 BASE = f"localhost/teletensor-base:{RELEASE}"
+MICROMAMBA = "localhost/teletensor-micromamba"
 
 
 @dataclasses.dataclass
@@ -65,19 +66,27 @@ class Buildah(contextlib.ExitStack):
             shutil.rmtree(Path(folder, "var/cache/apt/archives"))
             Path(folder).chmod(0o755)
             self("copy", container, folder, "/")
-        # So that pip works behind a proxy that this machine trusts.
+        # So that pip and micromamba work behind a proxy that this machine trusts.
         self("copy", container, ssl.get_default_verify_paths().cafile, "/etc/host-authorities.pem")
-        self("config", "--env=PIP_CERT=/etc/host-authorities.pem", container)
+        for name in ("PIP_CERT", "MAMBA_SSL_VERIFY"):
+            self("config", f"--env={name}=/etc/host-authorities.pem", container)
         self("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
         self("commit", "--format=docker", container, BASE)
 
+    def make_micromamba(self):
+        container = self.open("scratch")
+        self("copy", container, shutil.which("micromamba"), "/bin/micromamba")
+        self("commit", "--format=docker", "--timestamp=0", container, MICROMAMBA)
+
     def build(self, target):
         self.make_base()
+        if target == "wgpu":
+            self.make_micromamba()
         name = f"localhost/teletensor:{target}"
         self(
             *("build", "--isolation=chroot", "--format=docker", "--layers", "--pull-never"),
             *(f"--file={ROOT}/docker/Dockerfile", f"--build-arg=BASE={BASE}"),
-            *(f"--target={target}", f"--tag={name}", ROOT),
+            *(f"--build-arg=MICROMAMBA={MICROMAMBA}", f"--target={target}", f"--tag={name}", ROOT),
             stdout=None,
         )
         config = json.loads(self("inspect", "--type=image", name))["Docker"]["config"]
