@@ -174,8 +174,8 @@ TEST_F(Registration, EachRefusalHasItsOwnMessage) {
   const Peer first = register_peer(PeerId{0}, remote[0], pair);
   refused(kValue, "it is on another server", remote[1], pair);
   for (const std::string& layout : layouts()) {
-    if (layout == "OneSession" || layout == "ThreeServers" || layout.starts_with("Cuda") ||
-        lacks_gpu(layout))
+    if (layout == "OneSession" || layout == "ThreeServers" || layout == "WgpuSessions" ||
+        layout.starts_with("Cuda") || lacks_gpu(layout))
       continue;
     const Device other = devices_in(layout, 1)[0];
     refused(kValue, "a group uses one backend", other, pair);

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import teletensor
-from harness import ON_GPU, cost_of, run_program, run_script
+from harness import ON_GPU, ROOT, cost_of, run_program, run_script
 from ranks_harness import torchrun
 
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
@@ -279,7 +279,10 @@ def test_cuda_names_and_a_function_compiled_before_connecting_work_and_one_warni
     ]
 
 
-def test_ddp_averages_the_gradients_of_a_model_that_it_has_cut_at_its_buckets(plain_server):
+def test_ddp_averages_the_gradients_of_a_model_that_it_has_cut_at_its_buckets(
+    plain_server, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python"), prepend=os.pathsep)
     assert run_program(*torchrun(2, __file__), link=plain_server.link).split() == ["True"] * 2
 
 
