@@ -54,6 +54,7 @@ class Segments::Pass {
     recorder_.begin();
     try {
       std::vector<std::unique_ptr<Buffer>> copies;
+      copies.reserve(segment.entries.size());
       for (Segment::Entry& entry : segment.entries) copies.push_back(find_place(entry));
       for (std::size_t i = begin; i < end; ++i) {
         suspects = {i, i + 1};

@@ -24,6 +24,7 @@ Error freed_upload(const std::string& place) {
 
 // A forked child must not touch its parent's session.
 Captured::~Captured() {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
   if (in_forked_child()) std::ignore = new std::shared_ptr(std::move(program_));
 }
 
@@ -54,7 +55,7 @@ Capturing* Capturing::current() { return own; }
 
 // A generator moves on during the capture, so that a program can save and restore its state there,
 // as activation checkpointing does.
-std::uint64_t Capturing::next_seed(at::Generator generator) {
+std::uint64_t Capturing::next_seed(const at::Generator& generator) {
   std::vector<Captured::Drawing>& drawings = captured_->drawings_;
   const std::size_t index =
       std::ranges::find(drawings, generator, &Captured::Drawing::generator) - drawings.begin();

@@ -56,7 +56,7 @@ class Capturing {
 
   client::Capture& capture() { return capture_; }
   // As `next_seed`, for the op that is captured next.
-  std::uint64_t next_seed(at::Generator generator);
+  std::uint64_t next_seed(const at::Generator& generator);
   void upload(const at::Tensor& to, const at::Tensor& from);
 
  private:

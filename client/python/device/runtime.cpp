@@ -94,7 +94,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   // Older versions of PyTorch have no such method to override.
-  // NOLINTNEXTLINE(*-use-override, clang-diagnostic-inconsistent-missing-override)
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Winconsistent-missing-override"
+#endif
+  // NOLINTNEXTLINE(*-use-override)
   virtual bool isStreamCapturing(const c10::Stream& /*stream*/) const {
     return client::Capture::current() != nullptr;
   }

@@ -131,7 +131,7 @@ class Programs : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     TT_SKIP_WITHOUT_GPU(GetParam());
-    session.emplace(server().link());
+    session = std::make_unique<Session>(server().link());
   }
 
   // The simulator can write its log only outside the sandbox.
@@ -191,7 +191,7 @@ class Programs : public ::testing::TestWithParam<std::string> {
 
   Ids new_state() { return {session->filled(1), session->filled(-3), session->filled(0.5)}; }
 
-  std::optional<Session> session;
+  std::unique_ptr<Session> session;
 };
 
 INSTANTIATE_TEST_SUITE_P(, Programs, ::testing::Values("Remote", "RemoteCuda"),

@@ -72,7 +72,7 @@ TEST_F(Wgpu, BytesAreWrittenAndReadAtAnyOffset) {
   constexpr std::uint64_t kStart = kEdge - 16;
   std::string expected(31, '.');
   backend->write(*buffer, kStart, expected);
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (char letter = 'A'; letter <= 'z'; ++letter) {
     const std::size_t at = random() % expected.size();
     const std::string text(1 + (random() % (expected.size() - at)), letter);
@@ -89,7 +89,7 @@ TEST_F(Wgpu, NarrowWritesSpareTheirNeighbours) {
   for (const DType dtype : {DType::kU8, DType::kI16, DType::kBF16}) {
     for (const Slice& slice : {Slice(1, 8193), Slice(4, 8196), Slice(3, {}, 2), Slice(2, 7)}) {
       expect_as_on_host({randint(0, 100, {8199}, host).astype(dtype)}, [&](const auto& in) {
-        const Tensor x = in[0].clone();
+        Tensor x = in[0].clone();
         x[slice].copy_from(flip(x, {0})[slice]);
         x[Slice(0, 5)].copy_from(x[Slice(1, 6)]);
         return x;
@@ -100,7 +100,7 @@ TEST_F(Wgpu, NarrowWritesSpareTheirNeighbours) {
 
 TEST_F(Wgpu, IntegersHaveAllOfTheirBits) {
   Longs values = {INT64_MIN, INT64_MAX, -1, 1, 2, -3, 31, 32, 33, 63, 64, UINT32_MAX, 1LL << 32};
-  std::mt19937_64 random(0);
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed)
   while (values.size() < 60) values.push_back((std::int64_t(random()) >> (random() % 60)) | 1);
   using Binary = Tensor (*)(const Value&, const Value&);
   for (const DType dtype : {DType::kI64, DType::kU64}) {
@@ -121,7 +121,7 @@ TEST_F(Wgpu, IntegersHaveAllOfTheirBits) {
 template <class T>
 std::vector<T> every_magnitude() {
   std::vector<T> values = {0, -T(0), 1, -1, T(INFINITY), -T(INFINITY), T(NAN)};
-  std::mt19937_64 random(0);
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed)
   std::uniform_real_distribution<T> significand(-2, 2);
   constexpr int kTop = std::numeric_limits<T>::max_exponent - 1;
   while (values.size() < 4000) {
@@ -161,7 +161,7 @@ void expect_accurate_functions(const Device& device) {
   }
 
   std::vector<T> y = x;
-  std::ranges::shuffle(y, std::mt19937(0));
+  std::ranges::shuffle(y, std::mt19937(0));  // NOLINT(bugprone-random-generator-seed)
   const std::vector<T> angles = atan2(ours, Tensor::from(y, device)).template to_vector<T>();
   const std::vector<T> powers = pow(ours, Tensor::from(y, device)).template to_vector<T>();
   const std::vector<T> rests =

@@ -30,7 +30,7 @@ std::string encode(const Numbers& head, const Numbers& steps) {
 }
 
 // Four slots, of which the first is an input and the last an output.
-const Numbers kHead = {4, 0, 1, 1, 1, 4, 0, 0};
+const Numbers kHead = {4, 0, 1, 1, 1, 4, 0, 0};  // NOLINT(bugprone-throwing-static-initialization)
 
 TEST(Program, EachLocalSlotIsFreedAfterItsLastUse) {
   // A tensor's operand is twice its slot.

@@ -11,7 +11,7 @@ namespace teletensor::wgpu {
 namespace {
 
 Adapter describe(WGPUAdapter handle) {
-  WGPUAdapterInfo info{};
+  WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
   wgpuAdapterGetInfo(handle, &info);
   Adapter adapter{handle, printable(view_of(info.device)), printable(view_of(info.description)),
                   info.adapterType};

@@ -37,12 +37,14 @@ class Symbol {
   }
 
 // Each calls the function T_NAME of wgsl/.
+// NOLINTBEGIN(bugprone-macro-parentheses): a type can't stand in them
 #define TT_OF_ONE(Result, function, name) \
   friend Result function(const Symbol& x) { return Result{"T_" #name "(" + x.text_ + ")"}; }
 #define TT_OF_TWO(Result, function, name)                           \
   friend Result function(const Symbol& a, const Symbol& b) {        \
     return Result{"T_" #name "(" + a.text_ + ", " + b.text_ + ")"}; \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 #define TT_UNARY(name) TT_OF_ONE(Symbol, name, name)
 #define TT_BINARY(name) TT_OF_TWO(Symbol, name, name)
 
@@ -61,6 +63,7 @@ class Symbol {
   TT_OF_ONE(Truth, is_negative, is_negative)
   TT_OF_TWO(Truth, operator==, equal) TT_OF_TWO(Truth, operator<, less)
   TT_OF_TWO(Truth, operator<=, less_equal)
+  friend Truth operator!=(const Symbol& a, const Symbol& b) { return !(a == b); }
   // clang-format on
 
 #undef TT_OF_ONE
@@ -68,10 +71,6 @@ class Symbol {
 #undef TT_UNARY
 #undef TT_BINARY
 
-                                                          friend Truth operator!=(const Symbol& a,
-                                                                                  const Symbol& b) {
-    return !(a == b);
-  }
   friend Truth operator>(const Symbol& a, const Symbol& b) { return b < a; }
   friend Truth operator>=(const Symbol& a, const Symbol& b) { return b <= a; }
   friend Symbol operator~(const Symbol& x) { return Symbol("(~" + x.text_ + ")"); }
