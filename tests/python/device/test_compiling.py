@@ -5,7 +5,7 @@ the server's tests, has the compiled ones.
 """
 
 import os
-import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import teletensor
-from harness import ON_GPU, ROOT, cost_of, run_program, run_script
+from harness import ON_GPU, cost_of, run_program, run_script
 from ranks_harness import torchrun
 
 DEVICES = os.environ.get("TELETENSOR_TEST_DEVICES", "cpu:1")
@@ -279,35 +279,6 @@ def test_cuda_names_and_a_function_compiled_before_connecting_work_and_one_warni
     ]
 
 
-def test_ddp_averages_the_gradients_of_a_model_that_it_has_cut_at_its_buckets(
-    plain_server, monkeypatch
-):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python"), prepend=os.pathsep)
-    assert run_program(*torchrun(2, __file__), link=plain_server.link).split() == ["True"] * 2
-
-
-class Layers(nn.Sequential):
-    def forward(self, x):  # Under DDP, Dynamo would skip PyTorch's own.
-        for layer in self:
-            x = layer(x).tanh()
-        return x
-
-
-def one_rank():
-    device = teletensor.connect()
-    torch.distributed.init_process_group("teletensor")
-    torch.manual_seed(0)
-    model = Layers(*(nn.Linear(600, 600) for _ in range(3)))
-    batches = torch.randn(2, 4, 600)
-    expected = torch.autograd.grad(model(batches).square().sum() / 2, list(model.parameters()))
-    compiled = torch.compile(nn.parallel.DistributedDataParallel(model.to(device), bucket_cap_mb=1))
-    for _ in range(2):
-        model.zero_grad()
-        compiled(batches[torch.distributed.get_rank()].to(device)).square().sum().backward()
-    assert_close(gradients(model), list(expected), check_device=False, **CLOSE)
-    sys.stdout.write(f"{torch._dynamo.utils.counters['aot_autograd']['ok'] > 1}\n")
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    one_rank()
+def test_ddp_averages_the_gradients_of_a_model_that_it_has_cut_at_its_buckets(plain_server):
+    script = Path(__file__).with_name("compiled_ddp.py")
+    assert run_program(*torchrun(2, script), link=plain_server.link).split() == ["True"] * 2
