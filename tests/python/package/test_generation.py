@@ -125,7 +125,8 @@ def outcome(model, inputs, streamer=None):
         seen = {"sequences": result} if torch.is_tensor(result) else dict(result)
     except (LookupError, KeyboardInterrupt) as error:
         streamer.seen.append(type(error))
-    if (cache := seen.pop("past_key_values", inputs.get("past_key_values"))) is not None:
+    cache = seen.pop("past_key_values", inputs.get("past_key_values"))
+    if (cache := seen.pop("cache", cache)) is not None:  # Its name from transformers 5.24 on.
         seen["cache"] = state_of(cache)
     seen["random state"] = torch.remote.get_rng_state_all()
     return teletensor.to_cpu(seen), streamer.seen, model.steps

@@ -30,7 +30,8 @@ class _Call:
         self.model, self.prompt = given["self"], given["input_ids"]
         self.config, self.streamer = given["generation_config"], given["streamer"]
         self._given, self._inputs = given, given["model_kwargs"]
-        self.cache = self._inputs.get("past_key_values", self._inputs.get("cache_params"))
+        names = ("cache", "past_key_values", "cache_params")
+        self.cache = next((self._inputs[name] for name in names if name in self._inputs), None)
         is_callers = getattr(self.cache, "_is_user_defined", False)
         is_returned = self.config.return_dict_in_generate and self._inputs.get("use_cache")
         self._shows_cache = bool(is_callers or is_returned)
@@ -85,6 +86,12 @@ def _variables_of(loop: Callable[..., Any], error: Exception) -> dict[str, Any]:
     return next(frame.f_locals for frame in frames if frame.f_code is loop.__code__)
 
 
+def _cache_field(module: Any) -> str:
+    """The name of a result's cache, which changed in transformers 5.24."""
+    fields = module.GenerateDecoderOnlyOutput.__dataclass_fields__
+    return "cache" if "cache" in fields else "past_key_values"
+
+
 def _result_so_far(module: Any, call: _Call, variables: dict[str, Any], steps: int) -> Any:
     """What the loop would have returned after that many steps, but for its sequences and cache."""
     if not call.config.return_dict_in_generate:
@@ -99,7 +106,7 @@ def _result_so_far(module: Any, call: _Call, variables: dict[str, Any], steps: i
         kind, fields = module.GenerateDecoderOnlyOutput, {}
         names |= {"attentions": "decoder_attentions", "hidden_states": "decoder_hidden_states"}
     fields |= {field: variables[name] and variables[name][:steps] for field, name in names.items()}
-    return kind(sequences=call.prompt, past_key_values=call.cache, **fields)
+    return kind(sequences=call.prompt, **{_cache_field(module): call.cache}, **fields)
 
 
 def _run_ahead(
@@ -126,7 +133,7 @@ def _run_ahead(
     if check.surplus_steps or has_failed:
         dismiss_failures(list(call.residents.values()))
         if call.config.return_dict_in_generate and call.cache is not None:
-            result.past_key_values = call.cache
+            setattr(result, _cache_field(module), call.cache)
     # The loop's own sequences have no values if a surplus step has failed. These also have known
     # values if the prompt has, so that reading them is no further wait.
     new_tokens = torch.stack(check.tokens, dim=1).to(call.prompt.device)

@@ -4,9 +4,9 @@ import sys
 import threading
 
 # The changes rest on the private code of these minor versions. Before you add one, read how that
-# code has changed, and run tests/python/package/test_generation.py and test_training_loops.py.
+# code has changed, and run tests/packages/test_transformers.py with it.
 _KNOWN_VERSIONS = {
-    "transformers": ("5.17",),
+    "transformers": tuple(f"5.{minor}" for minor in range(17, 28)),
     "lightning": ("2.6",),
     "pytorch_lightning": ("2.6",),
 }
