@@ -21,6 +21,8 @@ class DnnPlans : public ::testing::TestWithParam<Model> {
     // It compiles no kernel without some libcuda.
     if (!dlopen("libcuda.so.1", RTLD_LAZY) && !dlopen(TELETENSOR_DRIVER_STUB, RTLD_LAZY))
       GTEST_SKIP() << "there is neither a driver nor the toolkit's stub of one";
+    // As in a worker, NVRTC stays loaded. It leaks each time that cuDNN unloads it.
+    dlopen(concat("libnvrtc.so.", CUDART_VERSION / 1000).c_str(), RTLD_LAZY);
     const Model& gpu = GetParam();
     const std::string json = concat(
         R"({"deviceName":")", gpu.name, R"(","deviceVer":)", 10 * gpu.architecture,
