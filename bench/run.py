@@ -19,6 +19,7 @@ import graphs
 import loading
 import pacing
 import ranks
+import storing
 import teletensor
 import webgpu
 from against_peers import chain, connect, generate, item, launches, scale, train, transfer
@@ -165,6 +166,7 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         webgpu.wgpu,
         sharding,
         cache,
+        storing.store,
         crowd,
         load,
     )
@@ -185,7 +187,7 @@ def main() -> int:
         print("rgpu: not compared, since TELETENSOR_BENCH_RGPU names no Python", file=table)
     rows = []
     for name in [options.name] if options.name else BENCHMARKS:
-        if name in ("cache", "load") and not caching.can_run():
+        if name in ("cache", "store", "load") and not caching.can_run():
             print(f"{name}: not run, since models can't be downloaded", file=table)
             continue
         if name in NEED_TRANSFORMERS and importlib.util.find_spec("transformers") is None:

@@ -17,9 +17,10 @@ connection = declare_dependency(
     'group/group.cpp',
     'group/remote_group.cpp',
     'group/routes.cpp',
-    dependencies: [collective, net],
+    'store/store.cpp',
+    dependencies: [collective, file_formats, net],
   ),
-  dependencies: [collective, net],
+  dependencies: [collective, file_formats, net],
 )
 
 # The commands of `teletensor` that are for users.
@@ -28,7 +29,9 @@ user_commands = declare_dependency(
     'user-commands',
     'cli/link_commands.cpp',
     'cli/link_speed.cpp',
+    'cli/progress_bar.cpp',
     'cli/run_command.cpp',
+    'cli/store_commands.cpp',
     dependencies: connection,
   ),
   dependencies: connection,

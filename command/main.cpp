@@ -10,12 +10,14 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
+#include "command/store_arguments.h"
 #include "command/usage_error.h"
 #include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
 #include "server/cli/status_views.h"
 #include "server/compiler/compiler.h"
+#include "server/store/keeper.h"
 #include "server/supervisor/log.h"
 #include "server/supervisor/supervisor.h"
 #include "server/worker/worker.h"
@@ -43,14 +45,17 @@ class CommandLine {
     add_monitoring();
     add_cache();
     add_link_commands();
+    store_.emplace(app_);
     add_worker();
     add_compiler();
+    add_keeper();
     app_.add_subcommand("run", client::kRunHelp);
   }
 
   int run(int argc, char** argv) {
     client::hand_run_to_python(argc, argv);
     CLI11_PARSE(app_, argc, argv);
+    if (store_ && store_->run()) return 0;
     if (action_) return action_() ? 0 : 1;
     std::cerr << app_.help();
     return 2;
@@ -126,9 +131,11 @@ class CommandLine {
         std::cout << merged.to_toml();
         return;
       }
-      const ServeOptions options{merged.parse(),
+      ServeOptions options{merged.parse(),
                                  [this] { return settings_.over(config_file()).parse().peers; },
                                  merged.worker_arguments(state().path()), stop_at_end_of_input_};
+      // Such a server's folder goes with it, so a client must not wait for it to come back.
+      if (stop_at_end_of_input_ && !options.limits.park_seconds) options.limits.park_seconds = 0;
       start_log(options.json_log);
       // A log that nobody reads any more, or a cache that may not grow, must not end the sessions.
       for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_IGN);
@@ -153,8 +160,9 @@ class CommandLine {
     option(inviting, "--expires", expires_, "TIME",
            "When all of the user's links end, such as 30d [never]");
     CLI::App& revoking = command(app_, "revoke", "End a user's links and sessions",
-                                 [this] { revoke(state(), parse_user_name(name_)); });
+                                 [this] { revoke(state(), parse_user_name(name_), deletes_store_); });
     option(revoking, "NAME", name_).required();
+    revoking.add_flag("--delete-store", deletes_store_, "Also delete what the user has stored");
     CLI::App& kicking = command(app_, "kick", "End a session", [this] { kick(state(), name_); });
     option(kicking, "SESSION", name_, {}, "Its id, or the start of that").required();
   }
@@ -250,8 +258,23 @@ class CommandLine {
     settings(compiler, {});
   }
 
+  void add_keeper() {
+    CLI::App& keeper = command(
+        app_, "keeper", "",
+        [this] {
+          run_keeper(StoreFolder(name_, kept_bytes_),
+                     {settings_.parse(), {paths_.begin(), paths_.end()}});
+        },
+        false);
+    keeper.group("")->add_option("--hide", paths_);
+    keeper.add_option("--folder", name_);
+    keeper.add_option("--keep", kept_bytes_);
+    settings(keeper, {});
+  }
+
   CLI::App app_{"Lends this machine's GPUs to other machines.", "teletensor"};
   std::function<bool()> action_;
+  std::optional<StoreArguments> store_;
   SettingTexts settings_;
   std::optional<std::string> state_, config_, expires_, user_, link_;
   std::string name_;
@@ -259,6 +282,7 @@ class CommandLine {
   std::uint64_t kept_bytes_ = 0;
   std::string deadline_ = "10min";
   std::vector<std::string> paths_;
+  bool deletes_store_ = false;
   bool json_ = false;
   bool probe_ = false;
   bool print_config_ = false;

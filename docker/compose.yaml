@@ -14,7 +14,7 @@ services:
     environment:
       TELETENSOR_ADVERTISE: ${TELETENSOR_ADVERTISE:?set it to the name by which clients reach this host}
       TELETENSOR_DRAIN: 10min
-    stop_grace_period: 10m30s
+    stop_grace_period: 20m30s
     volumes:
       - state:/var/lib/teletensor
     # NCCL passes tensors between sessions through shared memory, which it pins.

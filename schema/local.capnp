@@ -6,6 +6,9 @@ using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("teletensor::wire");
 
 using import "teletensor.capnp".Device;
+using import "teletensor.capnp".Failure;
+using import "teletensor.capnp".StoreReply;
+using import "teletensor.capnp".StoreRequest;
 
 struct ToWorker {
   union {
@@ -28,11 +31,31 @@ struct ToWorker {
     selfTest @8 :Void;
     # In place of a session. The worker tries each backend on each device, sends its findings and
     # exits.
+    parked @9 :Void;
+    # Comes before `start`, with the file of the parked session that the worker is to wake.
+    park :group {
+      # Comes with an empty file. The worker answers with `parked` or `stays`.
+      urgency @10 :Urgency;
+      mostBytes @11 :UInt64;
+    }
+    room @12 :Bool;
+    # Answers `needsRoom`, with whether a session has gone meanwhile.
   }
 }
 
+enum Urgency {
+  absent @0;
+  # Only if its client is still away, and its queue is empty.
+  wanted @1;
+  # Another session needs its memory. Its queue must be empty.
+  overdue @2;
+  # Its client has been away for its linger time. It stops at the next batch, or pass of a replay.
+  stopping @3;
+  # The same, since the server is stopping.
+}
+
 struct SessionStart {
-  secret @0 :Data;
+  secretHash @0 :Data;
   peerAddress @1 :Text;
   peerName @2 :Text;
   ledgerRow @3 :UInt32;
@@ -66,6 +89,11 @@ struct FromWorker {
       connected @4 :Bool;
       sentBytes @12 :UInt64;
       receivedBytes @13 :UInt64;
+      idleSeconds @21 :UInt64;
+      absentSeconds @22 :UInt64;
+      detached @23 :Bool;
+      replaysDone @24 :UInt64;
+      replays @25 :UInt64;
     }
     order @14 :List(UInt32);
     # The session's devices, as it has put them.
@@ -85,7 +113,49 @@ struct FromWorker {
     }
     startCompiler @19 :Void;
     # Comes with a socket, on which the session's compiler is to serve. It replaces any earlier one.
+    startKeeper @20 :Void;
+    # The same for its keeper, which answers each `KeeperRequest`.
+    parked @26 :Void;
+    # The file is whole and on the disk. The worker now exits.
+    stays @27 :Text;
+    # Why it can't be parked, or nothing if it has just got work.
+    woken @28 :Void;
+    # The parked session's file is of no more use.
+    needsRoom :group {
+      device @29 :UInt32;
+      # A position in the worker's list.
+      isQuota @30 :Bool;
+      # Only its own user's sessions are in the way.
+    }
+    outcome @31 :Text;
+    # Comes before `ending`, when a detached session's queue has run. It is the first failure, if any.
   }
+}
+
+struct KeeperRequest {
+  union {
+    open @0 :Text;
+    # Its answer comes with the entry's file.
+    create :group {
+      # Its answer comes with the draft's file, which is locked while that stays open.
+      name @1 :Text;
+      sizeBytes @2 :UInt64;
+      resumes @3 :Bool;
+    }
+    finish :group {
+      name @4 :Text;
+      draft @5 :Text;
+    }
+    sweep @6 :Void;
+    # A draft has been closed unfinished.
+    client @7 :StoreRequest;
+  }
+}
+
+struct KeeperReply {
+  failure @0 :Failure;
+  draft @1 :Text;
+  client @2 :StoreReply;
 }
 
 struct OperatorRequest {

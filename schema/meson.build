@@ -3,7 +3,7 @@ capnp_plugin = find_program('capnpc-c++')
 
 schema_sources = []
 schema_headers = []
-foreach name : ['teletensor', 'local']
+foreach name : ['teletensor', 'local', 'parked']
   generated = custom_target(
     input: name + '.capnp',
     output: [name + '.capnp.h', name + '.capnp.c++'],

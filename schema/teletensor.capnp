@@ -14,7 +14,11 @@
 # certificate that it gets against its authorities and the link's host.
 #
 # A session outlives its connections. The client repeats step 2 and calls `resume`, or finds the
-# supervisor's key there and asks it for the session's `endReason`.
+# supervisor's key there and asks it what has become of the session.
+#
+# From version 5 on a server may park a session: it writes it to disk, and ends its worker. The client
+# has it woken when it next needs it. The new worker has the old one's key, and knows all that the old
+# one had said, so the client then resumes as it would after a lost connection.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("teletensor::wire");
@@ -25,7 +29,7 @@ struct VersionRange {
   newest @1 :UInt16;
 }
 
-const versions :VersionRange = (oldest = 1, newest = 4);
+const versions :VersionRange = (oldest = 1, newest = 5);
 # Version 2 adds the instructions `trim` and `resetPeak`, the last two results of a `memory` wait, the
 # `teletensor::rnn` ops, and the ATen ops that only CUDA has kernels for, on every device. A client
 # sends none of those to a server of version 1.
@@ -34,6 +38,8 @@ const versions :VersionRange = (oldest = 1, newest = 4);
 # fields of a `Receipt` from `cause` on.
 #
 # Version 4 adds the instructions `replay`, `program` and `drop`.
+#
+# Version 5 adds the store, with the instructions from `open` on, and parking and detaching.
 
 const certifiedName :Text = "ca.teletensor.invalid";
 
@@ -59,6 +65,26 @@ interface Gate {
   sessions @3 (token :Data, end :Text) -> (sessions :List(SessionSummary), failure :Failure);
   # The sessions of the token's user. It first ends the one whose id starts with `end`, or with
   # "all" each of them.
+
+  inquire @4 (secret :Data, wish :Wish) -> (fate :Fate);
+  # In place of `endReason`, from version 5 on. The wish is for a session that is parked.
+
+  enum Wish {
+    none @0;
+    wake @1;
+    end @2;
+  }
+}
+
+struct Fate {
+  union {
+    ended @0 :Text;
+    # Why.
+    parked @1 :Text;
+    # If it was to be woken, this says why it can't be yet.
+    awake @2 :Void;
+    # It has a worker, which the client should dial.
+  }
 }
 
 struct SessionSummary {
@@ -67,6 +93,10 @@ struct SessionSummary {
   seconds @2 :UInt64;
   memoryBytes @3 :UInt64;
   connected @4 :Bool;
+  state @5 :Text;
+  # One word, such as "parked". It and the next are for people to read.
+  progress @6 :Text;
+  # Of a session that has been detached, with its failure if it has one.
 }
 
 struct Admission {
@@ -98,12 +128,13 @@ interface Entrance {
   attach @0 (secret :Data, listener :Listener, backend :Backend)
       -> (session :Session, devices :List(Device), refusal :Text, peerAddress :Text,
           peerName :Text, lingerSeconds :UInt32, host :Text, cacheIndex :Data,
-          ceilings :List(UInt64), clientPort :UInt16);
+          ceilings :List(UInt64), clientPort :UInt16, parkSeconds :UInt32);
   # Claims the session, within 30 seconds of the ticket's issue. It ends after `lingerSeconds`
   # without a byte from the client. If the server lacks the backend, only `refusal` is set, and says
   # why. `peerAddress` and `peerName` are for a `RosterEntry`. `host` is the machine's own name, and
   # `clientPort` is the port that this connection came from. By these two a client can tell a tunnel
-  # from a server of its own. For the index, see `Batch.cached`.
+  # from a server of its own. For the index, see `Batch.cached`. A session that is parked is kept for
+  # `parkSeconds`, which is 0 if it never will be.
   #
   # A device's ceiling is the most bytes that the session's tensors could now take there, given the
   # user's quota and what others are using. Nothing is reserved by it.
@@ -113,7 +144,7 @@ interface Entrance {
   # Moves the session to this connection, and closes the one before it. The client then submits
   # again from the batch after `acknowledged`. Up to `received` those need only their numbers: they
   # don't run again, and get the receipts that the server has kept. The server repeats each call of
-  # the `Listener` that had not returned, except heartbeats.
+  # the `Listener` that had not returned, except heartbeats, and notices from before it was parked.
 
   close @2 (secret :Data);
   # As `Session.close`, for a client whose own connection is full or broken.
@@ -153,12 +184,17 @@ interface Listener {
 
   fetch @4 (batch :UInt64) -> (data :Data);
   # The `data` of a batch whose `cached` chunk the server lacks after all. It may be padded.
+
+  parked @5 (isStopping :Bool);
+  # The server is about to close the connection, and has the session on its disk. If it is stopping,
+  # nothing will answer until its operator starts it again.
 }
 
 const creditBytes :UInt32 = 33554432;
 const batchOverheadBytes :UInt32 = 1024;
 const chunkBytes :UInt32 = 1048576;
 const maxCodeBytes :UInt32 = 4194304;
+const maxReplyBytes :UInt32 = 131072;
 
 interface Session {
   submit @0 (batch :Batch) -> (receipt :Receipt);
@@ -167,14 +203,20 @@ interface Session {
   # making the next.
   #
   # A batch costs `batchOverheadBytes`, plus the sizes of its `code`, `data` and `ask`, plus the
-  # length of its `read`. A client submits only while its unacknowledged batches cost less than
-  # `creditBytes`, so a server never has to leave its socket unread.
+  # length of its `read`. A `store` wait costs its size and `maxReplyBytes`. A client submits only while
+  # its unacknowledged batches cost less than `creditBytes`, so a server never has to leave its socket
+  # unread.
   #
   # An op's failure never throws here: see `Receipt.failure`. A batch that is out of sequence, over
   # a limit or undecodable ends the session.
 
   close @1 ();
   # Ends the session at once, dropping the batches that have not run.
+
+  detach @2 (replays :UInt64);
+  # The client will not come back. The server runs the batches that it has, and then ends the session.
+  # `replays` is the sum of `times` over all of the session's `replay` instructions, by which it tells
+  # its progress.
 }
 
 struct Batch {
@@ -217,6 +259,11 @@ struct Batch {
   # 4112 program   number:uint last:uint bytes    The next piece of a program. It is defined once `last`
   #                                 is not 0.
   # 4113 drop      number:uint      Forgets a program.
+  # 4114 open      file device name:bytes          Opens an entry of the store; see "The store".
+  # 4115 create    file name:bytes header:uint body:uint resumes:uint    Begins a draft of one.
+  # 4116 save      file id offset length           Appends bytes of a storage to a draft.
+  # 4117 load      file position id offset length  Copies bytes of an open entry into a storage.
+  # 4118 finish    file             Makes a draft the entry of its name.
   #
   # An instruction's position is that of its first byte among all of the session's code, counted from 1.
   #
@@ -348,6 +395,9 @@ struct Batch {
     memory @12 :UInt32;
     # For that device, four results: the bytes that the user may still allocate, and of how many; then
     # the bytes that the session has reserved, freed ones included, and the most that it has.
+
+    store @15 :Data;
+    # A `StoreRequest`, as a flat Cap'n Proto message.
   }
 }
 
@@ -397,6 +447,9 @@ struct Receipt {
 
   warnings @7 :List(Text);
   # What the batch's kernels have warned of: up to 16 different texts, of up to 1,024 bytes each.
+
+  reply @8 :Data;
+  # For `store`: a `StoreReply`, as a flat message of at most `maxReplyBytes`.
 }
 
 struct Incident {
@@ -464,6 +517,93 @@ enum DType {
   f8e5m2 @17;
 }
 
+# The store
+#
+# Each user has a store of named entries on the server's disk. An entry is one safetensors file, which
+# shared/store/format.h specifies. The server writes its checksums, and a client deals only with its
+# body, which is all that follows those. The first `header` bytes of the body are the rest of its JSON.
+#
+# A file is a storage id that stands for an open entry, or for a draft. To any other instruction it is
+# a storage of no bytes, which is poisoned if the file has failed. `free` closes it. A `read` wait
+# takes bytes of an entry's body, and `write` appends to a draft's. An entry stays as it was opened,
+# whatever is saved under its name meanwhile.
+#
+# These instructions fail as ops do. `finish` counts as an update, so it is skipped in an incident. It
+# has run when the entry is whole and on the disk. Until then the older entry of that name is untouched.
+#
+# A draft that `resumes` is kept if it is closed unfinished, and the next such draft of that name and
+# size starts with its whole blocks. Its first `write` may be at the start of any of those.
+#
+# One op reads an entry, on any backend:
+#
+#   store::rows(file:tensor, picks:tensor or host tensor, position:integer, count:integer,
+#               seed:none or int scalar) -> tensor
+#
+# The entry has `count` rows from that position on, each like a row of the contiguous output. `picks` is
+# a contiguous vector of I32 or I64. Without a seed those are the numbers of the rows to take. With one
+# they are places in an endless sequence of epochs, each of which has every row once, in the order that
+# server/store/shuffle.h gives.
+
+struct StoreRequest {
+  union {
+    list @0 :Text;
+    # The next few entries, whose names come after this one in the order of their bytes.
+    remove @1 :Text;
+    # With any unfinished draft of that name.
+
+    describe :group {
+      file @2 :UInt32;
+      firstBlock @3 :UInt64;
+    }
+
+    pull @4 :Pull;
+    # Starts to fetch a model from the operator's hub, in place of any earlier pull of this session.
+    progress @5 :Void;
+    # Of that pull. It waits a moment for it to end, and fails if it has.
+  }
+
+  struct Pull {
+    repository @0 :Text;
+    revision @1 :Text;
+    token @2 :Text;
+  }
+}
+
+struct StoreReply {
+  union {
+    none @0 :Void;
+
+    listing :group {
+      entries @1 :List(Entry);
+      # There are none once the list is complete.
+      usedBytes @2 :UInt64;
+      quotaBytes @3 :UInt64;
+    }
+
+    description :group {
+      headerBytes @4 :UInt64;
+      bodyBytes @5 :UInt64;
+      checksums @6 :List(UInt64);
+      # Of up to 8,192 blocks from `firstBlock` on. A draft has those of the blocks that it holds.
+    }
+
+    progress :group {
+      doneBytes @7 :UInt64;
+      totalBytes @8 :UInt64;
+      name @9 :Text;
+      # Of the model's entry, once that is whole.
+    }
+  }
+
+  struct Entry {
+    name @0 :Text;
+    sizeBytes @1 :UInt64;
+    savedAt @2 :Int64;
+    # In seconds since 1970.
+    isUnfinished @3 :Bool;
+  }
+}
+
 # Groups
 #
 # A peer is one device of one session, and a node is all of a group's peers on one server. Clients
@@ -484,7 +624,7 @@ enum DType {
 #   3 failure       The group is broken, and the payload says why. It is sent on both connections.
 #   4 farewell      The sender has finished its calls, and will make no more.
 #   5 heard         Answers a farewell.
-#   6 heartbeat     Sent every second.
+#   6 heartbeat     Sent every second; see below.
 #   7 invitation    To the backend's own collective: NCCL's id. A node's first rank sends it to the
 #                   node's others, once, when they first agree on a call that uses it.
 #   8 joined        To the node's others: the sender has joined that collective, or else the payload
@@ -493,6 +633,12 @@ enum DType {
 #
 # `from` and `to` are ranks. Queue 0 has the calls of the whole group, queue 1 what `from` sends to
 # `to` with that tag, and queue 2 what it receives.
+#
+# A worker that can resume a link sends a heartbeat as its first frame, and after each MiB that it
+# receives. Its payload is a u64 count of the other frames that it has had on the connections that the
+# other dialled. The tag is 1 if those have been silent for a while. The other keeps its frames until
+# then, and dials again if its connection breaks or seems to have. The answer is then the byte 2 and
+# that count, and it sends the rest again. A worker whose first frame is any other can't resume.
 
 struct Roster {
   key @0 :Data;

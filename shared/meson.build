@@ -45,7 +45,13 @@ net = declare_dependency(
 )
 
 file_formats = declare_dependency(
-  link_with: static_library('files', 'files/file.cpp', 'files/safetensors_index.cpp', dependencies: [net, json]),
+  link_with: static_library(
+    'files',
+    'files/file.cpp',
+    'files/safetensors_index.cpp',
+    'store/format.cpp',
+    dependencies: [net, json],
+  ),
   dependencies: [net, json],
 )
 

@@ -81,6 +81,7 @@ programs += {
     'cpp/library/refusals_test.cpp',
     'cpp/library/remote_test.cpp',
     'cpp/library/sharding_test.cpp',
+    'cpp/library/store_test.cpp',
     'cpp/library/tensor_test.cpp',
     'cpp/library/threads_test.cpp',
     'cpp/library/transfer_test.cpp',

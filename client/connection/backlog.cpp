@@ -89,6 +89,11 @@ void Backlog::note_sealed(bool drains, Clock::time_point now) {
   ++stretch_number_;
 }
 
+void Backlog::excuse_all() {
+  for (Sealed& batch : sealed_) batch.seconds = 0;
+  sealed_seconds_ = open_seconds_ = 0;
+}
+
 // The stretch took no less than the time for which its receipts were overdue, and no more than all
 // the time from its start.
 void Backlog::note_receipt(Clock::time_point now) {

@@ -52,6 +52,9 @@ class Backlog {
   // For the oldest batch that had none.
   void note_receipt(Clock::time_point now);
 
+  // The batches so far no longer hold the program back.
+  void excuse_all();
+
   // The batch that is running doesn't count, so the server is never left idle behind a long op.
   bool is_full() const {
     return !sealed_.empty() && sealed_seconds_ - sealed_.front().seconds > most_seconds_;

@@ -15,7 +15,7 @@ namespace teletensor::client {
 class Completion;
 
 struct Batch {
-  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk, kMemory };
+  enum class Wait : std::uint8_t { kNone, kSynchronize, kRead, kAsk, kMemory, kStore };
 
   std::string_view payload() const { return borrowed.empty() ? data : borrowed; }
 
@@ -31,7 +31,7 @@ struct Batch {
   StorageId read_storage{};
   std::uint64_t read_offset_bytes = 0;
   std::span<char> read_into;
-  std::string ask;
+  std::string ask;  // Or the request to the store.
   std::shared_ptr<Completion> completion;  // If it has a wait.
   bool paced = false;
   std::size_t ops = 0;
@@ -43,6 +43,7 @@ struct Receipt {
   std::optional<Failure> failure;
   std::string_view data;
   std::vector<Result> results;
+  std::string_view reply;
   std::uint64_t settled = 0;
   std::vector<Incident> incidents;
 };

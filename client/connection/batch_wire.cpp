@@ -48,7 +48,7 @@ Outcome read_outcome(wire::Outcome::Reader in) {
 }
 
 Receipt read_receipt(wire::Receipt::Reader in) {
-  Receipt receipt{.data = net::as_view(in.getData()), .settled = in.getSettled()};
+  Receipt receipt{.data = net::as_view(in.getData()), .reply = net::as_view(in.getReply()), .settled = in.getSettled()};
   if (in.hasFailure())
     receipt.failure = {wire::read(in.getFailure()), in.getCause(), in.getIsIncident()};
   for (const auto incident : in.getIncidents()) {
@@ -79,6 +79,8 @@ void write_batch(wire::Batch::Builder out, const Batch& batch, net::Compressor* 
     out.getWait().setSynchronize();
   } else if (batch.wait == Batch::Wait::kAsk) {
     out.getWait().setAsk(net::as_data(batch.ask));
+  } else if (batch.wait == Batch::Wait::kStore) {
+    out.getWait().setStore(net::as_data(batch.ask));
   } else if (batch.wait == Batch::Wait::kMemory) {
     out.getWait().setMemory(std::uint32_t(batch.device));
   } else if (batch.wait == Batch::Wait::kRead) {

@@ -15,6 +15,7 @@ void Completion::deliver(Receipt receipt, std::span<char> into) {
     std::ranges::copy(receipt.data, into.begin());
   }
   results = std::move(receipt.results);
+  reply = receipt.reply;
   if (--missing_receipts_ == 0 && on_done) on_done(*this);
 }
 

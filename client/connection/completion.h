@@ -33,6 +33,7 @@ class Completion {
   const std::uint64_t thread;      // The one that a failure belongs to.
   std::optional<Failure> failure;  // The first, until someone takes it.
   std::vector<Result> results;
+  std::string reply;
   // If set, it is called at the last receipt.
   std::function<void(Completion&)> on_done;
   // If set, the stream calls it in place of that when the server is silent or gone.

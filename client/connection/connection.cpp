@@ -42,6 +42,16 @@ void Connection::linger_for(Obligation obligation) {
   obligations_.push_back(std::move(obligation));
 }
 
+std::optional<Error> Connection::finish_saves() {
+  if (!stream_->has_unfinished_save()) return std::nullopt;
+  try {
+    stream_->confirm();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  }
+}
+
 std::vector<Error> Connection::finish() {
   std::vector<Error> errors;
   stream_->give_up_on_silence();

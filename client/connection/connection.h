@@ -62,7 +62,9 @@ struct Welcome {
   std::string peer_name;
   std::string worker_pin;
   std::string server_pin;
+  std::string id;  // As `teletensor sessions` lists it.
   std::chrono::seconds linger{};
+  std::chrono::seconds park{};  // How long it is kept if it is parked, or 0 if it never will be.
   std::uint16_t protocol = 0;  // The version that both sides speak.
 };
 
@@ -79,6 +81,9 @@ class Connection {
   // Ends the session without waiting for queued work, in a second at most.
   void close();
 
+  // For a program that is ending, even by a crash. It waits for its saves as any wait would,
+  // and returns what that would have thrown.
+  std::optional<Error> finish_saves();
   // For a program that is ending. It waits for the queued work while the server answers and the
   // blocker allows, and returns the failures that the program has not been told of.
   std::vector<Error> finish();

@@ -75,11 +75,11 @@ class Handshake {
         [](const auto& response) { return wire::read(response.getRoster()); });
   }
 
-  kj::Own<net::RpcConnection> redial(const Pass& pass) {
+  kj::Own<net::RpcConnection> redial(const Pass& pass, wire::Gate::Wish wish, bool is_new_worker = false) {
     resolve();
     kj::Own<net::TlsStream> stream;
     try {
-      stream = secure(pass.server_name);
+      stream = secure(pass.server_name, is_new_worker);
     } catch (const Error&) {
       if (!all_refused_) throw;
       throw Refused(ErrorKind::kUnreachable,
@@ -90,6 +90,11 @@ class Handshake {
       throw Error(ErrorKind::kWrongPin, "another machine answers at ", link_.endpoint);
     auto rpc = kj::heap<net::RpcConnection>(kj::mv(stream), kMaxMessageBytes);
     if (pin == pass.worker_pin) return rpc;
+    if (pass.may_be_parked && !is_new_worker) {
+      inquire(*rpc, pass, wish);
+      return redial(pass, wish, /*is_new_worker=*/true);
+    }
+    if (is_new_worker) throw Error(ErrorKind::kUnreachable, "its worker has gone again");
     auto request = rpc->bootstrap<wire::Gate>().endReasonRequest();
     request.setSecret(net::as_data(pass.secret));
     const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
@@ -105,15 +110,28 @@ class Handshake {
     return ask_gate<std::vector<SessionSummary>>("", kDialTime, request, [](const auto& response) {
       std::vector<SessionSummary> all;
       for (const auto one : response.getSessions()) {
+        const char* const state = one.getConnected() ? "connected" : "disconnected";
         all.push_back({printable(one.getId().cStr()), printable(one.getAddress().cStr()),
                        std::chrono::seconds(one.getSeconds()), one.getMemoryBytes(),
-                       one.getConnected()});
+                       one.hasState() ? printable(one.getState().cStr()) : state,
+                       one.getProgress()});
       }
       return all;
     });
   }
 
  private:
+  // Returns if the session has a worker.
+  void inquire(net::RpcConnection& gate, const Pass& pass, wire::Gate::Wish wish) {
+    auto request = gate.bootstrap<wire::Gate>().inquireRequest();
+    request.setSecret(net::as_data(pass.secret));
+    request.setWish(wish);
+    const auto response = await(request.send().dropPipeline(), Clock::now() + kDialTime);
+    const wire::Fate::Reader fate = response.getFate();
+    if (fate.isEnded()) throw Error(ErrorKind::kSessionEnded, printable(fate.getEnded().cStr()));
+    if (fate.isParked()) throw Parked(ErrorKind::kUnreachable, printable(fate.getParked().cStr()));
+  }
+
   // Makes one request of the supervisor, with the link's token, and reads its answer.
   template <class Result, class MakeRequest, class Read>
   Result ask_gate(std::string_view when, Clock::duration patience, const MakeRequest& make_request,
@@ -259,11 +277,14 @@ class Handshake {
                   " can't run this session: ", printable(response.getRefusal().cStr()));
     }
     pass.patience = patience_for(addresses_.front(), rpc->stream(), response);
+    pass.may_be_parked = response.getParkSeconds() > 0;
     Welcome welcome{.peer_address = response.getPeerAddress(),
                     .peer_name = response.getPeerName(),
                     .worker_pin = pass.worker_pin,
                     .server_pin = pass.server_pin,
+                    .id = printable(pass.server_name.substr(0, pass.server_name.find('.'))),
                     .linger = std::chrono::seconds(response.getLingerSeconds()),
+                    .park = std::chrono::seconds(response.getParkSeconds()),
                     .protocol = protocol_};
     for (const auto device : response.getDevices())
       welcome.devices.push_back({device.getKind(), device.getIndex()});
@@ -298,8 +319,8 @@ Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Cli
 
 kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, const Pass& pass,
                                    const std::shared_ptr<net::Traffic>& traffic,
-                                   kj::Promise<void> cancelled) {
-  return Handshake(loop, link, traffic, kj::mv(cancelled)).redial(pass);
+                                   kj::Promise<void> cancelled, wire::Gate::Wish wish) {
+  return Handshake(loop, link, traffic, kj::mv(cancelled)).redial(pass, wish);
 }
 
 std::vector<SessionSummary> own_sessions(const net::Link& link, const std::string& end) {

@@ -18,10 +18,16 @@ struct Pass {
   // How long connections may be refused before that means that the server has stopped. Until then
   // it may be a tunnel, a relay or a firewall that is being restarted.
   std::chrono::seconds patience{};
+  bool may_be_parked = false;
 };
 
 // Nothing listens at the server's address.
 struct Refused : Error {
+  using Error::Error;
+};
+
+// The session is on the server's disk. The message, unless it is empty, says why it can't be woken.
+struct Parked : Error {
   using Error::Error;
 };
 
@@ -49,17 +55,18 @@ Attached attach(net::EventLoop& loop, const net::Link& link, wire::Listener::Cli
                 wire::Entrance::Backend backend, const Progress& progress = {});
 
 // A new connection to the session's worker. An error of kind kSessionEnded says why there will be
-// none, and after any other, or Refused, it is worth trying again.
+// none. After any other it is worth trying again. The wish is for a session that is parked.
 kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, const Pass& pass,
                                    const std::shared_ptr<net::Traffic>& traffic,
-                                   kj::Promise<void> cancelled);
+                                   kj::Promise<void> cancelled, wire::Gate::Wish wish);
 
 struct SessionSummary {
   std::string id;
   std::string address;
   std::chrono::seconds age;
   std::uint64_t memory_bytes;
-  bool connected;
+  std::string state;
+  std::string progress;
 };
 
 // The sessions of the link's user, after ending the one with that id, or "all", or with "" none.

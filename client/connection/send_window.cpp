@@ -14,7 +14,8 @@ constexpr std::size_t kMaxQueuedOps = 32768;
 void SendWindow::push(std::unique_ptr<Batch> batch) {
   batch->number = ++last_pushed_;
   batch->cost_bytes = wire::BATCH_OVERHEAD_BYTES + batch->code.size() + batch->payload().size() +
-                      batch->ask.size() + batch->read_into.size();
+                      batch->ask.size() + batch->read_into.size() +
+                      (batch->wait == Batch::Wait::kStore ? wire::MAX_REPLY_BYTES : 0);
   queued_bytes_ += batch->cost_bytes;
   queued_ops_ += batch->ops;
   batches_.push_back(std::move(batch));

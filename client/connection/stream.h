@@ -161,6 +161,30 @@ class Stream {
     append([&] { encoder_.put(instruction); });
   }
 
+  // For client/store. The first throws unless the server has a store. The next two give a file's id,
+  // which is released as any other is.
+  void require_store() const;
+  StorageId open_file(DeviceId device, std::string_view name);
+  StorageId create_file(instruction::Create instruction);
+  // For `save`, `load` and `finish`.
+  template <class Instruction>
+  void send_to_store(const Instruction& instruction) {
+    refuse_captured_store();
+    append([&] {
+      encoder_.put(instruction);
+      note_fallible();
+      if constexpr (std::is_same_v<Instruction, instruction::Finish>) last_save_ = last_fallible_;
+    });
+  }
+  // Waits. It takes a flat `StoreRequest`, and returns a flat `StoreReply`.
+  std::string ask_store(std::string request);
+  bool has_unfinished_save() const;
+
+  // Waits until the server has all of the batches, and leaves it to run them. The stream then ends.
+  // Even if that wait is interrupted, the session is not closed from then on.
+  void detach();
+  bool is_detached() const { return detaching_ != Detaching::kNo; }
+
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
   void start(std::string_view request, const Report* report);
@@ -215,6 +239,11 @@ class Stream {
   void set_silent_for(std::chrono::milliseconds time) { silent_for_ = time; }
   // From now on every call throws the first such error.
   void end(const Error& why);
+  // Whether anything is queued for which a parked session must be woken. Frees can wait.
+  bool needs_server() const;
+  // Once all batches have been taken for a `detach`, its number of replays.
+  std::optional<std::uint64_t> due_detach() const;
+  void note_detached(const Error& why_ended);
   // Once nothing refers to the batches any more.
   void drop_batches();
 
@@ -241,6 +270,7 @@ class Stream {
   std::optional<Error> claim_failure(Completion& completion);
   Error claim(const Failure& failure, std::uint64_t thread);
   void note_fallible();
+  static void refuse_captured_store();
   void fail_later_downloads(const Error& why);
   void define(EncodedSignature& signature);
   void appended();
@@ -263,8 +293,14 @@ class Stream {
   std::unique_ptr<Batch> open_ = std::make_unique<Batch>();  // Its code is still in the encoder.
   SendWindow window_;
   Failures failures_;
-  std::atomic<std::uint64_t> last_fallible_ = 0;  // A position, as is the next.
+  std::atomic<std::uint64_t> last_fallible_ = 0;  // A position, as are the next three.
   std::uint64_t last_trim_ = 0;
+  std::uint64_t last_save_ = 0;
+  std::uint64_t last_answered_ = 0;
+  std::uint64_t replays_ = 0;
+  bool has_repeated_ = false;  // Whether a replay since the last save has had several passes.
+  enum class Detaching : std::uint8_t { kNo, kAsked, kDone };
+  std::atomic<Detaching> detaching_ = Detaching::kNo;
   bool is_reducing_ = false;         // A request has been started since the last commit.
   std::uint64_t covering_wait_ = 0;  // A batch's number, as is the next.
   std::uint64_t last_read_ahead_ = 0;

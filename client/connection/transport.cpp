@@ -15,6 +15,8 @@ constexpr auto kReportTime = 10s;
 constexpr auto kResumeTime = 10s;
 constexpr std::chrono::milliseconds kLongestPause = 2s;
 constexpr auto kFarewellTime = 500ms;
+// A session whose client has been away for this long has most likely been parked.
+constexpr auto kLongAbsence = 90s;
 
 }  // namespace
 
@@ -34,6 +36,18 @@ class Transport::Listener final : public wire::Listener::Server {
   kj::Promise<void> ended(EndedContext context) override {
     transport_.gone_ = true;
     transport_.lose(printable(context.getParams().getReason().cStr()));
+    return kj::READY_NOW;
+  }
+
+  kj::Promise<void> parked(ParkedContext context) override {
+    transport_.parked_ = true;
+    if (!context.getParams().getIsStopping()) return kj::READY_NOW;
+    transport_.trouble_reported_ = true;
+    transport_.options_.notify(
+        Event::kSilent, concat("the server at ", transport_.link_.endpoint,
+                               " is stopping. It has parked this session, which goes on if it is "
+                               "started again within ",
+                               format_duration(transport_.park_time_)));
     return kj::READY_NOW;
   }
 
@@ -81,7 +95,9 @@ Welcome Transport::attach() {
       options_.native_backend ? wire::Entrance::Backend::NATIVE : wire::Entrance::Backend::LIBTORCH,
       options_.progress);
   pass_ = std::move(attached.pass);
+  id_ = attached.welcome.id;
   linger_ = attached.welcome.linger;
+  park_time_ = attached.welcome.park;
   stream_.begin(attached.welcome.protocol, attached.welcome.devices);
   for (std::size_t i = 0; i < attached.ceilings.size(); ++i)
     stream_.set_ceiling(DeviceId(i), attached.ceilings[i]);
@@ -110,6 +126,8 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   rpc_ = kj::mv(rpc);
   session_ = kj::mv(session);
   connected_ = true;
+  parked_ = false;
+  told_obstacle_.clear();
   refused_since_.reset();
   timer_.restart();
   stream_.set_silent_for(0ms);
@@ -122,6 +140,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
 
 void Transport::drop_connection() {
   connected_ = false;
+  is_detaching_ = false;
   calls_ = kj::heap<net::Tasks>();
   session_ = nullptr;
   rpc_ = nullptr;
@@ -129,13 +148,18 @@ void Transport::drop_connection() {
   compressor_ = {};
 }
 
-bool Transport::wants_connection() const { return !connected_ || timer_.silence() >= kSuspectTime; }
+bool Transport::wants_connection() const {
+  return connected_ ? timer_.silence() >= kSuspectTime : !is_at_rest();
+}
 
 void Transport::resume() {
   try {
-    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, ended_.addBranch());
+    using Wish = wire::Gate::Wish;
+    const bool wakes = pass_.may_be_parked && stream_.needs_server();
+    kj::Own<net::RpcConnection> rpc =
+        redial(loop_, link_, pass_, traffic_, ended_.addBranch(), wakes ? Wish::WAKE : Wish::NONE);
     if (!wants_connection()) return;
-    report_trouble();
+    if (!parked_) report_trouble();
     // From here on no receipt can come the old way.
     drop_connection();
     auto request = rpc->bootstrap<wire::Entrance>().resumeRequest();
@@ -149,18 +173,54 @@ void Transport::resume() {
     use(kj::mv(rpc), response.getSession());
     report_recovery();
   } catch (const Refused& refusal) {
-    const auto now = std::chrono::steady_clock::now();
-    refused_since_ = refused_since_.value_or(now);
-    gone_ = now - *refused_since_ >= pass_.patience;
-    if (gone_) return lose(refusal.what());
-    if (!connected_ && !stream_.ended()) report_trouble();
+    note_refusal(refusal);
+  } catch (const Parked& parked) {
+    note_parked(parked.what());
   } catch (const Error& error) {
     refused_since_.reset();
     gone_ = error.kind() == ErrorKind::kSessionEnded;
     if (gone_) return lose(error.what());
-    if (!connected_ && !stream_.ended()) report_trouble();
+    if (!connected_ && !parked_ && !stream_.ended()) report_trouble();
   } catch (const kj::Exception&) {  // NOLINT(bugprone-empty-catch): the next attempt may do better
   }
+}
+
+// A session that may be on the server's disk waits for the server to be started again.
+void Transport::note_refusal(const Refused& refusal) {
+  const auto now = std::chrono::steady_clock::now();
+  if (!refused_since_)
+    was_long_away_ = std::chrono::system_clock::now() - last_heard_ > kLongAbsence;
+  refused_since_ = refused_since_.value_or(now);
+  gone_ = now - *refused_since_ >= pass_.patience && !parked_ &&
+          !(was_long_away_ && pass_.may_be_parked);
+  if (gone_) return lose(refusal.what());
+  if (!connected_ && !stream_.ended()) report_trouble();
+}
+
+void Transport::note_parked(const std::string& obstacle) {
+  drop_connection();
+  parked_ = true;
+  refused_since_.reset();
+  timer_.restart();
+  if (obstacle.empty()) return report_recovery();
+  if (std::exchange(told_obstacle_, obstacle) == obstacle) return;
+  options_.notify(Event::kNotice, concat("the session with ", link_.endpoint,
+                                         " is parked, and waits to be woken: ", obstacle));
+}
+
+// A server refuses while it is parking or waking the session, so this is tried again and again.
+void Transport::detach_if_due() {
+  const std::optional<std::uint64_t> replays = stream_.due_detach();
+  if (!replays || !connected_ || std::exchange(is_detaching_, true)) return;
+  auto request = session_.detachRequest();
+  request.setReplays(*replays);
+  calls_->add(request.send().ignoreResult().then(
+      [this] {
+        stream_.note_detached(
+            Error(ErrorKind::kSessionEnded, "the session ", id_, " with ", link_.endpoint,
+                  " was detached; connect again, and load what it has saved"));
+      },
+      [this](kj::Exception&&) { is_detaching_ = false; }));
 }
 
 // Otherwise the server would keep the session for its linger time. The call may be stuck behind an
@@ -179,11 +239,11 @@ void Transport::say_farewell() {
   const auto close = [this] {
     loop_.run(loop_.within(kFarewellTime, session_.closeRequest().send().ignoreResult()));
   };
-  if ((connected_ && succeeds(close)) || gone_) return;
+  if (stream_.is_detached() || (connected_ && succeeds(close)) || gone_) return;
   drop_connection();
   kj::ForkedPromise<void> late = loop_.after(kFarewellTime).fork();
   succeeds([&] {
-    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, late.addBranch());
+    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, late.addBranch(), wire::Gate::Wish::END);
     auto request = rpc->bootstrap<wire::Entrance>().closeRequest();
     request.setSecret(net::as_data(pass_.secret));
     loop_.run(request.send().ignoreResult().exclusiveJoin(late.addBranch()));
@@ -193,6 +253,7 @@ void Transport::say_farewell() {
 kj::Promise<void> Transport::until_ended() {
   if (stream_.ended()) return kj::READY_NOW;
   send_batches();
+  if (parked_ && wants_connection()) troubled_.raise();
   if (stream_.needs_ticks() && !std::exchange(ticking_, true)) tasks_->add(tick());
   return woken_.next().then([this] { return until_ended(); });
 }
@@ -211,6 +272,7 @@ kj::Promise<void> Transport::tick() {
 void Transport::send_batches() {
   if (!connected_) return;
   for (const Batch* const batch : stream_.take_batches()) send(*batch);
+  if (stream_.is_detached()) detach_if_due();
 }
 
 void Transport::send(const Batch& batch) {
@@ -250,11 +312,21 @@ kj::Promise<void> Transport::watch_silence() {
 }
 
 void Transport::count_silence() {
+  if (stream_.is_detached()) detach_if_due();
+  if (parked_ && wants_connection()) troubled_.raise();
+  if (is_at_rest()) {
+    timer_.restart();
+    return stream_.set_silent_for(0ms);
+  }
   timer_.tick(kSilenceStep,
               connected_ ? std::optional(rpc_->stream().received_bytes()) : std::nullopt);
   const std::chrono::milliseconds silence = timer_.silence();
   stream_.set_silent_for(silence);
-  if (silence == 0ms) return report_recovery();
+  if (silence == 0ms && !parked_) {
+    last_heard_ = std::chrono::system_clock::now();
+    report_recovery();
+  }
+  if (silence == 0ms) return;
   if (silence >= kSuspectTime) troubled_.raise();
   const bool too_long = (options_.silence_limit && silence >= *options_.silence_limit) ||
                         (stream_.is_impatient() && silence >= kSuspectTime);
@@ -265,15 +337,14 @@ void Transport::count_silence() {
               silence / 1s,
               " s; check the network and the server. The session goes on if it answers again"));
   }
-  if (silence > linger_ + kSuspectTime)
-    lose(
-        concat("session expired, after ", format_duration(linger_), " with no link to its server"));
+  if (silence > patience() + kSuspectTime)
+    lose(concat("session expired, after ", format_duration(patience()), " with no link to its server"));
 }
 
 void Transport::report_trouble() {
   if (std::exchange(trouble_reported_, true)) return;
   options_.notify(Event::kSilent, concat("lost the link to ", link_.endpoint,
-                                         "; reconnecting for up to ", format_duration(linger_)));
+                                         "; reconnecting for up to ", format_duration(patience())));
 }
 
 void Transport::report_recovery() {

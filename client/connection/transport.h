@@ -31,7 +31,12 @@ class Transport {
   void use(kj::Own<net::RpcConnection> rpc, wire::Session::Client session);
   void drop_connection();
   bool wants_connection() const;
+  bool is_at_rest() const { return parked_ && !connected_ && !stream_.needs_server(); }
+  std::chrono::seconds patience() const { return parked_ ? park_time_ : linger_; }
   void resume();
+  void note_refusal(const Refused& refusal);
+  void note_parked(const std::string& obstacle);
+  void detach_if_due();
   void say_farewell();
 
   kj::Promise<void> watch_silence();
@@ -47,7 +52,15 @@ class Transport {
   net::EventLoop loop_;
   net::Notifier woken_{loop_};
   Pass pass_;
+  std::string id_;
   std::chrono::seconds linger_{};
+  std::chrono::seconds park_time_{};
+  bool parked_ = false;  // As far as is known, since the last connection.
+  std::string told_obstacle_;
+  bool is_detaching_ = false;  // A call of `detach` is under way.
+  // By the wall clock, which goes on while a laptop sleeps.
+  std::chrono::system_clock::time_point last_heard_ = std::chrono::system_clock::now();
+  bool was_long_away_ = false;
   bool gone_ = false;  // The server has no such session any more.
   // Every attempt to come back has been refused since then.
   std::optional<std::chrono::steady_clock::time_point> refused_since_;

@@ -150,7 +150,8 @@ void detail::write_pieces(const Tensor& to, const std::function<void(std::span<c
     check_limits();
     const std::size_t size = std::min(kPieceBytes, target.size_bytes - done);
     produce({address != nullptr ? address + done : staged.data(), size});
-    if (address == nullptr) target.backend.write(*target.buffer, done, {staged.data(), size});
+    if (address == nullptr)
+      target.backend.write(*target.buffer, target.offset_bytes + done, {staged.data(), size});
   }
 }
 

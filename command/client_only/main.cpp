@@ -7,6 +7,7 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
+#include "command/store_arguments.h"
 #include "command/usage_error.h"
 #include "shared/base/error.h"
 
@@ -14,7 +15,7 @@ namespace teletensor::client {
 namespace {
 
 int run(int argc, char** argv) {
-  CLI::App app("Checks links to teletensor servers.", "teletensor");
+  CLI::App app("Uses teletensor servers.", "teletensor");
   app.set_version_flag("--version", "teletensor " TELETENSOR_VERSION);
   app.require_subcommand(1)->failure_message(
       [](const CLI::App*, const CLI::Error& error) { return usage_error(error.what()); });
@@ -29,14 +30,15 @@ int run(int argc, char** argv) {
     command->add_option("LINK", link)->envname("TELETENSOR_SERVER")->required();
   sessions->add_option("--end", end, "Ends the session whose id starts so, or all")
       ->option_text("ID");
+  StoreArguments store(app);
   app.add_subcommand("run", kRunHelp);
   hand_run_to_python(argc, argv);
-  if (argc > 1 && argv[1][0] != '-' && argv[1] != doctor->get_name() &&
-      argv[1] != bench->get_name() && argv[1] != sessions->get_name()) {
+  if (argc > 1 && argv[1][0] != '-' && app.get_subcommand_no_throw(argv[1]) == nullptr) {
     throw Error(ErrorKind::kUnsupported, "this is a client-only build, which has no command '",
                 printable(argv[1]), "'; the server and its commands run on Linux");
   }
   CLI11_PARSE(app, argc, argv);
+  if (store.run()) return 0;
   if (doctor->parsed()) return check_link(link) ? 0 : 1;
   bench->parsed() ? bench_link(net::Link::parse(link))
                   : print_sessions(net::Link::parse(link), std::string(strip_pasted(end)));

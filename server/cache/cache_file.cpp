@@ -3,12 +3,12 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 
 #include <thread>
 
 #include <vector>
 
+#include "server/store/disk_space.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -24,8 +24,6 @@ struct Header {
 
 constexpr std::uint64_t kTableStart = 4096;
 constexpr std::uint64_t kSlotsStart = std::uint64_t{21} << 20;
-// It leaves this much of the disk free, or a twentieth of a small one.
-constexpr std::uint64_t kSpareDiskBytes = std::uint64_t{2} << 30;
 
 std::uint64_t start_of(std::uint64_t slot) { return kSlotsStart + (slot * CacheFile::kSlotBytes); }
 
@@ -158,20 +156,13 @@ bool CacheFile::load(const net::ChunkDigest& digest, std::span<char> into) {
   return false;
 }
 
-bool CacheFile::disk_has_room() const {
-  struct statvfs disk{};
-  return fstatvfs(file_.get(), &disk) != 0 ||
-         disk.f_bavail * disk.f_frsize >
-             std::min<std::uint64_t>(kSpareDiskBytes, disk.f_blocks * disk.f_frsize / 20);
-}
-
 CacheFile::Stored CacheFile::store(std::string_view chunk) {
   const Entry added{
       {net::sample_of(chunk), net::digest_of(chunk)}, std::uint32_t(chunk.size()), 0, now()};
   const std::scoped_lock lock(mutex_);
   if (slot_with(added.name.digest, chunk.size())) return Stored::kKnown;
   const FileLock exclusive(file_.get());
-  if (!exclusive || !disk_has_room()) return Stored::kFailed;
+  if (!exclusive || usable_disk_bytes(file_) == 0) return Stored::kFailed;
   // Other sessions take slots in the same order, so this also finds what they have stored.
   for (; !victims_.empty(); victims_.pop_front()) {
     const auto [slot, before] = victims_.front();

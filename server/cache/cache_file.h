@@ -70,7 +70,6 @@ class CacheFile {
   bool write_entry(std::uint64_t slot, const Entry& entry) const;
   void add_to_index(std::uint64_t slot, const Entry& entry);
   std::optional<std::uint64_t> slot_with(const net::ChunkDigest& digest, std::size_t size_bytes);
-  bool disk_has_room() const;
 
   Descriptor file_;
   mutable std::mutex mutex_;  // It is held while the disk is used.

@@ -6,6 +6,7 @@
 
 #include "schema/local.capnp.h"
 #include "server/ipc/channel.h"
+#include "server/store/store_folder.h"
 #include "shared/backends/device_list.h"
 #include "shared/base/settings.h"
 #include "shared/net/link.h"
@@ -70,6 +71,17 @@ std::chrono::seconds parse_time_flag(std::string_view flag, const std::string& t
   throw Error(ErrorKind::kValue, flag, ": ", error.what());
 }
 
+bool is_user(const StateFolder& state, const std::string& name) {
+  return std::ranges::count(state.read().users, name, &User::name) > 0;
+}
+
+std::uint64_t stored_bytes(const StateFolder& state, const std::string& user) {
+  std::uint64_t total_bytes = 0;
+  for (const StoreFolder::Item& item : StoreFolder(state.store_path(user), 0).list())
+    total_bytes += item.size_bytes;
+  return total_bytes;
+}
+
 }  // namespace
 
 void invite(const StateFolder& state, const std::string& name, const SettingTexts& flags,
@@ -105,6 +117,11 @@ void invite(const StateFolder& state, const std::string& name, const SettingText
     std::cerr << "teletensor: no server has started on " << printable(state.path().native())
               << " yet, so this link names " << usual << "; --advertise HOST:PORT changes that\n";
   }
+  if (!is_user(state, name) && stored_bytes(state, name) > 0) {
+    std::cerr << "teletensor: this link opens the store that an earlier " << name
+              << " left. If that was someone else, run `teletensor revoke " << name
+              << " --delete-store`, and invite again\n";
+  }
   link.token = state.invite(name, [&](User& user) {
     for (const LimitField& field : kLimitFields) {
       if (!flags.get(field.key).empty()) user.limits.*field.member = given.limits.*field.member;
@@ -116,10 +133,18 @@ void invite(const StateFolder& state, const std::string& name, const SettingText
   if (expires) ask_server(state, [](Request request) { request.setFollowState(); });
 }
 
-void revoke(const StateFolder& state, const std::string& name) {
-  state.revoke(name);
-  std::cerr << "teletensor: revoked every link of " << name << '\n';
-  ask_server(state, [](Request request) { request.setFollowState(); });
+void revoke(const StateFolder& state, const std::string& name, bool deletes_store) {
+  const std::uint64_t size_bytes = stored_bytes(state, name);
+  if (!deletes_store || size_bytes == 0 || is_user(state, name)) {
+    state.revoke(name);
+    std::cerr << "teletensor: revoked every link of " << name << '\n';
+    ask_server(state, [](Request request) { request.setFollowState(); });
+  }
+  if (deletes_store) std::filesystem::remove_all(state.store_path(name));
+  if (size_bytes == 0) return;
+  std::cerr << "teletensor: " << (deletes_store ? "deleted" : "kept") << " the store of " << name
+            << ", with " << format_bytes(size_bytes)
+            << (deletes_store ? "\n" : "; revoke with --delete-store deletes it, also later\n");
 }
 
 void kick(const StateFolder& state, const std::string& session) {
@@ -132,8 +157,8 @@ void drain(const StateFolder& state, const std::string& deadline) {
       ask_running_server(state, [&](Request request) { request.setDrain(limit.count()); });
   std::cerr << "teletensor: waiting up to " << format_duration(limit) << " for "
             << status["sessions"].size() << " sessions to end\n";
-  // The server ends them at the deadline, and has 10 s for that.
-  const auto give_up = std::chrono::steady_clock::now() + limit + 15s;
+  // At the deadline the server parks them, and then has 10 s to end the others.
+  const auto give_up = std::chrono::steady_clock::now() + limit + kParkingTime + 15s;
   while (state.is_claimed()) {
     if (std::chrono::steady_clock::now() > give_up)
       throw Error(ErrorKind::kSilence, "the server has not stopped; see its log, or end process ",
@@ -155,7 +180,8 @@ json status_of(const StateFolder& state) {
     json entry = {{"name", user.name},
                   {"links", user.token_hashes.size()},
                   {"devices", user.devices},
-                  {"expires_at", user.expires_at}};
+                  {"expires_at", user.expires_at},
+                  {"stored_bytes", stored_bytes(state, user.name)}};
     const Limits limits = limits_in_force(user.name, user.limits, records.defaults);
     for (const LimitField& field : kLimitFields)
       entry[field.stored_key] = (limits.*field.member).value_or(0);

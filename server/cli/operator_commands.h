@@ -12,7 +12,7 @@ namespace teletensor::server {
 // The flags are the user's limits and devices, and an address in place of the server's own.
 void invite(const StateFolder& state, const std::string& name, const SettingTexts& flags,
             const ConfigFile& config, const std::optional<std::string>& expires);
-void revoke(const StateFolder& state, const std::string& name);
+void revoke(const StateFolder& state, const std::string& name, bool deletes_store);
 void kick(const StateFolder& state, const std::string& session);
 // Returns when the server has stopped.
 void drain(const StateFolder& state, const std::string& deadline);

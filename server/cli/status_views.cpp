@@ -54,7 +54,7 @@ std::string headline(const json& status) {
                 ")\n", gpu_trouble(status));
 }
 
-std::string describe_expiry(std::int64_t time) {
+std::string describe_deadline(std::int64_t time) {
   if (time == 0) return "never";
   return has_passed(time)
              ? "expired"
@@ -63,14 +63,14 @@ std::string describe_expiry(std::int64_t time) {
 
 Table users_table(const json& status) {
   Table rows = {{"USER", "LINKS", "DEVICES", "MEMORY", "HOST MEMORY", "CACHE", "THREADS",
-                 "SESSIONS", "LINGER", "IDLE", "EXPIRES"}};
+                 "SESSIONS", "LINGER", "IDLE", "STORE", "PARK", "EXPIRES"}};
   for (const json& user : status["users"]) {
     auto& row = rows.emplace_back(
         std::vector<std::string>{user["name"], user["links"].dump(),
                                  user["devices"].empty() ? "all" : joined(user["devices"])});
     for (const LimitField& field : kLimitFields)
       row.push_back(field.format(user[field.stored_key]));
-    row.push_back(describe_expiry(user["expires_at"]));
+    row.push_back(describe_deadline(user["expires_at"]));
   }
   return rows;
 }
@@ -79,6 +79,7 @@ std::string age_of(const json& session) {
   return format_duration(std::chrono::seconds(session["seconds"].get<std::int64_t>()));
 }
 std::string state_of(const json& session) {
+  if (session.value("detached", false)) return "detached";
   return session["connected"] ? "connected" : "disconnected";
 }
 
@@ -88,6 +89,15 @@ Table sessions_table(const json& status) {
     rows.push_back({session["id"], session["user"], age_of(session),
                     format_bytes(session["memory_bytes"]), session["ops"].dump(), state_of(session),
                     session["peer"]});
+  }
+  return rows;
+}
+
+Table parked_table(const json& status) {
+  Table rows = {{"PARKED", "USER", "AGE", "DISK", "FROM"}};
+  for (const json& session : status.value("parked", json::array())) {
+    rows.push_back({session["id"], session["user"], age_of(session),
+                    format_bytes(session["disk_bytes"]), session["peer"]});
   }
   return rows;
 }
@@ -127,7 +137,7 @@ bool print_status(const StateFolder& state, bool as_json) {
   const json status = status_of(state);
   std::cout << (as_json ? status.dump(2, ' ', false, json::error_handler_t::replace) + "\n"
                         : headline(status) + format_table(users_table(status)) +
-                              format_table(sessions_table(status)));
+                              format_table(sessions_table(status)) + format_table(parked_table(status)));
   return status["running"] && gpu_trouble(status).empty();
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 
+#include "server/cluster/peer_link.h"
 #include "shared/base/error.h"
 
 namespace teletensor::server {
@@ -23,7 +24,7 @@ Dialler::Dialler(net::EventLoop& loop, net::Endpoint own_address, std::function<
 
 kj::Exception Dialler::unreachable(const kj::Exception& cause) const {
   return net::disconnected(concat(
-      "can't be reached from the server at ", own_address_, ": ", cause.getDescription().cStr(),
+      kUnreachable, " from the server at ", own_address_, ": ", cause.getDescription().cStr(),
       "; check that its server runs, that its peer_address is right, and that no firewall is "
       "between them"));
 }

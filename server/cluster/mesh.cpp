@@ -70,7 +70,7 @@ void Mesh::abort(Rank rank, const std::string& why) {
 
 PeerLink* Mesh::link_awaiting(const std::string& pin) {
   for (const auto& link : links_) {
-    if (link->pin() == pin && link->awaits_connection()) return link.get();
+    if (link->pin() == pin && link->takes_connection()) return link.get();
   }
   return nullptr;
 }

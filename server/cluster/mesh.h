@@ -23,7 +23,7 @@ class Mesh final : private collective::Fabric, private PeerLink::Listener {
   void leave(collective::Rank rank, const Done& done);
   void abort(collective::Rank rank, const std::string& why);
 
-  // The link that still awaits a connection from that key, if any.
+  // The link that would take a connection from that key, if any.
   PeerLink* link_awaiting(const std::string& pin);
 
   void tick(std::chrono::milliseconds elapsed);

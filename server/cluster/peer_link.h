@@ -1,10 +1,12 @@
 // A PeerLink is one group's link between this worker and another: a TLS connection that each has
-// dialled, and the frames on them, as the schema specifies them under "Groups". It lives on the
+// dialled, and the frames on them, as the schema specifies them under "Groups". Each worker mends
+// the connection that it dialled, and sends again what the other has missed. It lives on the
 // cluster's thread.
 #pragma once
 
 #include <functional>
 
+#include "server/cluster/kept_frames.h"
 #include "shared/collective/fabric.h"
 #include "shared/net/silence_timer.h"
 #include "shared/net/tls_stream.h"
@@ -30,6 +32,9 @@ class PeerNetwork {
 
 inline constexpr char kWelcome = 1;
 inline constexpr char kNotYet = 0;
+inline constexpr char kWelcomeBack = 2;
+// How a refusal starts if a later attempt may do better.
+inline constexpr std::string_view kUnreachable = "can't be reached";
 
 class PeerLink {
  public:
@@ -49,10 +54,11 @@ class PeerLink {
            const collective::Entry& peer);
 
   const std::string& pin() const { return peer_.pin; }
-  bool is_up() const { return dialled_.stream && accepted_.stream; }
-  bool awaits_connection() const { return !accepted_.stream; }
+  // It stays so while a connection is being mended.
+  bool is_up() const { return dialled_.has_opened && accepted_.has_opened; }
+  bool takes_connection() const { return !accepted_.has_opened || (can_resume_ && !lost_); }
 
-  // Takes the connection that the other worker has dialled, and welcomes it.
+  // Takes the connection that the other worker has dialled, in place of any other, and welcomes it.
   void adopt(kj::Own<net::TlsStream> stream);
 
   // Frames wait for `flush`, so that several share a packet.
@@ -71,20 +77,31 @@ class PeerLink {
 
   struct Connection {
     kj::Own<net::TlsStream> stream;
-    std::string backlog;  // What was sent before there was a stream.
+    bool has_opened = false;
+    std::chrono::milliseconds age{};
     bool flushing = false;
     bool broken = false;
     Prefix prefix;
     std::vector<char> payload;
+    kj::Own<net::Tasks> tasks;  // Its reads and writes.
   };
 
   kj::Promise<void> dial(std::chrono::milliseconds pause);
   kj::Promise<bool> shake_hands(Descriptor socket);
+  void heed_refusal(const std::string& refusal);
+  void send_again(kj::Own<net::TlsStream> stream, std::uint64_t received);
   void open(Connection& connection, kj::Own<net::TlsStream> stream);
+  void note_drop(Connection& connection, const kj::Exception& error);
+  void redial();
   kj::Promise<void> read(Connection& connection);
-  void queue(Connection& connection, std::string_view bytes);
+  void take_frame(const Connection& connection);
+  void take_heartbeat(const collective::Header& header, std::string_view payload);
+  void send_heartbeat();
+  void stop_keeping_frames();
+  static void queue(Connection& connection, std::string_view bytes);
   void flush(Connection& connection);
   void lose(std::string_view how);
+  void lose_for_good();
 
   PeerNetwork& network_;
   Listener& listener_;
@@ -93,6 +110,15 @@ class PeerLink {
   std::chrono::milliseconds silence_limit_;
   Connection dialled_;
   Connection accepted_;
+  // It is false for a worker of an older release, and for one of this server, whose socket can't drop.
+  bool can_resume_ = true;
+  bool has_heard_ = false;
+  KeptFrames kept_;
+  std::string last_words_;  // Failures for the accepted connection, until there is one.
+  std::uint64_t frames_received_ = 0;
+  std::size_t untold_bytes_ = 0;  // Of those, since the last heartbeat.
+  bool is_dialling_ = true;
+  std::string drop_;  // Why the dialled connection broke, until it is mended.
   bool lost_ = false;
   mutable bool was_full_ = false;
   std::chrono::milliseconds age_{};

@@ -17,6 +17,15 @@ constexpr std::size_t kMaxProcesses = 64;
 constexpr rlim_t kMaxFileBytes = rlim_t{1} << 30;
 constexpr int kNiceness = 5;  // Sessions' ops go first.
 
+void set_limit(int resource, rlim_t most) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  limit.rlim_cur = limit.rlim_max = std::min(most, limit.rlim_max);
+  setrlimit(resource, &limit);
+}
+
+}  // namespace
+
 // A wheel has the program at PREFIX/lib/python3.X/site-packages/teletensor/bin/teletensor.
 std::string find_python(const CompilerSettings& settings) {
   if (!settings.python.empty())
@@ -29,15 +38,6 @@ std::string find_python(const CompilerSettings& settings) {
     return beside;
   return fs::exists(built_with_python(), ignored) ? std::string(built_with_python()) : "python3";
 }
-
-void set_limit(int resource, rlim_t most) {
-  rlimit limit{};
-  getrlimit(resource, &limit);
-  limit.rlim_cur = limit.rlim_max = std::min(most, limit.rlim_max);
-  setrlimit(resource, &limit);
-}
-
-}  // namespace
 
 void require_enabled(const CompilerSettings& settings) {
   if (!settings.enabled)

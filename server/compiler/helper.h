@@ -18,6 +18,7 @@ struct HelperOptions {
   std::string kind;  // Of the server's devices.
 };
 
+std::string find_python(const CompilerSettings& settings);
 // Throws if the operator has turned compiling off.
 void require_enabled(const CompilerSettings& settings);
 

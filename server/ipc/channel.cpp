@@ -1,5 +1,7 @@
 #include "server/ipc/channel.h"
 
+#include <poll.h>
+
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -25,7 +27,7 @@ struct Envelope {
 
 }  // namespace
 
-bool Channel::send_words(kj::ArrayPtr<const capnp::word> words, int descriptor) {
+bool send_words(int socket, kj::ArrayPtr<const capnp::word> words, int descriptor) {
   Envelope envelope(words.begin(), words.asBytes().size());
   if (descriptor >= 0) {
     cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.header);
@@ -36,30 +38,41 @@ bool Channel::send_words(kj::ArrayPtr<const capnp::word> words, int descriptor) 
   } else {
     envelope.header.msg_controllen = 0;
   }
-  return sendmsg(socket_.number(), &envelope.header, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
+  return sendmsg(socket, &envelope.header, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
+}
+
+std::optional<Packet> take_packet(int socket) {
+  auto words = kj::heapArray<capnp::word>(kMaxPacketBytes / sizeof(capnp::word));
+  Envelope envelope(words.begin(), kMaxPacketBytes);
+  const ssize_t size = recvmsg(socket, &envelope.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  // A peer that closed with our packets unread shows as one reset, ahead of its own last packets.
+  if (size < 0 && (net::would_block(errno) || errno == ECONNRESET)) return std::nullopt;
+  if (size <= 0) kj::throwFatalException(net::disconnected("the other process closed the channel"));
+
+  int descriptor = -1;
+  const cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.header);
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+    // Alignment leaves room for a second one, which nobody should have sent.
+    if (rights->cmsg_len > CMSG_LEN(sizeof descriptor)) {
+      int extra = -1;
+      std::memcpy(&extra, CMSG_DATA(rights) + sizeof descriptor, sizeof extra);
+      ::close(extra);
+    }
+  }
+  return Packet(kj::mv(words), size / sizeof(capnp::word), Descriptor(descriptor));
+}
+
+std::optional<Packet> await_packet(int socket, std::chrono::milliseconds limit) {
+  pollfd wanted{socket, POLLIN, 0};
+  return poll(&wanted, 1, int(limit.count())) > 0 ? take_packet(socket) : std::nullopt;
 }
 
 kj::Promise<Packet> Channel::receive() {
   return socket_.readable().then([this]() -> kj::Promise<Packet> {
-    auto words = kj::heapArray<capnp::word>(kMaxPacketBytes / sizeof(capnp::word));
-    Envelope envelope(words.begin(), kMaxPacketBytes);
-    const ssize_t size = recvmsg(socket_.number(), &envelope.header, MSG_CMSG_CLOEXEC);
-    // A peer that closed with our packets unread shows as one reset, ahead of its own last packets.
-    if (size < 0 && (net::would_block(errno) || errno == ECONNRESET)) return receive();
-    if (size <= 0) return net::disconnected("the other process closed the channel");
-
-    int descriptor = -1;
-    const cmsghdr* const rights = CMSG_FIRSTHDR(&envelope.header);
-    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-      std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
-      // Alignment leaves room for a second one, which nobody should have sent.
-      if (rights->cmsg_len > CMSG_LEN(sizeof descriptor)) {
-        int extra = -1;
-        std::memcpy(&extra, CMSG_DATA(rights) + sizeof descriptor, sizeof extra);
-        ::close(extra);
-      }
-    }
-    return Packet(kj::mv(words), size / sizeof(capnp::word), Descriptor(descriptor));
+    std::optional<Packet> packet = take_packet(socket_.number());
+    if (!packet) return receive();
+    return std::move(*packet);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <capnp/serialize.h>
 
 #include <memory>
+#include <optional>
 
 #include "shared/net/socket.h"
 
@@ -31,6 +32,21 @@ class Packet {
   Descriptor attached_;
 };
 
+// These take any SOCK_SEQPACKET socket, and never wait. The second gives nothing if no packet is
+// there, and throws kj::Exception once the other end has closed.
+bool send_words(int socket, kj::ArrayPtr<const capnp::word> words, int descriptor);
+std::optional<Packet> take_packet(int socket);
+
+template <class Message, class Fill>
+bool send_packet(int socket, const Fill& fill, int descriptor = -1) {
+  capnp::MallocMessageBuilder message;
+  fill(message.initRoot<Message>());
+  return send_words(socket, capnp::messageToFlatArray(message), descriptor);
+}
+
+// As `take_packet`, for a thread that has no event loop. It waits for at most that long.
+std::optional<Packet> await_packet(int socket, std::chrono::milliseconds limit);
+
 class Channel {
  public:
   // `socket` is a connected SOCK_SEQPACKET socket.
@@ -41,17 +57,13 @@ class Channel {
   // call it.
   template <class Message, class Fill>
   bool send(Fill fill, int descriptor = -1) {
-    capnp::MallocMessageBuilder message;
-    fill(message.initRoot<Message>());
-    return send_words(capnp::messageToFlatArray(message), descriptor);
+    return send_packet<Message>(socket_.number(), fill, descriptor);
   }
 
   // Fails when the other end closes.
   kj::Promise<Packet> receive();
 
  private:
-  bool send_words(kj::ArrayPtr<const capnp::word> words, int descriptor);
-
   net::Socket socket_;
 };
 

@@ -33,9 +33,16 @@ Limits::Value LimitField::parse(std::string_view text) const {
 }
 
 std::string LimitField::format(std::uint64_t amount) const {
-  if (amount == 0) return member == &Limits::cache_bytes ? "off" : "none";
+  const bool is_switch = member == &Limits::cache_bytes || member == &Limits::store_bytes ||
+                         member == &Limits::park_seconds;
+  if (amount == 0) return is_switch ? "off" : "none";
   if (unit == kCount) return concat(amount);
   return unit == kBytes ? format_bytes(amount) : format_duration(std::chrono::seconds(amount));
+}
+
+std::string describe_expiry(std::chrono::seconds absence) {
+  return concat("session expired, after ", format_duration(absence),
+                " with no word from its client");
 }
 
 Limits limits_in_force(std::string_view user, const Limits& own, const Limits& servers) {

@@ -6,13 +6,15 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 
 namespace teletensor::server {
 
-// 0 is no limit, except that for the cache it is no cache.
+// 0 is no limit, except that it turns off the cache, the store and parking.
 struct Limits {
   using Value = std::optional<std::uint64_t>;
 
@@ -26,6 +28,8 @@ struct Limits {
   Value sessions;
   Value linger_seconds;
   Value idle_seconds;
+  Value store_bytes;
+  Value park_seconds;
 };
 
 struct LimitField {
@@ -56,11 +60,24 @@ inline constexpr auto kLimitFields = [] {
       {"sessions", "session_limit", &Limits::sessions, kCount, "A user's sessions at once [32]",
        32},
       {"linger", "linger_seconds", &Limits::linger_seconds, kSeconds,
-       "How long a session waits for its client to come back [15min; 12h for the owner]", 900},
+       "How long a session waits in memory for its client [15min; 12h for the owner]", 900},
       {"idle", "idle_limit_seconds", &Limits::idle_seconds, kSeconds,
        "Ends a session that has run nothing for this long [none]"},
+      {"store", "store_limit_bytes", &Limits::store_bytes, kBytes,
+       "A user's store of models, checkpoints and data, or off [256GiB]", std::uint64_t{256} << 30},
+      {"park", "park_seconds", &Limits::park_seconds, kSeconds,
+       "How long a session that is parked on disk is kept, or off [7d]", 7 * 24 * 3600},
   });
 }();
+
+// Whether a session whose client stays away is parked before it would expire.
+inline bool outlasts_linger(const Limits& limits, std::chrono::seconds park_after) {
+  return limits.park_seconds.value_or(0) > 0 &&
+         std::cmp_greater(limits.linger_seconds.value_or(0), park_after.count());
+}
+
+// Why such a session has ended.
+std::string describe_expiry(std::chrono::seconds absence);
 
 // With every field set.
 Limits limits_in_force(std::string_view user, const Limits& own, const Limits& servers);

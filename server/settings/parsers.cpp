@@ -1,6 +1,7 @@
 #include "server/settings/parsers.h"
 
 #include <algorithm>
+#include <regex>
 
 #include "shared/base/settings.h"
 
@@ -58,6 +59,19 @@ Allowlist parse_peers(const std::string& text) {
 MetricsSetting parse_metrics(const std::string& text) {
   if (means_no(text) || means_default(text)) return {.enabled = means_default(text)};
   return {.address = parse_endpoint(text, kMetricsPort)};
+}
+
+std::string parse_hub(const std::string& text) {
+  if (means_no(text)) return "";
+  if (means_default(text)) return kUsualHub;
+  const std::regex form(R"((https?://)?([\w.:\[\]-]+(/[\w.~%-]+)*)/?)", std::regex::icase);
+  std::smatch parts;
+  if (text.size() > 1024 || !std::regex_match(text, parts, form)) {
+    // It is not quoted, since it may hold a password.
+    throw Error(ErrorKind::kValue, "it must be an address like ", kUsualHub,
+                ", with no user or query, or off");
+  }
+  return (parts[1].matched ? lowercase(parts[1].str()) : "https://") + parts[2].str();
 }
 
 bool parse_log_format(const std::string& text) {

@@ -27,6 +27,11 @@ struct MetricsSetting {
 };
 
 MetricsSetting parse_metrics(const std::string& text);
+
+inline constexpr const char* kUsualHub = "https://huggingface.co";
+// Empty for "off". A bare host means HTTPS.
+std::string parse_hub(const std::string& text);
+
 // Gives true for JSON.
 bool parse_log_format(const std::string& text);
 // "none" and "off" are 0.

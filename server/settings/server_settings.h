@@ -13,6 +13,9 @@
 
 namespace teletensor::server {
 
+// A server that is stopping gives its sessions this long to be parked.
+inline constexpr std::chrono::seconds kParkingTime = std::chrono::minutes(10);
+
 struct CompilerSettings {
   bool enabled = true;
   std::filesystem::path python;  // With none, the server looks for one.
@@ -33,6 +36,8 @@ struct ServerSettings {
   bool json_log = false;
   std::chrono::seconds drain{};  // After a signal. A second signal cuts it short.
   CompilerSettings compiler;
+  std::string hub = kUsualHub;  // Empty if it is off.
+  std::chrono::seconds park_after = std::chrono::minutes(1);
   Limits limits;
 };
 
@@ -94,6 +99,10 @@ inline const std::vector<SettingField>& setting_fields() {
            settings.compiler.memory_bytes = parse_bytes(text);
          },
          kReachesWorkers},
+        {"hub", "URL", "Where the server fetches models for its users, or off [huggingface.co]",
+         into(&S::hub, parse_hub), kReachesWorkers},
+        {"park_after", "TIME", "How long a session is unused before it may be parked [1min]",
+         into(&S::park_after, parse_duration), kReachesWorkers},
     };
     for (const LimitField& limit : kLimitFields) {
       fields.push_back({limit.key, std::array{"SIZE", "N", "TIME"}.at(std::size_t(limit.unit)),

@@ -1,5 +1,5 @@
-// A ChildProcess is this same program, which the supervisor has started again as a worker or a
-// compiler. It gets none of the variables that may be secrets.
+// A ChildProcess is this same program, which the supervisor has started again as a worker, a
+// compiler or a keeper. It gets none of the variables that may be secrets.
 #pragma once
 
 #include <string>

@@ -17,6 +17,7 @@ constexpr auto kHandshakeTime = 5s;
 constexpr auto kTicketTime = 130s;  // Long enough for a worker to start.
 // All the peers of a group may come to their rendezvous at the same moment.
 constexpr std::size_t kMaxPending = collective::kMaxPeers + 512;
+constexpr std::uint16_t kFirstParkingVersion = 5;
 constexpr std::size_t kMaxVisitBytes = std::size_t{32} << 10;
 // Cap'n Proto holds what it sends to its limit as well, and the largest roster must fit.
 constexpr std::size_t kMaxMessageBytes = collective::kMaxPeers * 2048;
@@ -52,7 +53,8 @@ class Gate::Server final : public wire::Gate::Server {
       return kj::READY_NOW;
     }
     try {
-      return admit(net::sha256(net::as_view(context.getParams().getToken())), admission);
+      return admit(net::sha256(net::as_view(context.getParams().getToken())), admission,
+                   /*can_wake=*/theirs.getNewest() >= kFirstParkingVersion);
     } catch (const Error& error) {
       spdlog::error("refused {}: {}", connection_.peer, error.what());
       admission.setUnavailable("it has a fault, which its log describes");
@@ -92,6 +94,18 @@ class Gate::Server final : public wire::Gate::Server {
     return kj::READY_NOW;
   }
 
+  kj::Promise<void> inquire(InquireContext context) override {
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
+    const auto request = context.getParams();
+    const Fate fate =
+        gate_.sessions_.inquire(net::sha256(net::as_view(request.getSecret())), request.getWish());
+    auto out = context.getResults().initFate();
+    if (fate.kind == Fate::Kind::kEnded) out.setEnded(fate.reason);
+    if (fate.kind == Fate::Kind::kParked) out.setParked(fate.reason);
+    if (fate.kind == Fate::Kind::kAwake) out.setAwake();
+    return kj::READY_NOW;
+  }
+
   kj::Promise<void> sessions(SessionsContext context) override {
     if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     const auto request = context.getParams();
@@ -116,15 +130,17 @@ class Gate::Server final : public wire::Gate::Server {
  private:
   static void list(const Sessions& sessions, const std::string& user,
                    wire::Gate::SessionsResults::Builder out) {
-    std::vector<const SessionRecord*> own = sessions.all();
-    std::erase_if(own, [&](const SessionRecord* record) { return record->user != user; });
+    std::vector<SessionView> own = sessions.views();
+    std::erase_if(own, [&](const SessionView& view) { return view.user != user; });
     auto list = out.initSessions(own.size());
     for (unsigned i = 0; i < list.size(); ++i) {
-      list[i].setId(own[i]->id);
-      list[i].setAddress(own[i]->peer);
-      list[i].setSeconds(own[i]->age().count());
-      list[i].setMemoryBytes(own[i]->memory().total_bytes());
-      list[i].setConnected(own[i]->worker->is_connected());
+      list[i].setId(own[i].id);
+      list[i].setAddress(own[i].peer);
+      list[i].setSeconds(own[i].age.count());
+      list[i].setMemoryBytes(own[i].memory_bytes);
+      list[i].setConnected(own[i].state == "connected");
+      list[i].setState(own[i].state);
+      list[i].setProgress(own[i].progress);
     }
   }
 
@@ -142,7 +158,8 @@ class Gate::Server final : public wire::Gate::Server {
     gate_.pending_.remove(&connection_);
   }
 
-  kj::Promise<void> admit(const std::string& token_hash, wire::Admission::Builder admission) {
+  kj::Promise<void> admit(const std::string& token_hash, wire::Admission::Builder admission,
+                          bool can_wake) {
     const Records records = gate_.state_.read();
     const User* const user = records.user_with(token_hash);
     if (user == nullptr) {
@@ -156,7 +173,7 @@ class Gate::Server final : public wire::Gate::Server {
       return kj::READY_NOW;
     }
     let_stay(kTicketTime);
-    return gate_.sessions_.open(records, *user, token_hash, connection_.peer)
+    return gate_.sessions_.open(records, *user, token_hash, connection_.peer, can_wake)
         .then(
             [admission, server_pin = gate_.key_.pin()](const Ticket& ticket) mutable {
               auto out = admission.initTicket();

@@ -77,6 +77,11 @@ std::string metrics_of(const Sessions& sessions) {
               record->memory().held_bytes.at(device));
     }
   }
+  for (const SessionView& view : sessions.views()) {
+    if (view.state != "parked") continue;
+    out.add("sessions", "Open sessions.", label("user", view.user) + "," + label("state", "parked"), 1);
+    out.add("parked_bytes", "Disk space of parked sessions.", label("user", view.user), view.disk_bytes);
+  }
   return out.text();
 }
 
@@ -146,6 +151,7 @@ nlohmann::json describe_sessions(const Sessions& sessions) {
                     {"pid", worker.pid()},
                     {"seconds", record->age().count()},
                     {"connected", worker.is_connected()},
+                    {"detached", worker.activity().is_detached},
                     {"ops", worker.usage().ops},
                     {"received_bytes", worker.usage().received_bytes},
                     {"sent_bytes", worker.usage().sent_bytes},
@@ -153,6 +159,21 @@ nlohmann::json describe_sessions(const Sessions& sessions) {
                     {"reserved_memory_bytes", record->memory().total_reserved_bytes()},
                     {"memory_bytes_by_device", by_device},
                     {"host_memory_bytes", worker.host_memory_bytes()}});
+  }
+  return list;
+}
+
+// The answer to an operator must fit one packet.
+nlohmann::json describe_parked(const Sessions& sessions) {
+  constexpr std::size_t kMostListed = 256;
+  nlohmann::json list = nlohmann::json::array();
+  for (const SessionView& view : sessions.views()) {
+    if (view.has_worker || view.disk_bytes == 0 || list.size() == kMostListed) continue;
+    list.push_back({{"id", view.id},
+                    {"user", view.user},
+                    {"peer", view.peer},
+                    {"seconds", view.age.count()},
+                    {"disk_bytes", view.disk_bytes}});
   }
   return list;
 }

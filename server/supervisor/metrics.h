@@ -10,6 +10,8 @@
 namespace teletensor::server {
 
 nlohmann::json describe_sessions(const Sessions& sessions);
+// Those that have no worker.
+nlohmann::json describe_parked(const Sessions& sessions);
 
 // Answers GET /metrics and GET /health for as long as the promise lasts.
 kj::Promise<void> serve_metrics(net::EventLoop& loop, Descriptor listener, const Sessions& sessions,

@@ -19,25 +19,23 @@ constexpr auto kCheckInterval = 250ms;
 // The ranks of one job connect within this time, and must agree on which device is which.
 constexpr auto kTogetherTime = 10s;
 
-std::string server_name_of(const SessionRecord& record) {
-  return record.id + ".teletensor.invalid";
-}
-
-std::string peer_name_of(const SessionRecord& record) {
-  return record.id + ".peers.teletensor.invalid";
-}
+std::string server_name_of(const std::string& id) { return id + ".teletensor.invalid"; }
+std::string peer_name_of(const std::string& id) { return id + ".peers.teletensor.invalid"; }
 
 }  // namespace
 
 Sessions::Sessions(net::EventLoop& loop, const StateFolder& state,
-                   std::vector<std::string> worker_arguments, const Limits& defaults,
+                   std::vector<std::string> worker_arguments, const ServerSettings& settings,
                    Dialler& dialler)
     : loop_(loop),
       state_(state),
       worker_arguments_(std::move(worker_arguments)),
-      defaults_(defaults),
+      defaults_(settings.limits),
+      park_after_(settings.park_after),
       dialler_(dialler) {
   tasks_.add(enforce_limits());
+  follow_parked(state_.read());
+  tasks_.add(tend_parked());
 }
 
 std::vector<const SessionRecord*> Sessions::all() const {
@@ -46,6 +44,11 @@ std::vector<const SessionRecord*> Sessions::all() const {
     if (!record.id.empty()) sessions.push_back(&record);
   }
   return sessions;
+}
+
+SessionRecord* Sessions::find(const std::string& id) {
+  const auto found = std::ranges::find(records_, id, &SessionRecord::id);
+  return found != records_.end() && !id.empty() ? &*found : nullptr;
 }
 
 bool Sessions::is_worker(int pid) const {
@@ -66,13 +69,27 @@ std::unique_ptr<WorkerProcess> Sessions::start_worker(const std::filesystem::pat
   return std::make_unique<WorkerProcess>(loop_, std::move(arguments));
 }
 
-std::vector<std::string> Sessions::compiler_arguments(const SessionRecord& record) const {
-  std::vector<std::string> arguments = worker_arguments_;
-  arguments.front() = "compiler";
-  arguments.push_back("--kind=" + devices_.front().substr(0, devices_.front().find(':')));
-  arguments.push_back("--graphs=" + state_.graphs_path(record.user).native());
-  arguments.push_back(concat("--keep=", record.limits.cache_bytes.value_or(0)));
-  return arguments;
+WorkerProcess::Services Sessions::services_for(const SessionRecord& record) {
+  const auto helper = [this](const char* command, const std::vector<std::string>& more) {
+    std::vector<std::string> arguments = worker_arguments_;
+    arguments.front() = command;
+    arguments.insert(arguments.end(), more.begin(), more.end());
+    return arguments;
+  };
+  const std::string& id = record.id;
+  return {std::bind_front(&Sessions::dial, this),
+          [this, id](std::uint32_t device, bool is_quota) {
+            return make_room(id, device, is_quota, {});
+          },
+          [this, id] {
+            SessionRecord* const woken = find(id);
+            if (woken != nullptr && std::exchange(woken->is_waking, false)) parked_.remove(id);
+          },
+          helper("compiler", {"--kind=" + devices_.front().substr(0, devices_.front().find(':')),
+                              "--graphs=" + state_.graphs_path(record.user).native(),
+                              concat("--keep=", record.limits.cache_bytes.value_or(0))}),
+          helper("keeper", {"--folder=" + state_.store_path(record.user).native(),
+                            concat("--keep=", record.limits.store_bytes.value_or(0))})};
 }
 
 SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
@@ -99,13 +116,19 @@ SessionRecord& Sessions::add_spare(std::unique_ptr<WorkerProcess> worker,
 }
 
 void Sessions::record_end(const SessionRecord& record, const std::string& reason) {
-  spdlog::info("session {} of {} ended: {}", record.id, record.user, reason);
+  if (!keep_on_disk(record, reason)) {
+    spdlog::info("session {} of {} ended: {}", record.id, record.user, reason);
+    note_end(record.secret_hash, reason);
+  }
   record.ledger->close_row(record.row);
-  if (end_reasons_.size() == kMaxEndReasons) end_reasons_.pop_front();
-  end_reasons_.emplace_back(record.secret_hash, reason);
   Totals& totals = ended_by_user_[record.user];
   ++totals.sessions;
   totals.usage += record.worker->usage();
+}
+
+void Sessions::note_end(const std::string& secret_hash, const std::string& reason) {
+  if (end_reasons_.size() == kMaxEndReasons) end_reasons_.pop_front();
+  end_reasons_.emplace_back(secret_hash, reason);
 }
 
 std::string Sessions::end_reason(std::string_view secret_hash) const {
@@ -178,15 +201,16 @@ void Sessions::open_row(SessionRecord& record) const {
   }
   if (!record.ledger) record.ledger = std::make_shared<Ledger>(Ledger::create());
   record.row = std::ranges::find(taken, false) - taken.begin();
-  const auto number = ByteReader(net::random_bytes(8)).get_fixed<std::uint64_t>();
-  record.id = format_session_id(number);
-  record.ledger->open_row(record.row, number);
+  record.ledger->open_row(record.row, std::strtoull(record.id.c_str(), nullptr, 16));
 }
 
 kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
-                                   const std::string& token_hash, const std::string& peer) {
+                                   const std::string& token_hash, const std::string& peer,
+                                   bool can_wake) {
   const std::string secret = net::random_bytes(32);
-  SessionRecord wanted{.user = user.name,
+  const auto number = ByteReader(net::random_bytes(8)).get_fixed<std::uint64_t>();
+  SessionRecord wanted{.id = format_session_id(number),
+                       .user = user.name,
                        .token_hash = token_hash,
                        .secret_hash = net::sha256(secret),
                        .peer = peer,
@@ -194,6 +218,7 @@ kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
                        .limits = limits_in_force(user.name, user.limits, defaults_),
                        .expires_at = user.expires_at,
                        .devices = devices_for(user)};
+  if (!can_wake) wanted.limits.park_seconds = 0;
   if (const std::optional<std::string> why = refusal(wanted)) {
     spdlog::warn("refused {} of {}: {}", peer, user.name, *why);
     return net::disconnected(*why);
@@ -207,28 +232,31 @@ kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
     wanted.devices = order;
     keep_order = true;
   }
-  SessionRecord& record = spare();
-  open_row(wanted);
-  wanted.worker = std::move(record.worker);
-  wanted.folder = std::move(record.folder);
-  record = std::move(wanted);
+  const SessionRecord& record = give_to_spare(std::move(wanted));
   spdlog::info("session {} of {} started from {} in process {}", record.id, record.user,
                record.peer, record.worker->pid());
-  start(record, secret, &user - records.users.data(), keep_order);
-  // Loading the next spare takes a core for a while, so the new session's handshake goes first.
-  tasks_.add(loop_.after(100ms).then([this] {
-    if (!closing_ && !draining_) spare();
-  }));
+  start(record, &user - records.users.data(), keep_order);
   return record.worker->ready().then(
-      [&worker = *record.worker, ticket = Ticket{server_name_of(record), secret}]() mutable {
+      [&worker = *record.worker, ticket = Ticket{server_name_of(record.id), secret}]() mutable {
         ticket.pin = worker.pin();
         return ticket;
       });
 }
 
+SessionRecord& Sessions::give_to_spare(SessionRecord wanted) {
+  SessionRecord& record = spare();
+  open_row(wanted);
+  wanted.worker = std::move(record.worker);
+  wanted.folder = std::move(record.folder);
+  // Loading the next spare takes a core for a while, so the new session's handshake goes first.
+  tasks_.add(loop_.after(100ms).then([this] {
+    if (!closing_ && !draining_) spare();
+  }));
+  return record = std::move(wanted);
+}
+
 // The worker reads this once it has loaded, and from then on gives up by itself if nobody comes.
-void Sessions::start(const SessionRecord& record, const std::string& secret,
-                     std::size_t user_number, bool keep_order) {
+void Sessions::start(const SessionRecord& record, std::size_t user_number, bool keep_order) {
   const Limits& limits = record.limits;
   try {
     if (const std::uint64_t size_bytes = limits.cache_bytes.value_or(0))
@@ -237,11 +265,10 @@ void Sessions::start(const SessionRecord& record, const std::string& secret,
     spdlog::warn("session {} has no cache: {}", record.id, error.what());
   }
   if (keeps_kernels(record)) kernels_.lend(record.user, record.row, record.folder);
-  record.worker->allow_compiler(compiler_arguments(record));
   const auto fill = [&](wire::SessionStart::Builder start) {
-    start.setSecret(net::as_data(secret));
+    start.setSecretHash(net::as_data(record.secret_hash));
     start.setPeerAddress(concat(dialler_.own_address()));
-    start.setPeerName(peer_name_of(record));
+    start.setPeerName(peer_name_of(record.id));
     start.setLedgerRow(record.row);
     start.setDevices(kj::arrayPtr(record.devices.data(), record.devices.size()));
     auto loads = start.initLoads(record.devices.size());
@@ -255,7 +282,7 @@ void Sessions::start(const SessionRecord& record, const std::string& secret,
       amounts.set(i, (limits.*kLimitFields.at(i).member).value_or(0));
     start.setFirstCore(user_number * limits.threads.value_or(0));
   };
-  record.worker->start(fill, record.ledger->descriptor(), std::bind_front(&Sessions::dial, this));
+  record.worker->start(fill, record.ledger->descriptor(), services_for(record));
 }
 
 kj::Promise<void> Sessions::enforce_limits() {
@@ -266,7 +293,7 @@ kj::Promise<void> Sessions::enforce_limits() {
   };
   std::map<std::string, Use> by_user;
   for (const SessionRecord* const record : all()) {
-    if (has_passed(record->expires_at)) record->worker->end("your invitation has expired");
+    if (has_passed(record->expires_at)) record->worker->end(kExpired);
     if (record->limits.host_memory_bytes == 0 || record->worker->is_ending()) continue;
     Use& use = by_user[record->user];
     const std::uint64_t bytes = record->worker->host_memory_bytes();
@@ -281,17 +308,20 @@ kj::Promise<void> Sessions::enforce_limits() {
                " of host memory, over your limit of ", format_bytes(limit),
                ", and this one took the most; ask for a larger --host-memory"));
   }
+  park_those_due();
   return loop_.after(kCheckInterval).then([this] { return enforce_limits(); });
 }
 
 bool Sessions::hand_over(std::string_view server_name, int socket, std::string_view already_read) {
   for (const SessionRecord* const record : all()) {
-    const bool from_peer = peer_name_of(*record) == server_name;
-    if (!from_peer && server_name_of(*record) != server_name) continue;
+    const bool from_peer = peer_name_of(record->id) == server_name;
+    if (!from_peer && server_name_of(record->id) != server_name) continue;
     record->worker->hand_over(socket, already_read, from_peer);
     return true;
   }
-  return false;
+  // A peer's connection is dropped. It dials again, and by then the session's client has woken it.
+  const std::string id(server_name.substr(0, server_name.find('.')));
+  return server_name == peer_name_of(id) && parked_.find(id) != nullptr;
 }
 
 // Two workers of this server need no network, and no leave from its operator.
@@ -308,10 +338,10 @@ kj::Promise<Descriptor> Sessions::dial(const std::string& address, const std::st
 kj::Promise<void> Sessions::end(std::string_view id, const std::optional<std::string>& user,
                                 const std::string& reason) {
   const std::string start = lowercase(id);
-  std::vector<const SessionRecord*> chosen = all();
-  std::erase_if(chosen, [&](const SessionRecord* record) {
-    return (user && record->user != *user) || start.empty() ||
-           (start != "all" && !record->id.starts_with(start));
+  std::vector<SessionView> chosen = views();
+  std::erase_if(chosen, [&](const SessionView& view) {
+    return (user && view.user != *user) || start.empty() ||
+           (start != "all" && !view.id.starts_with(start));
   });
   if (start != "all" && chosen.size() != 1) {
     throw Error(ErrorKind::kValue,
@@ -320,7 +350,12 @@ kj::Promise<void> Sessions::end(std::string_view id, const std::optional<std::st
                 user ? "sessions" : "status", "` lists them");
   }
   kj::Vector<kj::Promise<void>> gone;
-  for (const SessionRecord* const record : chosen) {
+  for (const SessionView& view : chosen) {
+    SessionRecord* const record = find(view.id);
+    // Its worker may have exited a moment ago, and left it parked.
+    if (record == nullptr || !record->worker->is_running()) drop_parked(view.id, reason);
+    if (record == nullptr) continue;
+    record->is_dismissed = true;
     record->worker->end(reason);
     gone.add(record->worker->exited().ignoreResult());
   }
@@ -334,17 +369,22 @@ void Sessions::follow(const Records& records) {
     if (const User* const user = records.user_with(record.token_hash)) {
       record.expires_at = user->expires_at;
     } else {
-      record.worker->end("the operator revoked this link");
+      record.is_dismissed = true;
+      record.worker->end(kRevoked);
     }
   }
+  follow_parked(records);
 }
 
 kj::Promise<void> Sessions::drain(std::chrono::seconds deadline) {
   draining_ = true;
   spdlog::info("draining, for up to {}", format_duration(deadline));
   for (const SessionRecord* const record : all())
-    record->worker->tell(
-        concat("it will stop within ", format_duration(deadline), "; save your work"));
+    record->worker->tell(concat("it will stop within ", format_duration(deadline),
+                                record->limits.park_seconds > 0
+                                    ? "; your session goes on when it is started again, but if "
+                                      "that may never be, save your work"
+                                    : "; save your work"));
   return until_none().exclusiveJoin(loop_.after(deadline));
 }
 

@@ -1,5 +1,5 @@
-// A StateFolder is what a server keeps on disk: its key, its users, their caches and the address
-// for its links. The folder and its files are private to the account that runs the server. Each
+// A StateFolder is what a server keeps on disk: its key, its users, their caches and stores, and
+// the address for its links. The folder and its files are private to the account that runs the server. Each
 // write replaces a file whole, so `invite` and `revoke` can run beside a server, and a crash never
 // leaves half a file.
 #pragma once
@@ -66,7 +66,12 @@ class StateFolder {
 
   // See KernelCaches.
   std::filesystem::path kernels_path(const std::string& user) const {
-    return path_ / "kernels" / user;
+    return path_ / "kernels" / folder_name(user);
+  }
+
+  // See StoreFolder.
+  std::filesystem::path store_path(const std::string& user) const {
+    return path_ / "stores" / folder_name(user);
   }
 
   // See GraphCache. It goes when the user's kernels do.
@@ -93,6 +98,10 @@ class StateFolder {
   Descriptor connect_as_operator() const;
 
  private:
+  // A user may be called "..".
+  static std::string folder_name(const std::string& user) {
+    return user.starts_with('.') ? "%2e" + user.substr(1) : user;
+  }
   Descriptor open_lock(const char* name) const;
   Descriptor lock_for_writing() const;
   std::optional<std::string> read_file(const char* name) const;

@@ -101,6 +101,7 @@ class OperatorService {
     status["draining"] = sessions_.is_draining();
     status["gpu_trouble"] = gpus_.trouble() ? json(*gpus_.trouble()) : json();
     status["sessions"] = describe_sessions(sessions_);
+    status["parked"] = describe_parked(sessions_);
     channel.send<wire::OperatorReply>([&](wire::OperatorReply::Builder reply) {
       reply.setJson(status.dump(-1, ' ', false, json::error_handler_t::replace));
       reply.setRefusal(refusal);
@@ -182,7 +183,7 @@ void serve(const StateFolder& state, const ServeOptions& options) {
   Dialler dialler(loop, public_address(options.peer_address, options, port.endpoint),
                   options.current_peers);
   std::optional<Listening> metrics = listen_for_metrics(loop, options);
-  Sessions sessions(loop, state, options.worker_arguments, options.limits, dialler);
+  Sessions sessions(loop, state, options.worker_arguments, options, dialler);
   Gate gate(loop, state, sessions, {options.certificate, options.private_key});
   wake_gpu_driver(loop, options.devices, options.worker_arguments);
   const WorkerProcess& spare = sessions.warm_up();
@@ -237,6 +238,7 @@ void serve(const StateFolder& state, const ServeOptions& options) {
     loop.run(sessions.drain(options.drain).exclusiveJoin(stop.next()));
 
   spdlog::info("stopping");
+  loop.run(sessions.park_all().exclusiveJoin(loop.after(kParkingTime)).exclusiveJoin(stop.next()));
   loop.run(sessions.end_all("the server is shutting down").exclusiveJoin(loop.after(10s)));
 }
 

@@ -25,7 +25,7 @@ constexpr auto kSelfTestTime = 60s;  // For each device.
 constexpr std::size_t kMaxFindings = 4 * kMaxDevices;
 constexpr std::size_t kMaxReasonChars = 2048;
 constexpr std::size_t kMaxDials = 64;
-constexpr std::size_t kMaxCompilers = 4;  // One at work, and those that are ending.
+constexpr std::size_t kMaxHelpers = 4;  // Of a kind: one at work, and those that are ending.
 
 }  // namespace
 
@@ -55,7 +55,7 @@ WorkerProcess::WorkerProcess(net::EventLoop& loop, std::vector<std::string> argu
                 tasks_.add(loop_.after(kExitTime).then([this] { kill(); }));
                 return process_->reaped();
               })
-              .then([this] { return stop_compilers(); })
+              .then([this] { return stop_helpers(); })
               .then([this] { became_ready_->reject(net::disconnected(describe_exit())); })
               .fork();
   tasks_.add(loop.after(kStartTime).then([this] {
@@ -81,59 +81,112 @@ kj::Promise<void> WorkerProcess::listen() {
       can_read_key_ = message.getReady().getCanReadKey();
       became_ready_->fulfill();
     } else if (message.isUsage()) {
-      const auto usage = message.getUsage();
-      usage_ = {usage.getOps(), usage.getSentBytes(), usage.getReceivedBytes()};
-      connected_ = usage.getConnected();
+      note_usage(message.getUsage());
     } else if (message.isOrder() && device_order_.empty() &&
                message.getOrder().size() <= kMaxDevices) {
       for (const std::uint32_t position : message.getOrder()) device_order_.push_back(position);
     } else if (message.isFailed()) {
-      reason_ = message.getFailed();
+      reason_ = std::string(message.getFailed()).substr(0, kMaxReasonChars);
+      parting_ = Parting::kFailed;
     } else if (message.isEnding()) {
       if (!is_being_killed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
+      parting_ = Parting::kEnded;
       kill_after(kOwnExitTime);
-    } else if (message.isFinding() && !dial_ && findings_.size() < kMaxFindings) {
+    } else if (message.isFinding() && !services_.dial && findings_.size() < kMaxFindings) {
       const auto found = message.getFinding();
       findings_.push_back({std::min(Finding(found.getGrade()), Finding::kFailed),
                            found.getSubject(), found.getText()});
-    } else if (message.isDial() && dial_) {
-      const auto request = message.getDial();
-      dial(request.getNumber(), request.getAddress(), request.getServerName());
-    } else if (message.isStartCompiler() && !compiler_arguments_.empty()) {
-      start_compiler(packet.take_descriptor());
+    } else if (services_.dial) {
+      heed(message, packet.take_descriptor());
     }
     return listen();
   });
 }
 
-// If that fails, the worker finds its socket closed.
-void WorkerProcess::start_compiler(const Descriptor& socket) {
-  std::erase_if(compilers_, [](const auto& compiler) { return !compiler->is_running(); });
-  for (const auto& compiler : compilers_) compiler->send_signal(SIGTERM);
-  if (!socket || compilers_.size() == kMaxCompilers) return;
-  try {
-    compilers_.push_back(std::make_unique<ChildProcess>(loop_, compiler_arguments_, socket));
-  } catch (const std::exception& error) {
-    spdlog::warn("a session has no compiler: {}", error.what());
+// These are the messages of a worker that has a session.
+void WorkerProcess::heed(wire::FromWorker::Reader message, const Descriptor& attached) {
+  if (message.isDial()) {
+    const auto request = message.getDial();
+    dial(request.getNumber(), request.getAddress(), request.getServerName());
+  } else if (message.isStartCompiler()) {
+    start_helper(compilers_, services_.compiler_arguments, attached);
+  } else if (message.isStartKeeper()) {
+    start_helper(keepers_, services_.keeper_arguments, attached);
+  } else if (message.isNeedsRoom()) {
+    make_room(message.getNeedsRoom());
+  } else if (message.isWoken()) {
+    services_.note_woken();
+  } else if (message.isOutcome()) {
+    activity_.outcome = std::string(message.getOutcome()).substr(0, kMaxReasonChars);
+  } else if (message.isStays() && is_parking() && parting_ != Parting::kParked) {
+    std::exchange(on_stay_,
+                  nullptr)(printable(std::string(message.getStays()).substr(0, kMaxReasonChars)));
+  } else if (message.isParked() && is_parking()) {
+    parting_ = Parting::kParked;
+    kill_after(kOwnExitTime);
   }
 }
 
-// A compiler leads a session of processes, which its helper can't leave. One that is gone may have
-// been among them.
-bool WorkerProcess::has_process(int pid) const {
-  const pid_t leader = getsid(pid);
-  return pid == process_->pid() || std::ranges::any_of(compilers_, [leader](const auto& compiler) {
-           return leader < 0 || leader == compiler->pid();
-         });
+void WorkerProcess::note_usage(wire::FromWorker::Usage::Reader usage) {
+  usage_ = {usage.getOps(), usage.getSentBytes(), usage.getReceivedBytes()};
+  activity_.idleness = std::chrono::seconds(usage.getIdleSeconds());
+  activity_.absence = std::chrono::seconds(usage.getAbsentSeconds());
+  activity_.is_connected = usage.getConnected();
+  activity_.is_detached = usage.getDetached();
+  activity_.replays_done = usage.getReplaysDone();
+  activity_.replays = usage.getReplays();
 }
 
-// They end what they have started, and remove its files.
-kj::Promise<void> WorkerProcess::stop_compilers() {
+void WorkerProcess::make_room(wire::FromWorker::NeedsRoom::Reader need) {
+  if (need.getDevice() >= kMaxDevices || std::exchange(is_making_room_, true)) return;
+  tasks_.add(services_.make_room(need.getDevice(), need.getIsQuota()).then([this](bool has_gone) {
+    is_making_room_ = false;
+    channel_->send<wire::ToWorker>(
+        [&](wire::ToWorker::Builder message) { message.setRoom(has_gone); });
+  }));
+}
+
+void WorkerProcess::park(wire::Urgency urgency, const Descriptor& file, std::uint64_t most_bytes,
+                         std::function<void(const std::string&)> on_stay) {
+  const auto fill = [&](wire::ToWorker::Builder message) {
+    auto order = message.initPark();
+    order.setUrgency(urgency);
+    order.setMostBytes(most_bytes);
+  };
+  if (!channel_->send<wire::ToWorker>(fill, file.get())) return on_stay("its worker is stuck");
+  on_stay_ = std::move(on_stay);
+}
+
+// If that fails, the worker finds its socket closed.
+void WorkerProcess::start_helper(Helpers& running, const std::vector<std::string>& arguments,
+                                 const Descriptor& socket) {
+  std::erase_if(running, [](const auto& helper) { return !helper->is_running(); });
+  for (const auto& helper : running) helper->send_signal(SIGTERM);
+  if (!socket || running.size() == kMaxHelpers) return;
+  try {
+    running.push_back(std::make_unique<ChildProcess>(loop_, arguments, socket));
+  } catch (const std::exception& error) {
+    spdlog::warn("a session has no {}: {}", arguments.front(), error.what());
+  }
+}
+
+// Each helper leads a session of processes, which its own children can't leave. One that is gone may
+// have been among them.
+bool WorkerProcess::has_process(int pid) const {
+  const pid_t leader = getsid(pid);
+  const auto leads = [leader](const auto& helper) { return leader < 0 || leader == helper->pid(); };
+  return pid == process_->pid() || std::ranges::any_of(compilers_, leads) ||
+         std::ranges::any_of(keepers_, leads);
+}
+
+// They end what they have started, and remove its files. A keeper does so when its socket closes.
+kj::Promise<void> WorkerProcess::stop_helpers() {
   kj::Vector<kj::Promise<void>> gone;
   for (const auto& compiler : compilers_) {
     compiler->send_signal(SIGTERM);
     gone.add(compiler->reaped());
   }
+  for (const auto& keeper : keepers_) gone.add(keeper->reaped());
   return kj::joinPromises(gone.releaseAsArray()).exclusiveJoin(loop_.after(kOwnExitTime));
 }
 
@@ -181,9 +234,15 @@ void WorkerProcess::give_cache(const Descriptor& file, std::uint64_t capacity_by
       [&](wire::ToWorker::Builder message) { message.setCache(capacity_bytes); }, file.get());
 }
 
+void WorkerProcess::give_parked_session(const Descriptor& file) {
+  activity_.is_connected = false;
+  channel_->send<wire::ToWorker>([](wire::ToWorker::Builder message) { message.setParked(); },
+                                 file.get());
+}
+
 void WorkerProcess::start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger,
-                          Dial dial) {
-  dial_ = std::move(dial);
+                          Services services) {
+  services_ = std::move(services);
   channel_->send<wire::ToWorker>(
       [&](wire::ToWorker::Builder message) { fill(message.initStart()); }, ledger);
 }
@@ -221,7 +280,7 @@ void WorkerProcess::dial(std::uint64_t number, const std::string& address,
   };
   if (dials_ == kMaxDials) return answer({}, "");
   ++dials_;
-  tasks_.add(kj::evalNow([&] { return dial_(address, server_name); })
+  tasks_.add(kj::evalNow([&] { return services_.dial(address, server_name); })
                  .then([answer](Descriptor socket) { answer(socket, ""); },
                        [answer](kj::Exception&& error) { answer({}, error.getDescription()); })
                  .attach(kj::defer([this] { --dials_; })));

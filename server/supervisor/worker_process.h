@@ -18,6 +18,30 @@ class WorkerProcess {
   using Dial = std::function<kj::Promise<Descriptor>(const std::string& address,
                                                      const std::string& server_name)>;
 
+  // What a session's worker may ask of the supervisor.
+  struct Services {
+    Dial dial;
+    // As `needsRoom` in the schema. Resolves with whether a session has gone.
+    std::function<kj::Promise<bool>(std::uint32_t device, bool is_quota)> make_room;
+    std::function<void()> note_woken;
+    // This program is started with these as the session's compiler, and as its keeper.
+    std::vector<std::string> compiler_arguments;
+    std::vector<std::string> keeper_arguments;
+  };
+
+  // As the worker last said.
+  struct Activity {
+    std::chrono::seconds idleness{};
+    std::chrono::seconds absence{};  // Of its client.
+    bool is_connected = true;
+    bool is_detached = false;
+    std::uint64_t replays_done = 0;
+    std::uint64_t replays = 0;
+    std::optional<std::string> outcome;  // Of a detached one: its failure, or empty for none.
+  };
+
+  enum class Parting : std::uint8_t { kNone, kEnded, kFailed, kParked };
+
   // As the worker last said. Bytes are to and from its client.
   struct Usage {
     Usage& operator+=(const Usage& other);
@@ -48,11 +72,13 @@ class WorkerProcess {
   kj::Promise<std::vector<Found>> findings(std::chrono::seconds limit);
 
   void give_cache(const Descriptor& file, std::uint64_t capacity_bytes);
-  // Lets the worker have this program started with those arguments, as its compiler.
-  void allow_compiler(std::vector<std::string> arguments) {
-    compiler_arguments_ = std::move(arguments);
-  }
-  void start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger, Dial dial);
+  void give_parked_session(const Descriptor& file);
+  void start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger,
+             Services services);
+  // Has the worker write its session to the file and exit. If it stays, the callback gets why, or
+  // nothing if it is only in use after all.
+  void park(wire::Urgency urgency, const Descriptor& file, std::uint64_t most_bytes,
+            std::function<void(const std::string&)> on_stay);
   // Has the worker pass it on to its client.
   void tell(const std::string& notice);
   void hand_over(int socket, std::string_view already_read, bool from_peer);
@@ -61,7 +87,7 @@ class WorkerProcess {
   void kill();
 
   int pid() const { return process_->pid(); }
-  // Whether that is the worker, or one that compiles for it.
+  // Whether that is the worker, or one of its helpers.
   bool has_process(int pid) const;
   const std::string& pin() const { return pin_; }
   const std::vector<std::string>& devices() const { return devices_; }
@@ -73,22 +99,31 @@ class WorkerProcess {
   const Usage& usage() const { return usage_; }
   std::uint64_t host_memory_bytes() const;
   bool is_running() const { return process_->is_running(); }
-  bool is_connected() const { return connected_; }
+  const Activity& activity() const { return activity_; }
+  bool is_connected() const { return activity_.is_connected; }
+  bool is_parking() const { return on_stay_ != nullptr; }
+  // What it has said of its own exit.
+  Parting parting() const { return parting_; }
   bool is_ending() const { return is_being_killed_ || !is_running(); }
 
  private:
   kj::Promise<void> listen();
   void dial(std::uint64_t number, const std::string& address, const std::string& server_name);
-  void start_compiler(const Descriptor& socket);
-  kj::Promise<void> stop_compilers();
+  void heed(wire::FromWorker::Reader message, const Descriptor& attached);
+  void note_usage(wire::FromWorker::Usage::Reader usage);
+  void make_room(wire::FromWorker::NeedsRoom::Reader need);
+  using Helpers = std::vector<std::unique_ptr<ChildProcess>>;
+  void start_helper(Helpers& running, const std::vector<std::string>& arguments,
+                    const Descriptor& socket);
+  kj::Promise<void> stop_helpers();
   void kill_after(std::chrono::seconds after);
   std::string describe_exit() const;
 
   net::EventLoop& loop_;
   kj::Own<Channel> channel_;
   std::unique_ptr<ChildProcess> process_;
-  std::vector<std::string> compiler_arguments_;
-  std::vector<std::unique_ptr<ChildProcess>> compilers_;
+  Helpers compilers_;
+  Helpers keepers_;
 
   std::string pin_;
   std::vector<std::string> devices_;
@@ -99,10 +134,13 @@ class WorkerProcess {
   std::vector<std::uint32_t> device_order_;
   std::vector<Found> findings_;
   Usage usage_;
-  bool connected_ = true;
+  Activity activity_;
+  Parting parting_ = Parting::kNone;
   std::string reason_;
   bool is_being_killed_ = false;
-  Dial dial_;
+  Services services_;  // Empty until it has a session.
+  std::function<void(const std::string&)> on_stay_;
+  bool is_making_room_ = false;
   std::size_t dials_ = 0;
 
   kj::Own<kj::PromiseFulfiller<void>> became_ready_;

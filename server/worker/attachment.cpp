@@ -39,7 +39,11 @@ void Attachment::attach(net::RpcConnection& client, wire::Listener::Client liste
   write_devices(results.initDevices(config.devices.size()), config.device_names());
   results.setPeerAddress(config.peer_address);
   results.setPeerName(config.peer_name);
-  results.setLingerSeconds(config.limits.linger_seconds.value_or(0));
+  const std::uint64_t linger = config.limits.linger_seconds.value_or(0);
+  const std::uint64_t park = config.limits.park_seconds.value_or(0);
+  results.setLingerSeconds(
+      std::min<std::uint64_t>(config.outlasts_linger() ? std::max(linger, park) : linger, UINT32_MAX));
+  results.setParkSeconds(std::min<std::uint64_t>(park, UINT32_MAX));
   results.setHost(net::host_name());
   results.setClientPort(client.stream().peer_port());
   write_news(results);
@@ -70,6 +74,22 @@ bool Attachment::is_connected() const {
   return client_ != nullptr && timer_.silence() < kAbsentTime;
 }
 
+bool Attachment::is_at_rest() const {
+  return !batches_.is_busy() && (counted_batches_ == batches_.received() || !is_connected());
+}
+
+void Attachment::write(wire::ParkedSession::Builder out) const {
+  batches_.write(out, /*has_client=*/!replays_);
+  out.setIsDetached(replays_.has_value());
+  out.setReplays(replays_.value_or(0));
+}
+
+void Attachment::restore(wire::ParkedSession::Reader in) {
+  client_knows_ = true;
+  if (in.getIsDetached()) replays_ = in.getReplays();
+  batches_.restore(in);
+}
+
 bool Attachment::has_worked() {
   return std::exchange(counted_batches_, batches_.received()) != batches_.received() ||
          batches_.is_busy();
@@ -80,9 +100,8 @@ std::optional<std::string> Attachment::tick(std::chrono::seconds elapsed) {
                                           : std::nullopt);
   client_knows_ |= batches_.received() > 0;
   const std::chrono::seconds linger(session_.config().limits.linger_seconds.value_or(0));
-  if (timer_.silence() >= linger)
-    return concat("session expired, after ", format_duration(linger),
-                  " with no word from its client");
+  if (timer_.silence() >= linger && !replays_ && !session_.config().outlasts_linger())
+    return describe_expiry(linger);
   if (!client_knows_ && timer_.silence() >= 2 * kAttachTime)
     return "the client did not finish attaching";
   if (client_ != nullptr && timer_.silence() < kHeartbeatsTime) send_heartbeat();

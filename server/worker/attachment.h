@@ -25,7 +25,21 @@ class Attachment {
   // No further batch runs.
   void stop() { batches_.stop(); }
 
+  // `replays` is as in the schema's `detach`.
+  void detach(std::uint64_t replays) { replays_ = replays; }
+  const std::optional<std::uint64_t>& detached_replays() const { return replays_; }
+
+  // For parking, and for waking.
+  BatchQueue& batches() { return batches_; }
+  void write(wire::ParkedSession::Builder out) const;
+  void restore(wire::ParkedSession::Reader in);
+
   bool is_connected() const;
+  std::chrono::seconds absence() const {
+    return std::chrono::floor<std::chrono::seconds>(timer_.silence());
+  }
+  // Whether no batch is running, and none has come since the last tick unless the client has gone.
+  bool is_at_rest() const;
   // Whether a batch has come since the last call, or one is still running.
   bool has_worked();
   // Counts the client's silence and sends a heartbeat. Returns why the client must be given up, if
@@ -47,6 +61,7 @@ class Attachment {
   net::SilenceTimer timer_;
   bool client_knows_ = false;  // That it has a session, and so can come back to it.
   std::uint64_t counted_batches_ = 0;
+  std::optional<std::uint64_t> replays_;
   net::Tasks tasks_;
 };
 

@@ -1,10 +1,8 @@
 #include "server/worker/batch_queue.h"
 
-#include <capnp/orphan.h>
-
 #include <future>
 
-#include "shared/collective/wire.h"
+#include "shared/net/flat_message.h"
 
 namespace teletensor::server {
 namespace {
@@ -14,108 +12,15 @@ constexpr std::uint64_t kMaxQueuedBytes = wire::CREDIT_BYTES + (4 * wire::MAX_CO
 // Replies are made only this far ahead of the socket, so that a download's chunks are still in the
 // processor's cache when they are encrypted.
 constexpr std::size_t kMaxUnsentBytes = 2 * wire::CHUNK_BYTES;
-constexpr std::size_t kSmallReadBytes = 4096;
 constexpr std::chrono::milliseconds kFencePollInterval(1);
-
-void write_status(wire::Receipt::Builder out, const Interpreter::Status& status) {
-  out.setSettled(status.settled);
-  if (status.incidents.empty() && status.warnings.empty()) return;
-  auto incidents = out.initIncidents(status.incidents.size());
-  for (unsigned i = 0; i < incidents.size(); ++i) {
-    const Incident& incident = status.incidents[i];
-    incidents[i].setNumber(incident.number);
-    incidents[i].setThread(incident.thread);
-    incidents[i].setPosition(incident.position);
-    incidents[i].setCause(incident.cause->number);
-    wire::write(incidents[i].initFailure(), *incident.cause);
-  }
-  auto warnings = out.initWarnings(status.warnings.size());
-  for (unsigned i = 0; i < warnings.size(); ++i) warnings.set(i, status.warnings[i]);
-}
+constexpr std::chrono::milliseconds kPauseCheckInterval(100);
 
 // A device that is lost has nothing more to finish, and the next op says so.
 bool has_passed(Fence& fence) try { return fence.passed(); } catch (const Error&) {
   return true;
 }
 
-void write_result(wire::Result::Builder out, const Result& result) {
-  if (const auto* const layout = std::get_if<Layout>(&result)) {
-    auto tensor = out.initTensor();
-    tensor.setDtype(wire::DType(layout->dtype()));
-    tensor.setSizes(kj::arrayPtr(layout->sizes().data(), layout->sizes().size()));
-    tensor.setStrides(kj::arrayPtr(layout->strides().data(), layout->strides().size()));
-  } else if (const auto* const flag = std::get_if<bool>(&result)) {
-    out.setBoolean(*flag);
-  } else if (const auto* const integral = std::get_if<std::int64_t>(&result)) {
-    out.setInteger(*integral);
-  } else if (const auto* const real = std::get_if<double>(&result)) {
-    out.setReal(*real);
-  } else if (const auto* const list = std::get_if<ListOf>(&result)) {
-    out.setList(list->length);
-  }
-}
-
 }  // namespace
-
-// A `submit` that has not returned. Cap'n Proto keeps its messages until it does, even if the
-// client cancels it or disconnects.
-struct BatchQueue::Call {
-  Submission context;
-  kj::Own<kj::PromiseFulfiller<void>> done;
-};
-
-struct BatchQueue::Job {
-  void answer(Call& call) const {
-    constexpr std::uint64_t kReceiptWords = 24;
-    const bool small = read_into.size() <= kSmallReadBytes;
-    auto receipt =
-        call.context.getResults({{kReceiptWords + (small ? read_into.size() / 8 : 0), 0}})
-            .initReceipt();
-    const capnp::Data::Reader bytes = net::as_data({read_into.data(), read_into.size()});
-    write_status(receipt, status);
-    if (failure) {
-      wire::write(receipt.initFailure(), *failure);
-      receipt.setCause(failure->cause);
-      receipt.setIsIncident(failure->is_incident);
-    } else if (!small) {
-      receipt.adoptData(
-          capnp::Orphanage::getForMessageContaining(receipt).referenceExternalData(bytes));
-    } else if (bytes.size() > 0) {
-      receipt.setData(bytes);
-    }
-    if (!results.empty()) {
-      auto list = receipt.initResults(results.size());
-      for (unsigned i = 0; i < list.size(); ++i) write_result(list[i], results[i]);
-    }
-    call.done->fulfill();
-  }
-
-  std::uint64_t number = 0;
-  // Until it has run: the call that brought it, which the views are into, and one from a later
-  // connection.
-  std::optional<Call> first;
-  std::optional<Call> repeat;
-  std::string unpacked_code;
-  std::string_view code;
-  std::string_view data;
-  net::ChunkDigest cached{};
-  std::uint32_t cached_length = 0;
-  wire::Batch::Wait::Which wait = wire::Batch::Wait::NONE;
-  std::string_view ask;
-  DeviceId device{};
-  StorageId read_storage{};
-  std::uint64_t read_offset = 0;
-  std::size_t read_length = 0;
-  std::span<char> read_into;  // From its start.
-  std::uint64_t cost_bytes = 0;
-  bool paced = false;
-
-  std::unique_ptr<Fence> fence;
-  bool finished = false;
-  Interpreter::Status status;
-  std::optional<EarlierFailure> failure;  // With no cause if it is the wait's own.
-  std::vector<Result> results;
-};
 
 class BatchQueue::Server final : public wire::Session::Server {
  public:
@@ -130,6 +35,12 @@ class BatchQueue::Server final : public wire::Session::Server {
   kj::Promise<void> close(CloseContext /*context*/) override {
     queue_.hooks_.close();
     return kj::READY_NOW;
+  }
+
+  kj::Promise<void> detach(DetachContext context) override {
+    if (connection_ == queue_.connections_ && queue_.hooks_.detach(context.getParams().getReplays()))
+      return kj::READY_NOW;
+    return net::disconnected("the session can't be detached just now");
   }
 
  private:
@@ -151,6 +62,8 @@ BatchQueue::~BatchQueue() = default;
 
 wire::Session::Client BatchQueue::connect(net::RpcConnection& client, std::uint64_t acknowledged) {
   ++connections_;
+  if (acknowledged > received_)
+    hooks_.end("the server has only an older copy of it, as from a backup");
   acknowledge(acknowledged);
   submitted_ = received_ - jobs_.size();
   decompressor_ = {};
@@ -172,7 +85,7 @@ void BatchQueue::acknowledge(std::uint64_t number) {
   for (; !jobs_.empty() && jobs_.front()->finished && jobs_.front()->number <= number;
        jobs_.pop_front()) {
     queued_bytes_ -= jobs_.front()->cost_bytes;
-    reads_.give_back(jobs_.front()->read_into);
+    if (const auto& buffer = jobs_.front()->read_into) reads_.give_back(*buffer);
   }
 }
 
@@ -187,9 +100,8 @@ kj::Promise<void> BatchQueue::submit(Submission context) {
     acknowledge(batch.getAcknowledged());
     if (number > received_) {
       auto job = std::make_unique<Job>(Job{number, kj::mv(call)});
-      admit(*job, batch);
-      jobs_.push_back(std::move(job));
-      ++received_;
+      job->read(batch, decompressor_);
+      admit(std::move(job));
       start_jobs();
     } else if (received_ - number >= jobs_.size()) {
       throw Error(ErrorKind::kProtocol, "batch ", number, " came after it was acknowledged");
@@ -206,49 +118,61 @@ kj::Promise<void> BatchQueue::submit(Submission context) {
   return kj::mv(pair.promise);
 }
 
-void BatchQueue::admit(Job& job, wire::Batch::Reader batch) {
-  job.code = net::as_view(batch.getCode());
-  job.data = net::as_view(batch.getData());
-  job.cached_length = batch.getCachedLength();
-  net::as_view(batch.getCached()).copy(job.cached.data(), job.cached.size());
-  const auto wait = batch.getWait();
-  job.wait = wait.which();
-  job.paced = batch.getPaced();
-  if (wait.isAsk()) job.ask = net::as_view(wait.getAsk());
-  if (wait.isMemory()) job.device = DeviceId(wait.getMemory());
-  const std::size_t read_length = wait.isRead() ? wait.getRead().getLength() : 0;
-  const std::size_t data_length = job.data.size() + job.cached_length;
-  const std::size_t code_length =
-      batch.getPackedLength() > 0 ? batch.getPackedLength() : job.code.size();
-  job.cost_bytes =
-      wire::BATCH_OVERHEAD_BYTES + code_length + data_length + job.ask.size() + read_length;
-
-  if (job.wait > wire::Batch::Wait::MEMORY) throw Error(ErrorKind::kProtocol, "a wait is unknown");
-  if (std::max(code_length, job.ask.size()) > wire::MAX_CODE_BYTES ||
-      std::max(data_length, read_length) > wire::CHUNK_BYTES) {
-    throw Error(ErrorKind::kProtocol, "a batch is too large");
-  }
-  queued_bytes_ += job.cost_bytes;
-  if (queued_bytes_ > kMaxQueuedBytes) {
+void BatchQueue::admit(std::unique_ptr<Job> job) {
+  queued_bytes_ += job->cost_bytes;
+  if (queued_bytes_ > kMaxQueuedBytes)
     throw Error(ErrorKind::kProtocol, "the client sent more than its credit");
+  jobs_.push_back(std::move(job));
+  ++received_;
+}
+
+void BatchQueue::go_on() {
+  started_ = received_ - std::ranges::count_if(jobs_, [](const auto& job) { return !job->has_run; });
+  interpreter_.set_paused(false);
+  start_jobs();
+}
+
+void BatchQueue::write(wire::ParkedSession::Builder out, bool has_client) const {
+  const std::size_t run = std::ranges::count_if(jobs_, &Job::has_run);
+  const std::size_t kept = has_client ? std::ranges::count_if(jobs_, &Job::has_begun) : jobs_.size();
+  out.setReceived(received_ - (jobs_.size() - kept));
+  auto receipts = out.initReceipts(run);
+  for (unsigned i = 0; i < run; ++i) {
+    const std::string& older = jobs_[i]->parked_receipt;
+    older.empty() ? jobs_[i]->write_receipt(receipts[i])
+                  : receipts.setWithCaveats(i, net::FlatMessage<wire::Receipt>(older).get());
   }
-  if (batch.getPackedLength() > 0)
-    job.code = job.unpacked_code = decompressor_.unpack(job.code, code_length);
-  if (!wait.isRead()) return;
-  job.read_storage = StorageId(wait.getRead().getStorage());
-  job.read_offset = wait.getRead().getOffset();
-  job.read_length = read_length;
+  auto batches = out.initBatches(kept - run);
+  for (unsigned i = 0; i < batches.size(); ++i) jobs_[run + i]->write_batch(batches[i]);
+}
+
+void BatchQueue::restore(wire::ParkedSession::Reader in) {
+  received_ = in.getReceived() - in.getReceipts().size() - in.getBatches().size();
+  for (const auto receipt : in.getReceipts()) {
+    auto job = std::make_unique<Job>(Job{received_ + 1});
+    job->parked_receipt = net::flatten_copy(receipt);
+    job->has_begun = job->has_run = job->finished = true;
+    admit(std::move(job));
+  }
+  started_ = received_;
+  for (const auto batch : in.getBatches()) {
+    auto job = std::make_unique<Job>(Job{received_ + 1});
+    job->read(batch, decompressor_);
+    job->keep(job->code);
+    job->has_begun = received_ == started_ && in.getPassesDone() > 0;
+    admit(std::move(job));
+  }
 }
 
 void BatchQueue::start_jobs() {
-  while (started_ < received_ &&
+  while (started_ < received_ && !interpreter_.is_paused() &&
          reading_bytes_ + (client_ != nullptr ? client_->unsent_bytes() : 0) < kMaxUnsentBytes) {
     Job& job = *jobs_[jobs_.size() - (received_ - started_++)];
-    job.read_into = reads_.take(job.read_length);
-    reading_bytes_ += job.read_into.size();
+    if (!job.read_into) job.read_into = reads_.take(job.read_length);
+    reading_bytes_ += job.read_length;
     tasks_.add(executor_.run([this, &job] { run(job); }).then([this, &job] {
-      const std::size_t length = job.read_into.size();
-      unanswered_.push_back(&job);
+      const std::size_t length = job.read_length;
+      if (job.has_run || stopped_) unanswered_.push_back(&job);
       answer_jobs();
       // By then the reply counts as unsent.
       return kj::evalLast([this, length] {
@@ -266,11 +190,9 @@ kj::Promise<void> BatchQueue::start_jobs_as_replies_leave() {
   });
 }
 
-// Puts the chunk in `chunk_`, and says whether the cache had it. The wait for the client ends with
-// the process, at the linger time.
-bool BatchQueue::load_cached(const Job& job) {
-  chunk_.resize(job.cached_length);
-  if (cache_ != nullptr && cache_->load(job.cached, chunk_)) return true;
+// Has the client send the chunk, and puts it in `chunk_`. The wait ends with a pause, for which it
+// returns false, or with the process, at the linger time.
+bool BatchQueue::fetch_chunk(const Job& job) {
   const auto fetched = std::make_shared<std::promise<std::string>>();
   std::future<std::string> bytes = fetched->get_future();
   hooks_.post([this, fetched, number = job.number] {
@@ -283,24 +205,44 @@ bool BatchQueue::load_cached(const Job& job) {
       });
     });
   });
+  while (bytes.wait_for(kPauseCheckInterval) != std::future_status::ready) {
+    if (interpreter_.is_paused()) return false;
+  }
   chunk_ = bytes.get();
-  return false;
+  return true;
+}
+
+void BatchQueue::wait(Job& job) {
+  if (job.wait == wire::Batch::Wait::SYNCHRONIZE) {
+    interpreter_.synchronize();
+  } else if (job.wait == wire::Batch::Wait::READ && job.read_into) {
+    interpreter_.read(job.read_storage, job.read_offset, *job.read_into);
+  } else if (job.wait == wire::Batch::Wait::ASK) {
+    job.results = interpreter_.ask(job.request);
+  } else if (job.wait == wire::Batch::Wait::MEMORY) {
+    job.results = interpreter_.memory(job.device);
+  } else if (job.wait == wire::Batch::Wait::STORE) {
+    job.reply = interpreter_.store(job.request);
+  }
 }
 
 void BatchQueue::run(Job& job) {
-  if (stopped_) return;
+  if (stopped_ || interpreter_.is_paused()) return;
   try {
-    const bool is_cached = job.cached_length > 0 && load_cached(job);
-    interpreter_.execute(job.code, job.cached_length > 0 ? chunk_ : job.data, is_cached);
-    if (job.wait == wire::Batch::Wait::SYNCHRONIZE) {
-      interpreter_.synchronize();
-    } else if (job.wait == wire::Batch::Wait::READ) {
-      interpreter_.read(job.read_storage, job.read_offset, job.read_into);
-    } else if (job.wait == wire::Batch::Wait::ASK) {
-      job.results = interpreter_.ask(job.ask);
-    } else if (job.wait == wire::Batch::Wait::MEMORY) {
-      job.results = interpreter_.memory(job.device);
+    Interpreter::Code code = job.code;
+    bool is_cached = false;
+    if (job.cached_length > 0) {
+      chunk_.resize(job.cached_length);
+      is_cached = cache_ != nullptr && cache_->load(job.cached, chunk_);
+      if (!is_cached && !fetch_chunk(job)) return;
+      code.data = chunk_;
     }
+    job.has_begun = true;
+    if (const auto rest = interpreter_.execute(code, is_cached)) {
+      job.cached_length = 0;
+      return job.keep(*rest);
+    }
+    wait(job);
     if (job.paced) job.fence = interpreter_.fence();
   } catch (const EarlierFailure& failure) {
     job.failure = failure;
@@ -309,6 +251,7 @@ void BatchQueue::run(Job& job) {
   } catch (const std::exception& error) {
     job.failure.emplace(Error(ErrorKind::kProtocol, error.what()));
   }
+  job.has_begun = job.has_run = true;
   job.status = interpreter_.take_status();
   if (job.failure && ends_session(*job.failure)) stopped_ = true;
 }

@@ -5,11 +5,11 @@
 
 #include <functional>
 
+#include "schema/parked.capnp.h"
+#include "server/worker/batch_job.h"
 #include "server/worker/executor.h"
-#include "server/worker/interpreter.h"
 #include "server/worker/outbox.h"
 #include "server/worker/read_buffers.h"
-#include "shared/net/compression.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {
@@ -19,6 +19,8 @@ class BatchQueue {
   struct Hooks {
     std::function<void(const std::string& reason)> end;
     std::function<void()> close;
+    // Says whether the session can be detached just now.
+    std::function<bool(std::uint64_t replays)> detach;
     // Runs the function on the network thread. It is called on the executor's.
     std::function<void(std::function<void()>)> post;
   };
@@ -36,22 +38,32 @@ class BatchQueue {
   // No further batch runs.
   void stop() { stopped_ = true; }
 
+  // The executor runs no further batch, and stops a replay between two passes. Once it is at rest
+  // the queue may be written, and then go on.
+  void pause() { interpreter_.set_paused(true); }
+  void go_on();
+  // With no client to send them again, it needs all the batches that have not run.
+  void write(wire::ParkedSession::Builder out, bool has_client) const;
+  // Comes first in a worker that wakes a session, and `go_on` then starts its batches.
+  void restore(wire::ParkedSession::Reader in);
+
+  bool is_stopped() const { return stopped_; }
   std::uint64_t received() const { return received_; }
   bool is_busy() const;
 
  private:
-  using Submission = capnp::CallContext<wire::Session::SubmitParams, wire::Session::SubmitResults>;
   class Server;
-  struct Call;
-  struct Job;
+  using Job = BatchJob;
+  using Call = BatchJob::Call;
 
   kj::Promise<void> submit(Submission context);
-  void admit(Job& job, wire::Batch::Reader batch);
+  void admit(std::unique_ptr<Job> job);
 
   void start_jobs();
   kj::Promise<void> start_jobs_as_replies_leave();
   void run(Job& job);
-  bool load_cached(const Job& job);
+  bool fetch_chunk(const Job& job);
+  void wait(Job& job);
   void answer_jobs();
   void finish(Job& job);
   void refuse(const std::string& why);

@@ -1,11 +1,10 @@
 #include "server/worker/collectives.h"
 
-#include <capnp/serialize.h>
-
 #include <algorithm>
 #include <cstring>
 
 #include "shared/collective/wire.h"
+#include "shared/net/flat_message.h"
 #include "shared/net/rpc_connection.h"
 #include "shared/tensor/shape.h"
 
@@ -43,12 +42,8 @@ void Collectives::wait_until(const Condition& condition) {
 
 void Collectives::start(std::uint64_t report, std::string_view message) {
   wait_until([this] { return calls_.size() < kMaxUnendedRequests; });
-  // An instruction's bytes are not aligned.
-  auto words = kj::heapArray<capnp::word>(message.size() / sizeof(capnp::word));
-  std::ranges::copy(message.substr(0, words.asBytes().size()), words.asChars().begin());
   try {
-    capnp::FlatArrayMessageReader reader(words);
-    dispatch(report, reader.getRoot<wire::GroupRequest>());
+    dispatch(report, net::FlatMessage<wire::GroupRequest>(message).get());
   } catch (const Error& error) {
     throw Error(ErrorKind::kProtocol, error.what());
   } catch (const kj::Exception& error) {
@@ -82,9 +77,13 @@ void Collectives::dispatch(std::uint64_t report, wire::GroupRequest::Reader requ
   if (request.isCall()) {
     call(report, std::move(peer), request.getCall());
   } else if (request.isJoin()) {
-    cluster_.join(wire::read(request.getJoin().getRoster()), peer.rank, backend_,
-                  ending(report, new_call()),
-                  std::bind_front(settle_, request.getJoin().getBrokenReport()));
+    collective::Roster roster = wire::read(request.getJoin().getRoster());
+    ++peers_;
+    cluster_.join(std::move(roster), peer.rank, backend_, ending(report, new_call()),
+                  [this, broken = request.getJoin().getBrokenReport()](const auto& completion) {
+                    settle_(broken, completion);
+                    --peers_;
+                  });
   } else if (request.isLeave()) {
     cluster_.leave(std::move(peer), ending(report, new_call()));
   } else if (request.isAbort()) {

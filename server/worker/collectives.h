@@ -58,6 +58,10 @@ class Collectives {
   // Applies the results of the calls that have ended.
   void retire_ended();
 
+  // Whether the session is in a group. Any thread may ask.
+  bool has_peers() const { return peers_ > 0; }
+  bool has_calls() const { return !calls_.empty(); }
+
  private:
   using Places = capnp::List<wire::GroupRequest::Place>::Reader;
 
@@ -83,6 +87,7 @@ class Collectives {
   Settle settle_;
   std::map<GroupCall*, std::unique_ptr<GroupCall>> calls_;
 
+  std::atomic<std::size_t> peers_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<GroupCall*> ended_;

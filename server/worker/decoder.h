@@ -48,6 +48,8 @@ class Decoder {
   void use_relative_ids() { ids_are_relative_ = true; }
 
  private:
+  friend class ParkedState;
+
   template <std::size_t kIndex = 0>
   instruction::Any decode(std::uint64_t opcode, ByteReader& code);
   template <class Field>

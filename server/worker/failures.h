@@ -60,6 +60,11 @@ class Failures {
     storage.held_in_incident = 0;
   }
 
+  // The cause of the current thread's incident, or null.
+  Cause current_cause() const { return current_ != 0 ? open_.at(current_).cause : nullptr; }
+  // That of the oldest which is still open in any thread, or null.
+  Cause first_cause() const { return open_.empty() ? nullptr : open_.begin()->second.cause; }
+
   // For a wait. Throws what its thread has to be told, if there is anything.
   void report();
 
@@ -71,6 +76,8 @@ class Failures {
   std::vector<Incident> take_new_incidents();
 
  private:
+  friend class ParkedState;
+
   Incident& begin(const Cause& cause);
   Cause take_on_incident(Storage& storage);
 

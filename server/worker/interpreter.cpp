@@ -5,13 +5,14 @@ namespace teletensor::server {
 using Purpose = StorageAccess::Purpose;
 
 Interpreter::Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster,
-                         Collectives::Settle settle)
+                         Hooks hooks)
     : backend_(backend),
       device_count_(backend.devices().size()),
       storages_(backend, quota),
-      budget_(backend, quota),
-      collectives_(cluster, backend, storages_, failures_, checks_, access_, std::move(settle)),
-      filler_(backend, cache) {}
+      budget_(backend, quota, std::move(hooks.ask_for_room)),
+      collectives_(cluster, backend, storages_, failures_, checks_, access_, std::move(hooks.settle)),
+      filler_(backend, cache),
+      files_(parts_, runner_, KeeperClient(std::move(hooks.start_keeper))) {}
 
 template <>
 void Interpreter::run(const instruction::Allocate& decoded) {
@@ -21,7 +22,11 @@ void Interpreter::run(const instruction::Allocate& decoded) {
 
 template <>
 void Interpreter::run(const instruction::Free& decoded) {
-  runner_.attempt([&] { access_.free(storages_.at(decoded.id.value)); });
+  runner_.attempt([&] {
+    Storage& storage = storages_.at(decoded.id.value);
+    if (storage.file) files_.close(storage);
+    access_.free(storage);
+  });
 }
 
 // Even one that covers its storage counts as an update, since only `revive` cures poison.
@@ -29,6 +34,7 @@ template <>
 void Interpreter::run(const instruction::Write& decoded) {
   runner_.attempt([&] {
     Storage& storage = storages_.at(decoded.id);
+    if (storage.file) return files_.write(storage, decoded);
     const StorageUse use{&storage, decoded.offset_bytes, decoded.size_bytes, Access::kUpdate};
     if (const Cause cause = access_.acquire(use, Purpose::kTransfer).refusal) {
       access_.skip({&use, 1}, cause);
@@ -131,28 +137,72 @@ void Interpreter::run(const instruction::Drop& decoded) {
   programs_.drop(decoded.program);
 }
 
+template <>
+void Interpreter::run(const instruction::Open& decoded) {
+  files_.open(create(decoded.file, decoded.device, 0), decoded.name);
+}
+
+template <>
+void Interpreter::run(const instruction::Create& decoded) {
+  files_.create(create(decoded.file, DeviceId(), 0), decoded);
+}
+
+template <>
+void Interpreter::run(const instruction::Save& decoded) {
+  files_.save(decoded);
+}
+
+template <>
+void Interpreter::run(const instruction::Load& decoded) {
+  files_.load(decoded);
+}
+
+template <>
+void Interpreter::run(const instruction::Finish& decoded) {
+  files_.finish(decoded.file);
+}
+
 void Interpreter::trim_memory() {
   programs_.drop_recordings();
   budget_.trim();
 }
 
-void Interpreter::execute(std::string_view code, std::string_view data, bool data_is_cached) {
+std::optional<Interpreter::Code> Interpreter::execute(Code code, bool data_is_cached) {
   data_is_cached_ = data_is_cached;
   collectives_.retire_ended();
-  ByteReader instructions(code);
-  ByteReader payload(data);
-  code_bytes_ += code.size();
+  ByteReader instructions(code.instructions);
+  ByteReader payload(code.data);
+  code_bytes_ += code.instructions.size();
   while (!instructions.done()) {
+    const std::size_t left_bytes = instructions.remaining();
     const auto decoded = decoder_.next(instructions, payload);
     if (OpCall* const* const op = std::get_if<OpCall*>(&decoded)) {
       run(**op);
     } else {
       std::visit([this](const auto& each) { this->run(each); },
                  std::get<instruction::Any>(decoded));
+      if (programs_.is_paused()) {
+        code_bytes_ -= left_bytes;
+        return Code{code.instructions.substr(code.instructions.size() - left_bytes),
+                    payload.get_raw(payload.remaining())};
+      }
     }
     failures_.move_to(code_bytes_ - instructions.remaining() + 1);
   }
   budget_.publish();
+  return std::nullopt;
+}
+
+Cause Interpreter::come_to_rest() {
+  checks_.settle_all();
+  collectives_.retire_ended();
+  backend_.synchronize();
+  return failures_.first_cause();
+}
+
+std::string Interpreter::store(std::string_view request) {
+  throw_pending_failure();
+  return files_.answer(request);
 }
 
 Interpreter::Status Interpreter::take_status() {
@@ -192,6 +242,7 @@ void Interpreter::read(StorageId id, std::uint64_t offset_bytes, std::span<char>
   filler_.note_readback();
   throw_pending_failure();
   Storage& storage = storages_.at(id);
+  if (storage.file) return storage.file->read(offset_bytes, into);
   const Lease lease = access_.acquire({&storage, offset_bytes, into.size()}, Purpose::kReadback);
   throw_pending_failure();  // Of a collective that it has waited for.
   if (lease.refusal) throw poisoned_by(lease.refusal);

@@ -20,8 +20,19 @@ std::uint64_t less(std::uint64_t size_bytes, std::uint64_t taken_bytes) {
 
 }  // namespace
 
-MemoryBudget::MemoryBudget(Backend& backend, const Quota& quota)
-    : backend_(backend), quota_(quota), accounts_(backend.devices().size()) {}
+MemoryBudget::MemoryBudget(Backend& backend, const Quota& quota, AskForRoom ask_for_room)
+    : backend_(backend),
+      quota_(quota),
+      ask_for_room_(std::move(ask_for_room)),
+      accounts_(backend.devices().size()) {}
+
+bool MemoryBudget::have_another_parked(DeviceId device, std::uint64_t size_bytes) {
+  // Nobody is disturbed for what could not fit anyway.
+  if (size_bytes > less(quota_.memory(device, 0).total_bytes, quota_.held(device).in_use_bytes))
+    return false;
+  accounts_[std::size_t(device)].unexamined_bytes = kExamineBytes;  // Its cap may rise.
+  return ask_for_room_(device, quota_.is_tighter_than_device(device));
+}
 
 // A backend that keeps no account has reserved just its tensors.
 MemoryUse MemoryBudget::measure(DeviceId device) {

@@ -5,19 +5,43 @@
 #pragma once
 
 #include "server/worker/quota.h"
+#include "shared/base/error.h"
 
 namespace teletensor::server {
 
 class MemoryBudget {
  public:
-  MemoryBudget(Backend& backend, const Quota& quota);
+  // Waits for the supervisor to park an unused session that holds memory on the device, and says
+  // whether it has. With `is_quota` only the user's own sessions would help.
+  using AskForRoom = std::function<bool(DeviceId device, bool is_quota)>;
 
-  // Before an op or an allocation that takes that much, once the quota has granted it.
-  void make_room(DeviceId device, std::uint64_t size_bytes) {
-    Account& account = accounts_[std::size_t(device)];
-    account.unexamined_bytes += size_bytes;
-    if (account.unexamined_bytes >= kExamineBytes) examine(device, size_bytes);
+  MemoryBudget(Backend& backend, const Quota& quota, AskForRoom ask_for_room);
+
+  // Claims that much from the quota, and runs an op or an allocation that takes it. If memory runs
+  // out and another session can be parked, it tries again, unless the action has begun and can't
+  // be repeated.
+  template <class CanRepeat, class Action>
+  void with_room(DeviceId device, std::uint64_t size_bytes, const CanRepeat& can_repeat,
+                 const Action& action) {
+    for (;;) {
+      bool has_begun = false;
+      try {
+        quota_.claim(device, size_bytes);
+        Account& account = accounts_[std::size_t(device)];
+        account.unexamined_bytes += size_bytes;
+        if (account.unexamined_bytes >= kExamineBytes) examine(device, size_bytes);
+        has_begun = true;
+        return action();
+      } catch (const std::exception&) {
+        if (current_error().kind() != ErrorKind::kOutOfMemory || (has_begun && !can_repeat()) ||
+            !have_another_parked(device, size_bytes))
+          throw;
+      }
+    }
   }
+  // For when that much has not fitted. Says whether a session has gone.
+  bool have_another_parked(DeviceId device, std::uint64_t size_bytes);
+
   // After each batch. It tells the user's other sessions what this one has, and heeds their wishes.
   void publish();
   // Gives the freed memory back to the devices.
@@ -45,6 +69,7 @@ class MemoryBudget {
 
   Backend& backend_;
   const Quota& quota_;
+  AskForRoom ask_for_room_;
   std::vector<Account> accounts_;
 };
 

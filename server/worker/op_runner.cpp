@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "server/worker/rows_kernel.h"
+
 namespace teletensor::server {
 namespace {
 
@@ -42,10 +44,26 @@ Cause OpRunner::fail() {
 void OpRunner::allocate(Storage& storage) {
   parts_.collectives.make_room(storage.device, storage.size_bytes);
   storage.poison = attempt([&] {
-    parts_.storages.quota().claim(storage.device, storage.size_bytes);
-    parts_.budget.make_room(storage.device, storage.size_bytes);
-    parts_.storages.provide_memory(storage);
+    parts_.budget.with_room(storage.device, storage.size_bytes, /*can_repeat=*/[] { return true; },
+                            [&] { parts_.storages.provide_memory(storage); });
   });
+}
+
+std::unique_ptr<Kernel> OpRunner::prepare(const Signature& signature) {
+  return signature.op == kRowsOp ? prepare_rows(signature, parts_.backend, uses_)
+                                 : parts_.backend.prepare(signature);
+}
+
+// A kernel that has run out of memory may have made some of its updates.
+void OpRunner::run_kernel(Kernel& kernel, DeviceId device, std::uint64_t size_bytes) {
+  parts_.budget.with_room(
+      device, size_bytes, [this] { return std::ranges::none_of(uses_, &StorageUse::writes); },
+      [&] {
+        call_.outputs.clear();
+        call_.results.clear();
+        call_.check = nullptr;
+        kernel.run(call_);
+      });
 }
 
 // Gives the call its operands, each view with its buffer.
@@ -88,9 +106,6 @@ Cause OpRunner::invoke(const OpCall& op, std::uint64_t seed, Slots slots) {
   ops_.store(ops() + 1, std::memory_order_relaxed);
   uses_.clear();
   call_.seed = seed;
-  call_.outputs.clear();
-  call_.results.clear();
-  call_.check = nullptr;
   call_.warnings.clear();
   call_.can_be_recorded = false;
   Definition& definition = *op.definition;
@@ -99,11 +114,9 @@ Cause OpRunner::invoke(const OpCall& op, std::uint64_t seed, Slots slots) {
   parts_.collectives.make_room(signature.device, size_bytes);
   try {
     if (Cause cause = bind_tensors(op, slots)) return cause;
-    if (!definition.kernel) definition.kernel = parts_.backend.prepare(signature);
-    parts_.storages.quota().claim(signature.device, size_bytes);
-    parts_.budget.make_room(signature.device, size_bytes);
+    if (!definition.kernel) definition.kernel = prepare(signature);
     call_.takes_check = signature.declares_outputs;
-    definition.kernel->run(call_);
+    run_kernel(*definition.kernel, signature.device, size_bytes);
   } catch (const std::exception&) {
     call_.outputs.clear();
     parts_.storages.quota().account(signature.device, 0);

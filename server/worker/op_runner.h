@@ -48,6 +48,8 @@ class OpRunner {
     }
   }
 
+  std::unique_ptr<Kernel> prepare(const Signature& signature);
+
   // Runs the op's kernel, and throws its failure. If an earlier failure stops it, that is returned.
   // An output whose slot has a storage already counts as overwritten.
   Cause invoke(const OpCall& op, std::uint64_t seed, Slots slots = {});
@@ -72,6 +74,7 @@ class OpRunner {
 
  private:
   Cause fail();
+  void run_kernel(Kernel& kernel, DeviceId device, std::uint64_t size_bytes);
   Cause bind_tensors(const OpCall& op, Slots slots);
   void note_updates(PendingChecks::Set own_check);
   void keep_warnings(const Signature& signature);

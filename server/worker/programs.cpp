@@ -10,7 +10,8 @@ using Kind = Program::Slot::Kind;
 class Programs::Replay {
  public:
   Replay(Programs& owner, Defined& defined, std::string_view arguments)
-      : parts_(owner.parts_),
+      : owner_(owner),
+        parts_(owner.parts_),
         runner_(owner.runner_),
         program_(defined.program),
         segments_(defined.segments),
@@ -36,17 +37,23 @@ class Programs::Replay {
 
   // The pass after a failed one notes all that is skipped, and later ones would add nothing.
   void run(std::uint64_t times) {
-    for (bool has_failed = false; times > 0; --times) {
+    std::uint64_t pass = std::exchange(owner_.passes_before_pause_, 0);
+    for (std::size_t i = 0; i < states_.size(); ++i) states_[i] += pass * program_.strides[i];
+    for (bool has_failed = false; pass < times;) {
       const bool may_record = recorder_ != nullptr && parameters_are_plain();
       if (may_record && segments_.is_due()) segments_.record(parts_.backend, *recorder_, slots_);
       const std::uint64_t ops = runner_.ops();
       const bool is_clean = run_pass(may_record ? segments_.all() : std::span<const Segment>());
       if (is_clean) segments_.note_clean_pass();
+      if (is_clean) owner_.passes_.store(owner_.passes() + 1, std::memory_order_relaxed);
       if (std::exchange(has_failed, !is_clean) || runner_.ops() == ops) break;
       for (std::size_t i = 0; i < states_.size(); ++i) states_[i] += program_.strides[i];
-      if (times == 1) break;
+      if (++pass == times) break;
       parts_.collectives.retire_ended();
       parts_.budget.publish();
+      if (!is_clean || !owner_.wants_pause_) continue;
+      owner_.passes_before_pause_ = pass;
+      break;
     }
     for (Storage* const stand_in : stand_ins_) parts_.storages.free(*stand_in);
   }
@@ -167,12 +174,15 @@ class Programs::Replay {
     for (const Segment::Entry& entry : segment.entries)
       total_bytes += storage(entry.slot) == nullptr ? entry.use.size_bytes : 0;
     if (total_bytes == 0) return;
-    parts_.storages.quota().claim(device_, total_bytes);
-    parts_.budget.make_room(device_, total_bytes);
-    for (const Segment::Entry& entry : segment.entries) {
-      if (storage(entry.slot) == nullptr && entry.place)
-        outputs[entry.slot] = parts_.backend.allocate(device_, entry.use.size_bytes);
-    }
+    parts_.budget.with_room(
+        device_, total_bytes, /*can_repeat=*/[] { return true; },
+        [&] {
+          outputs.clear();
+          for (const Segment::Entry& entry : segment.entries) {
+            if (storage(entry.slot) == nullptr && entry.place)
+              outputs[entry.slot] = parts_.backend.allocate(device_, entry.use.size_bytes);
+          }
+        });
   }
 
   void copy_and_launch(const Segment& segment,
@@ -195,6 +205,7 @@ class Programs::Replay {
     });
   }
 
+  Programs& owner_;
   Machinery parts_;
   OpRunner& runner_;
   const Program& program_;
@@ -230,7 +241,7 @@ void Programs::define(const instruction::Program& decoded) {
       Definition* const definition = step.call.definition;
       if (definition == nullptr || definition->kernel) continue;
       try {
-        definition->kernel = parts_.backend.prepare(definition->signature);
+        definition->kernel = runner_.prepare(definition->signature);
       } catch (const std::exception&) {
         throw in_op(current_error(), definition->signature);
       }

@@ -160,6 +160,10 @@ Quota::Memory Quota::memory(DeviceId device, std::uint64_t freed_bytes) const {
           std::min(physical.total_bytes, limit_bytes_)};
 }
 
+bool Quota::is_tighter_than_device(DeviceId device) const {
+  return !has_room(device, physical_memory(device, 0).free_bytes);
+}
+
 // The executor goes on meanwhile, so the limit's part is worked out without this session's own row.
 std::uint64_t Quota::ceiling_bytes(DeviceId device) const {
   const std::uint64_t own =

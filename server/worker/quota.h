@@ -32,6 +32,8 @@ class Quota {
   // Of the limit or of the device, whichever is less. The session can reuse `freed_bytes` of what
   // the device counts as taken.
   Memory memory(DeviceId device, std::uint64_t freed_bytes) const;
+  // Whether the limit leaves less room than the device has.
+  bool is_tighter_than_device(DeviceId device) const;
   // The most that this session's tensors could now take.
   std::uint64_t ceiling_bytes(DeviceId device) const;
   // This session's tensors.

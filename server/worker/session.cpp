@@ -9,12 +9,12 @@ constexpr std::chrono::seconds kTrimTime(5);
 }  // namespace
 
 Session::Session(const SessionConfig& config, std::unique_ptr<Backend> backend, CacheFile* cache,
-                 Cluster& cluster, Executor& executor, Collectives::Settle settle)
+                 Cluster& cluster, Executor& executor, Interpreter::Hooks hooks)
     : config_(config),
       backend_(std::move(backend)),
       cache_(cache),
       executor_(executor),
-      interpreter_(*backend_, config.quota, cache, cluster, std::move(settle)) {
+      interpreter_(*backend_, config.quota, cache, cluster, std::move(hooks)) {
   tasks_.add(executor_.run([this] { config_.keep_to_cores(); }));
   // A GPU's context opens while the client is still starting. It takes memory, so it is left for
   // the first op where this may be a rank of a job, which will use another GPU.

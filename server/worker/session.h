@@ -12,12 +12,13 @@ class Session {
  public:
   // The cache may be null.
   Session(const SessionConfig& config, std::unique_ptr<Backend> backend, CacheFile* cache,
-          Cluster& cluster, Executor& executor, Collectives::Settle settle);
+          Cluster& cluster, Executor& executor, Interpreter::Hooks hooks);
 
   const SessionConfig& config() const { return config_; }
   CacheFile* cache() const { return cache_; }
   Executor& executor() const { return executor_; }
   Interpreter& interpreter() { return interpreter_; }
+  std::chrono::seconds idleness() const { return idleness_; }
 
   // Counts the time for which it has had no work, and gives back freed memory when that is due.
   // Returns why the session must end, if it must.

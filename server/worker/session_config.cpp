@@ -46,14 +46,15 @@ Limits read_limits(capnp::List<std::uint64_t>::Reader amounts) {
 }  // namespace
 
 SessionConfig::SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
-                             Ledger ledger)
-    : secret(net::as_view(start.getSecret())),
+                             Ledger ledger, std::chrono::seconds after)
+    : secret_hash(net::as_view(start.getSecretHash())),
       peer_address(start.getPeerAddress()),
       peer_name(start.getPeerName()),
       devices(order_devices(start, all)),
       limits(read_limits(start.getLimits())),
       quota(std::move(ledger), start.getLedgerRow(), devices, limits.memory_bytes.value_or(0)),
-      first_core(start.getFirstCore()) {}
+      first_core(start.getFirstCore()),
+      park_after(after) {}
 
 std::vector<DeviceName> SessionConfig::device_names() const {
   std::vector<DeviceName> names(devices.size());

@@ -42,9 +42,14 @@ Storage& StorageTable::at(StorageId id) {
 
 void StorageTable::free(Storage& storage) {
   if (&storage == &by_id_.front()) return;
+  take_memory_back(storage);
+  storage = {};
+}
+
+void StorageTable::take_memory_back(Storage& storage) {
   if (storage.buffer)
     quota_.account(storage.device, -static_cast<std::int64_t>(storage.size_bytes));
-  storage = {};
+  storage.buffer = nullptr;
 }
 
 void StorageTable::give_memory(Storage& storage, std::unique_ptr<Buffer> buffer) {

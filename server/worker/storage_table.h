@@ -20,6 +20,7 @@ struct NumberedError : Error {
 using Cause = std::shared_ptr<const NumberedError>;
 
 struct GroupCall;
+struct StoreFile;
 
 // Bytes of a storage that a collective is using.
 struct Loan {
@@ -48,6 +49,7 @@ struct Storage {
   std::uint64_t held_in_incident = 0;
   Dependencies checks;      // See PendingChecks.
   std::vector<Loan> loans;  // See Collectives.
+  std::shared_ptr<StoreFile> file;  // See StoreFiles.
   // See CacheFiller.
   bool uploaded = false;
   std::uint64_t uncached_end_bytes = 0;
@@ -72,10 +74,14 @@ class StorageTable {
     std::ranges::for_each(locals_, visit);
   }
 
+  // No id from this one on is in use.
+  std::size_t end_id() const { return by_id_.size(); }
+
   const Quota& quota() const { return quota_; }
   void give_memory(Storage& storage, std::unique_ptr<Buffer> buffer);
   // Allocates a storage's memory, if it lacks it.
   void provide_memory(Storage& storage);
+  void take_memory_back(Storage& storage);
   // Counts against the limit from now on, so it must become a storage's.
   std::unique_ptr<Buffer> new_memory(DeviceId device, std::uint64_t size_bytes);
 

@@ -12,6 +12,8 @@
 #include "server/worker/backends.h"
 #include "server/worker/client_listener.h"
 #include "server/worker/host_memory.h"
+#include "server/worker/parking.h"
+#include "server/worker/room_request.h"
 #include "server/worker/self_test.h"
 #include "shared/backends/device_list.h"
 #include "shared/collective/wire.h"
@@ -27,6 +29,7 @@ constexpr auto kFarewellTime = 500ms;
 // For the cache to catch up, when a client closes right after an upload.
 constexpr std::chrono::milliseconds kCachingTime = 3s;
 constexpr std::size_t kMaxUnansweredCalls = 65536;
+constexpr std::size_t kMaxOutcomeChars = 1024;
 
 void send_finding(Channel& supervisor, Finding grade, const std::string& subject,
                   const std::string& text) {
@@ -40,12 +43,12 @@ void send_finding(Channel& supervisor, Finding grade, const std::string& subject
 
 class Worker {
  public:
-  Worker(net::EventLoop& loop, Channel& supervisor, const Backends& backends, unsigned threads,
-         const Sandbox& sandbox)
+  Worker(net::EventLoop& loop, Channel& supervisor, const Backends& backends,
+         const ServerSettings& settings, const Sandbox& sandbox)
       : loop_(loop),
         supervisor_(supervisor),
         backends_(backends),
-        threads_(threads),
+        settings_(settings),
         executor_(loop) {
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto ready = message.initReady();
@@ -64,16 +67,22 @@ class Worker {
       Descriptor attached = packet.take_descriptor();
       if (message.isCache()) {
         cache_ = std::make_unique<CacheFile>(std::move(attached), message.getCache());
+      } else if (message.isParked()) {
+        parked_file_ = std::move(attached);
       } else if (message.isStart()) {
         start(message.getStart(), Ledger(std::move(attached)));
       } else if (message.isConnection()) {
-        if (attached && config_)
-          listener_.accept(std::move(attached), std::string(net::as_view(message.getConnection())));
+        if (attached && listener_)
+          listener_->accept(std::move(attached), std::string(net::as_view(message.getConnection())));
+      } else if (message.isPark()) {
+        park(message.getPark(), std::move(attached));
+      } else if (message.isRoom()) {
+        room_.answer(message.getRoom());
       } else if (message.isPeerConnection()) {
-        cluster_.accept(std::move(attached),
+        cluster_->accept(std::move(attached),
                         std::string(net::as_view(message.getPeerConnection())));
       } else if (message.isDialled()) {
-        cluster_.dialled(message.getDialled().getNumber(), std::move(attached),
+        cluster_->dialled(message.getDialled().getNumber(), std::move(attached),
                          message.getDialled().getRefusal());
       } else if (message.isNotice()) {
         tell(message.getNotice());
@@ -132,7 +141,7 @@ class Worker {
 
     std::shared_ptr<ClientListener::Connection> connection_with(capnp::Data::Reader secret) const {
       const bool valid =
-          !worker_.ending_ && net::secrets_equal(net::as_view(secret), worker_.config_->secret);
+          !worker_.ending_ && net::secrets_equal(net::sha256(net::as_view(secret)), worker_.config_->secret_hash);
       return valid ? connection_.lock() : nullptr;
     }
 
@@ -141,32 +150,109 @@ class Worker {
   };
 
   void start(wire::SessionStart::Reader start, Ledger ledger) {
-    config_ = std::make_unique<SessionConfig>(start, backends_.devices(), std::move(ledger));
+    config_ = std::make_unique<SessionConfig>(start, backends_.devices(), std::move(ledger),
+                                              settings_.park_after);
     supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
       auto order = message.initOrder(config_->devices.size());
       for (unsigned i = 0; i < order.size(); ++i) order.set(i, config_->devices[i].position);
     });
+    if (parked_file_) return wake();
+    listen();
     tasks_.add(loop_.after(kAttachTime).then([this] {
       if (!session_) end("the client did not attach in time");
     }));
   }
 
+  // The key is settled only now, since a session that is woken brings its own.
+  void listen() {
+    cluster_ = std::make_unique<Cluster>(key_, std::bind_front(&Worker::dial, this));
+    listener_ = std::make_unique<ClientListener>(
+        loop_, key_,
+        [this](const std::weak_ptr<ClientListener::Connection>& connection)
+            -> capnp::Capability::Client { return kj::heap<Entrance>(*this, connection); },
+        std::bind_front(&Worker::lose_client, this));
+  }
+
+  void wake() try {
+    auto state = std::make_shared<ParkedState>(std::move(parked_file_));
+    key_ = net::PrivateKey::from_pem(state->session().getKey().cStr());
+    listen();
+    open_session(state->session().getIsNative());
+    parking_->wake(std::move(state));
+    report_usage();
+  } catch (...) {
+    Parking::fail_to_wake(supervisor_);
+  }
+
+  void park(wire::ToWorker::Park::Reader order, Descriptor file) {
+    if (parking_ && !ending_ && unanswered_reports_ == 0)
+      return parking_->park(order.getUrgency(), std::move(file), order.getMostBytes());
+    supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+      message.setStays(unanswered_reports_ > 0 ? "it is in a group of peers" : "");
+    });
+  }
+
   void open_session(bool native) {
     const unsigned threads = config_->limits.threads.value_or(0);
-    const BackendOptions options{config_->device_names(), threads != 0 ? threads : threads_};
-    session_ =
-        std::make_unique<Session>(*config_, backends_.make(native, options), cache_.get(), cluster_,
-                                  executor_, std::bind_front(&Worker::settle, this));
+    const BackendOptions options{
+        config_->device_names(),
+        threads != 0 ? threads : unsigned(settings_.limits.threads.value_or(0))};
+    const auto ask_for_room = [this](DeviceId device, bool is_quota) {
+      return room_.ask(config_->devices[std::size_t(device)].position, is_quota);
+    };
+    const auto start_keeper = [this](const Descriptor& socket) {
+      supervisor_.send<wire::FromWorker>(
+          [](wire::FromWorker::Builder message) { message.setStartKeeper(); }, socket.get());
+    };
+    session_ = std::make_unique<Session>(
+        *config_, backends_.make(native, options), cache_.get(), *cluster_, executor_,
+        Interpreter::Hooks{std::bind_front(&Worker::settle, this), ask_for_room, start_keeper});
     attachment_ = std::make_unique<Attachment>(
         loop_, *session_, outbox_,
         BatchQueue::Hooks{
             std::bind_front(&Worker::end, this), std::bind_front(&Worker::close, this),
+            std::bind_front(&Worker::detach, this),
             [this](std::function<void()> function) { mailbox_.post(std::move(function)); }});
+    parking_ = std::make_unique<Parking>(
+        loop_, supervisor_, *session_, *attachment_,
+        [this, native](wire::ParkedSession::Builder parked) {
+          parked.setKey(key_.to_pem());
+          parked.setIsNative(native);
+        },
+        Parking::Hooks{std::bind_front(&Worker::leave_parked, this),
+                       [this](const std::string& text) { mailbox_.post([this, text] { tell(text); }); }});
     tasks_.add(tick());
   }
 
+  // The file of a session that is being parked or woken would not know of it.
+  bool detach(std::uint64_t replays) {
+    if (!parking_->is_awake()) return false;
+    attachment_->detach(replays);
+    report_usage();
+    return true;
+  }
+
+  // A detached session's queue has run.
+  void conclude() {
+    const auto failure = std::make_shared<std::string>();
+    auto at_rest = executor_.run([this, failure] {
+      try {
+        if (const Cause cause = session_->interpreter().come_to_rest()) *failure = cause->what();
+      } catch (const std::exception& error) {
+        *failure = error.what();
+      }
+    });
+    tasks_.add(at_rest.then([this, failure] {
+      if (ending_) return;
+      supervisor_.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+        message.setOutcome(failure->substr(0, kMaxOutcomeChars));
+      });
+      leave("it was detached, and its queue has run", kCachingTime);
+    }));
+  }
+
   net::RpcConnection& admit(ClientListener::Connection& connection) {
-    listener_.admit(connection);
+    listener_->admit(connection);
     return connection.rpc.value();  // NOLINT(*-optional-access): a call has come on it
   }
 
@@ -181,6 +267,9 @@ class Worker {
       if (const auto reason = session_->tick(kHeartbeatInterval, attachment_->has_worked()))
         end(*reason);
       report_usage();
+      if (attachment_->detached_replays() && !attachment_->batches().is_busy() &&
+          parking_->is_awake() && !std::exchange(is_concluding_, true))
+        conclude();
       return tick();
     });
   }
@@ -190,8 +279,13 @@ class Worker {
       auto usage = message.initUsage();
       usage.setOps(session_->interpreter().ops());
       usage.setConnected(attachment_->is_connected());
-      usage.setSentBytes(listener_.traffic().sent_bytes);
-      usage.setReceivedBytes(listener_.traffic().received_bytes);
+      usage.setSentBytes(listener_->traffic().sent_bytes);
+      usage.setReceivedBytes(listener_->traffic().received_bytes);
+      usage.setIdleSeconds(session_->idleness().count());
+      usage.setAbsentSeconds(attachment_->absence().count());
+      usage.setDetached(attachment_->detached_replays().has_value());
+      usage.setReplays(attachment_->detached_replays().value_or(0));
+      usage.setReplaysDone(session_->interpreter().passes());
     });
   }
 
@@ -218,11 +312,12 @@ class Worker {
       if (outbox_.size() >= kMaxUnansweredCalls) return end("the client ignores its reports");
       if (!completion.notice.empty()) tell(completion.notice);
       if (report == 0) return;
-      outbox_.send([report, completion](wire::Listener::Client& client) {
+      ++unanswered_reports_;
+      outbox_.send([this, report, completion](wire::Listener::Client& client) {
         auto request = client.settledRequest();
         request.setReport(report);
         wire::write(request.initOutcome(), completion);
-        return request.send().ignoreResult();
+        return request.send().ignoreResult().then([this] { --unanswered_reports_; });
       });
     });
   }
@@ -245,6 +340,17 @@ class Worker {
                    .then([this, caching_time] { return exit_once_cached(caching_time); }));
   }
 
+  void leave_parked(bool is_stopping) {
+    if (std::exchange(ending_, true)) return;
+    report_usage();
+    supervisor_.send<wire::FromWorker>([](wire::FromWorker::Builder message) { message.setParked(); });
+    auto farewell = outbox_.listener().parkedRequest();
+    farewell.setIsStopping(is_stopping);
+    tasks_.add(loop_.within(kFarewellTime, farewell.send().ignoreResult())
+                   .catch_([](kj::Exception&&) {})
+                   .then([] { std::_Exit(0); }));
+  }
+
   kj::Promise<void> exit_once_cached(std::chrono::milliseconds time_left) {
     constexpr auto kStep = 20ms;
     if (time_left <= 0ms || !session_->interpreter().is_caching()) std::_Exit(0);
@@ -255,22 +361,23 @@ class Worker {
   net::EventLoop& loop_;
   Channel& supervisor_;
   const Backends& backends_;
-  unsigned threads_;
+  const ServerSettings& settings_;
   net::PrivateKey key_ = net::PrivateKey::generate();
   net::Mailbox mailbox_{loop_};
-  Cluster cluster_{key_, std::bind_front(&Worker::dial, this)};
-  ClientListener listener_{
-      loop_, key_,
-      [this](const std::weak_ptr<ClientListener::Connection>& connection)
-          -> capnp::Capability::Client { return kj::heap<Entrance>(*this, connection); },
-      std::bind_front(&Worker::lose_client, this)};
+  RoomRequest room_{supervisor_};
+  std::unique_ptr<Cluster> cluster_;
+  std::unique_ptr<ClientListener> listener_;
   Executor executor_;
   Outbox outbox_;
+  std::size_t unanswered_reports_ = 0;
 
+  Descriptor parked_file_;
   std::unique_ptr<CacheFile> cache_;
   std::unique_ptr<SessionConfig> config_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<Attachment> attachment_;
+  std::unique_ptr<Parking> parking_;
+  bool is_concluding_ = false;
   bool ending_ = false;
   net::Tasks tasks_;
 };
@@ -322,7 +429,7 @@ void run_worker(const ServerSettings& settings, const SandboxPaths& paths) {
   backends->use_compiler(compiler);
   if (sandbox.changes_uid()) load_late_libraries(backends->devices());
   sandbox.close();
-  Worker worker(loop, supervisor, *backends, options.threads, sandbox);
+  Worker worker(loop, supervisor, *backends, settings, sandbox);
   loop.run(worker.obey_supervisor().catch_([](kj::Exception&&) {}));
   std::_Exit(0);
 }

@@ -246,6 +246,11 @@ class Backend {
     return nullptr;
   }
 
+  // What a session needs of the backend besides its buffers, for when it is parked. A backend of
+  // this or a later release takes it back, in another process.
+  virtual std::string describe_state() { return {}; }
+  virtual void restore_state(std::string_view /*state*/) {}
+
   // Null if the backend has no quicker way to repeat ops than to run them again.
   virtual std::unique_ptr<Recorder> recorder(DeviceId /*device*/) { return nullptr; }
 

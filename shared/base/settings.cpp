@@ -41,21 +41,6 @@ std::optional<std::string> as_text(const toml::node& node) {
   return std::nullopt;
 }
 
-// How many characters must be added, dropped or changed to make the one into the other.
-std::size_t distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t best =
-          std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
-      diagonal = std::exchange(row[i], best);
-    }
-  }
-  return row.back();
-}
-
 toml::table parse_toml(std::string_view text, std::string_view source) {
   try {
     return toml::parse(text);
@@ -70,6 +55,20 @@ toml::table parse_toml(std::string_view text, std::string_view source) {
 
 }  // namespace
 
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t best =
+          std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
+      diagonal = std::exchange(row[i], best);
+    }
+  }
+  return row.back();
+}
+
 Settings::Settings(std::string_view toml, std::string source,
                    const std::vector<std::string_view>& known)
     : source_(std::move(source)) {
@@ -82,7 +81,7 @@ Settings::Settings(std::string_view toml, std::string source,
       std::string names;
       for (const std::string_view name : known) names += concat(names.empty() ? "" : ", ", name);
       const std::string_view nearest = std::ranges::min(known, {}, [&](std::string_view name) {
-        return distance(std::string_view(key).substr(0, 100), name);
+        return edit_distance(std::string_view(key).substr(0, 100), name);
       });
       throw refusal(key, concat("there is no such setting; the nearest is ", nearest, ". Use ",
                                 names, ", with no [section]"));

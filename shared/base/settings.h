@@ -51,4 +51,7 @@ std::string toml_quoted(std::string_view text);
 // The items of a list that has commas or spaces between them.
 std::vector<std::string> split_list(std::string_view text);
 
+// How many characters must be added, dropped or changed to make the one into the other.
+std::size_t edit_distance(std::string_view from, std::string_view to);
+
 }  // namespace teletensor

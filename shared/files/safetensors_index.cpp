@@ -15,25 +15,30 @@ namespace {
 using nlohmann::json;
 using namespace safetensors;
 using Entry = SafetensorsIndex::Entry;
+using Refuse = SafetensorsIndex::Refuse;
 
-json read_header(InputFile& file) {
+std::string read_header(InputFile& file) {
   const std::string start = file.read(8, "the header's size");
   const auto size_bytes = ByteReader(start).get_fixed<std::uint64_t>();
   if (start == "version ")
     throw file.malformed("it is a Git LFS pointer; fetch the real file with `git lfs pull`");
   if (size_bytes > kMaxHeaderBytes)
     throw file.malformed("it doesn't start with a header's size, so it has another format");
+  return file.read(size_bytes, "the header");
+}
+
+json parse_header(const std::string& text, const Refuse& refuse) {
   std::set<std::string> names;
   const auto check = [&](int depth, json::parse_event_t event, const json& value) {
-    if (depth > 3) throw file.malformed("its header is nested too deeply");
+    if (depth > 3) throw refuse("its header is nested too deeply");
     if (depth == 1 && event == json::parse_event_t::key &&
         !names.insert(value.get<std::string>()).second) {
-      throw file.malformed("it has two tensors named ", in_quotes(value.get<std::string>()));
+      throw refuse("it has two tensors named " + in_quotes(value.get<std::string>()));
     }
     return true;
   };
-  json header = json::parse(file.read(size_bytes, "the header"), check, false);
-  if (!header.is_object()) throw file.malformed("its header is not a JSON object");
+  json header = json::parse(text, check, false);
+  if (!header.is_object()) throw refuse("its header is not a JSON object");
   return header;
 }
 
@@ -68,13 +73,13 @@ Entry parse_entry(const std::string& name, const json& entry, bool as_bytes) {
 }
 
 // In the order of their bytes.
-std::vector<Entry> checked_entries(const json& header, const InputFile& file, bool as_bytes) {
+std::vector<Entry> checked_entries(const json& header, const Refuse& refuse, bool as_bytes) {
   std::vector<Entry> entries;
   for (const auto& [name, entry] : header.items()) {
     try {
       if (name != kMetadataKey) entries.push_back(parse_entry(name, entry, as_bytes));
     } catch (const Error& error) {
-      throw file.malformed("the tensor ", in_quotes(name), " is wrong: ", error.what());
+      throw refuse(concat("the tensor ", in_quotes(name), " is wrong: ", error.what()));
     }
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
@@ -83,32 +88,38 @@ std::vector<Entry> checked_entries(const json& header, const InputFile& file, bo
   std::uint64_t end = 0;
   for (const Entry& entry : entries) {
     if (std::cmp_not_equal(entry.begin, end)) {
-      throw file.malformed("the tensor ", in_quotes(entry.name), " starts at byte ", entry.begin,
-                           ", but those before it end at ", end);
+      throw refuse(concat("the tensor ", in_quotes(entry.name), " starts at byte ", entry.begin,
+                          ", but those before it end at ", end));
     }
     end += entry.layout.extent_bytes();
   }
-  if (end > file.remaining_bytes()) throw file.truncated(end, "the tensors' data");
-  if (end < file.remaining_bytes())
-    throw file.malformed("it has ", file.remaining_bytes() - end, " bytes after its last tensor");
   return entries;
 }
 
-std::map<std::string, std::string> metadata_in(const json& header, const InputFile& file) {
+std::map<std::string, std::string> metadata_in(const json& header, const Refuse& refuse) {
   const json found = header.value(kMetadataKey, json());
   if (found.is_null()) return {};
   if (found.is_object() &&
       std::all_of(found.begin(), found.end(), [](const json& value) { return value.is_string(); }))
     return found.get<std::map<std::string, std::string>>();
-  throw file.malformed("its metadata is not a map of strings");
+  throw refuse("its metadata is not a map of strings");
 }
 
 }  // namespace
 
-SafetensorsIndex::SafetensorsIndex(InputFile& file, bool as_bytes) {
-  const json header = read_header(file);
-  metadata = metadata_in(header, file);
-  entries = checked_entries(header, file, as_bytes);
+SafetensorsIndex::SafetensorsIndex(const std::string& text, const Refuse& refuse, bool as_bytes) {
+  const json header = parse_header(text, refuse);
+  metadata = metadata_in(header, refuse);
+  entries = checked_entries(header, refuse, as_bytes);
+}
+
+SafetensorsIndex::SafetensorsIndex(InputFile& file, bool as_bytes)
+    : SafetensorsIndex(
+          read_header(file), [&](const std::string& why) { return file.malformed(why); }, as_bytes) {
+  const std::uint64_t end = data_bytes();
+  if (end > file.remaining_bytes()) throw file.truncated(end, "the tensors' data");
+  if (end < file.remaining_bytes())
+    throw file.malformed("it has ", file.remaining_bytes() - end, " bytes after its last tensor");
 }
 
 }  // namespace teletensor::detail

@@ -1,6 +1,7 @@
 // An index says where a safetensors file keeps each tensor, for reading parts of it.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "shared/files/file.h"
@@ -34,6 +35,13 @@ struct SafetensorsIndex {
   // Reads and checks the header, and leaves the file at its end. With `as_bytes` a tensor may have
   // any dtype, and its entry is of its bytes.
   explicit SafetensorsIndex(InputFile& file, bool as_bytes = false);
+  // For a header that is in no file here. `refuse` makes the error for a reason.
+  using Refuse = std::function<Error(const std::string& why)>;
+  SafetensorsIndex(const std::string& text, const Refuse& refuse, bool as_bytes = false);
+
+  std::uint64_t data_bytes() const {
+    return entries.empty() ? 0 : entries.back().begin + entries.back().layout.extent_bytes();
+  }
 
   std::map<std::string, std::string> metadata;
   std::vector<Entry> entries;  // In the order of their bytes.

@@ -160,8 +160,57 @@ struct Drop {
   std::uint64_t program{};
 };
 
+struct Open {
+  static constexpr Format kFormat{.opcode = 4114, .since = 5};
+  auto fields() { return std::tie(file, device, name); }
+
+  StorageId file{};
+  DeviceId device{};
+  std::string_view name{};
+};
+
+struct Create {
+  static constexpr Format kFormat{.opcode = 4115, .since = 5};
+  auto fields() { return std::tie(file, name, header_bytes, body_bytes, resumes); }
+
+  StorageId file{};
+  std::string_view name{};
+  std::uint64_t header_bytes{};
+  std::uint64_t body_bytes{};
+  bool resumes{};
+};
+
+struct Save {
+  static constexpr Format kFormat{.opcode = 4116, .since = 5};
+  auto fields() { return std::tie(file, from, offset_bytes, size_bytes); }
+
+  StorageId file{};
+  StorageId from{};
+  std::uint64_t offset_bytes{};
+  std::uint64_t size_bytes{};
+};
+
+struct Load {
+  static constexpr Format kFormat{.opcode = 4117, .since = 5};
+  auto fields() { return std::tie(file, position, to, offset_bytes, size_bytes); }
+
+  StorageId file{};
+  std::uint64_t position{};
+  StorageId to{};
+  std::uint64_t offset_bytes{};
+  std::uint64_t size_bytes{};
+};
+
+struct Finish {
+  static constexpr Format kFormat{.opcode = 4118, .since = 5};
+  auto fields() { return std::tie(file); }
+
+  StorageId file{};
+};
+
 using Any = std::variant<Allocate, Free, Write, Revive, Abandon, Define, Forget, Thread, Start,
-                         Relative, Trim, ResetPeak, Hold, Recover, Commit, Replay, Program, Drop>;
+                         Relative, Trim, ResetPeak, Hold, Recover, Commit, Replay, Program, Drop,
+                         Open, Create, Save, Load, Finish>;
 
 }  // namespace instruction
 

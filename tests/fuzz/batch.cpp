@@ -129,7 +129,8 @@ void run_batch(std::string_view input) {
   const server::Quota quota(server::Ledger(Descriptor(dup(kLedger.descriptor()))), 0, {{{"cpu"}}},
                             1 << 16);
   server::Interpreter interpreter(backend, quota, nullptr, cluster,
-                                  [](std::uint64_t, const collective::Completion&) {});
+                                  {[](std::uint64_t, const collective::Completion&) {},
+                                   [](DeviceId, bool) { return false; }, [](const Descriptor&) {}});
   // A worker's interpreter is never destroyed, so the cluster's thread must be done with this one
   // first.
   const auto wait_for_cluster = kj::defer([] {
@@ -137,7 +138,7 @@ void run_batch(std::string_view input) {
     cluster.abort({"none", 0}, "", [&](const collective::Completion&) { done.set_value(); });
     done.get_future().wait();
   });
-  interpreter.execute(input, input);
+  interpreter.execute({input, input});
   std::array<char, 16> room{};
   interpreter.read(StorageId{2}, 0, room);
   interpreter.ask(input.substr(input.size() / 2));

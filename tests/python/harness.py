@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -89,9 +90,18 @@ def metrics(server):
     return {name.removeprefix("teletensor_"): int(value) for name, value in samples.items()}
 
 
+def stored_file(server, encoded_name, user="owner"):
+    return server.state / "stores" / user / f"{encoded_name}.safetensors"
+
+
 def worker_of(server):
     (session,) = status(server.state)["sessions"]
     return psutil.Process(session["pid"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

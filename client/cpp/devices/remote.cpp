@@ -121,12 +121,14 @@ class RemoteBackend final : public Backend, public std::enable_shared_from_this<
   // A failure that no call has thrown goes to the log, or else to standard error.
   void finish() noexcept try {
     if (getpid() != process_) return;  // A forked child has none of the session's threads.
-    const Deadline limit(client::kFinishTime);
-    for (const Error& error : connection_.finish()) {
+    const auto report = [this](const Error& error) {
       const std::string line =
           concat("an op failed, and no call has thrown its error: ", error.what());
       log_ ? log_(LogLevel::kError, line) : void(std::cerr << "teletensor: " << line << '\n');
-    }
+    };
+    if (const std::optional<Error> failure = connection_.finish_saves()) report(*failure);
+    const Deadline limit(client::kFinishTime);
+    std::ranges::for_each(connection_.finish(), report);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the log is broken
   }
 

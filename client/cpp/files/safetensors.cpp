@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "client/cpp/files/safetensors_header.h"
 #include "client/cpp/ops/checks.h"
 #include "client/cpp/transfer.h"
 #include "shared/files/safetensors_index.h"
@@ -11,40 +12,35 @@ namespace teletensor {
 
 using namespace detail;
 
-namespace {
-
-using nlohmann::json;
-
-using namespace safetensors;
-
-std::string header_for(const std::vector<std::pair<std::string, Tensor>>& tensors,
-                       const Metadata& metadata) {
-  constexpr std::string_view kOp = "save_safetensors";
-  json header = json::object();
-  if (!metadata.empty()) header[kMetadataKey] = metadata;
-  std::uint64_t end = 0;
-  for (const auto& [name, tensor] : tensors) {
-    require(name != kMetadataKey, kOp, "the name ", kMetadataKey, " is reserved");
-    require(!tensor.is_quantized(), kOp, in_quotes(name),
+SafetensorsPlan::SafetensorsPlan(std::string_view op, const TensorsByName& tensors,
+                                 const Metadata& metadata)
+    : ordered(tensors.begin(), tensors.end()) {
+  using namespace safetensors;
+  using nlohmann::json;
+  // The widest dtypes go first, so that every tensor is aligned for those who map the file.
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const auto& named) { return info(named.second.dtype()).size_bytes; });
+  json fields = json::object();
+  if (!metadata.empty()) fields[kMetadataKey] = metadata;
+  for (const auto& [name, tensor] : ordered) {
+    require(name != kMetadataKey, op, "the name ", kMetadataKey, " is reserved");
+    require(!tensor.is_quantized(), op, in_quotes(name),
             " is quantized; save its quantized_parts, or dequantize it");
-    const std::uint64_t begin = end;
-    end += contiguous_layout(tensor.dtype(), tensor.shape()).extent_bytes();
-    header[name] = {{"dtype", kDTypeNames.at(std::size_t(tensor.dtype()))},
+    const std::uint64_t begin = data_bytes;
+    data_bytes += contiguous_layout(tensor.dtype(), tensor.shape()).extent_bytes();
+    fields[name] = {{"dtype", kDTypeNames.at(std::size_t(tensor.dtype()))},
                     {"shape", tensor.shape()},
-                    {"data_offsets", {begin, end}}};
+                    {"data_offsets", {begin, data_bytes}}};
   }
   try {
-    std::string text = header.dump();
-    text.resize((text.size() + 7) / 8 * 8, ' ');
-    require(text.size() <= kMaxHeaderBytes, kOp,
-            "the names and metadata take more than 100 MB; use several files");
-    return text;
+    header = fields.dump();
   } catch (const json::type_error&) {
-    throw Error(ErrorKind::kValue, kOp, ": names and metadata must be UTF-8");
+    throw Error(ErrorKind::kValue, op, ": names and metadata must be UTF-8");
   }
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  require(header.size() <= kMaxHeaderBytes, op,
+          "the names and metadata take more than 100 MB; use several files");
 }
-
-}  // namespace
 
 TensorsByName load_safetensors(const std::filesystem::path& path, const Device& device,
                                Metadata* metadata) {
@@ -62,11 +58,7 @@ TensorsByName load_safetensors(const std::filesystem::path& path, const Device& 
 
 void save_safetensors(const std::filesystem::path& path, const TensorsByName& tensors,
                       const Metadata& metadata) {
-  // The widest dtypes go first, so that every tensor is aligned for those who map the file.
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const auto& named) { return info(named.second.dtype()).size_bytes; });
-  const std::string header = header_for(ordered, metadata);
+  const auto [ordered, header, data_bytes] = SafetensorsPlan("save_safetensors", tensors, metadata);
   ByteWriter size;
   size.put_fixed(std::uint64_t{header.size()});
   Replacement file(path);

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "client/cpp/ops/checks.h"
-#include "client/cpp/sharding/checkpoint_folder.h"
+#include "client/cpp/sharding/checkpoint_reader.h"
 #include "client/cpp/sharding/ranks.h"
 #include "shared/net/crypto.h"
 #include "shared/ops/bytes.h"
@@ -16,6 +16,11 @@ using namespace detail;
 using nn::NamedParameter;
 
 namespace {
+
+struct Piece {
+  Place place;
+  Tensor values;  // Flat.
+};
 
 // Which elements of the whole parameter, over all owners and ranks, this one's value starts with.
 Place place_of(std::string_view op, const NamedParameter& named) {
@@ -135,52 +140,146 @@ class Staged {
   std::vector<nn::Optimizer::State> states_;
 };
 
-// Rank 0's.
-std::uint64_t shared_id(const Context& context) {
-  const Shape own = {ByteReader(net::random_bytes(8)).get_fixed<std::int64_t>()};
-  return collective::all_gather(context.state()->peer(), Tensor::from(own, context.device()))
-      .wait()[0]
-      .item<std::int64_t>();
+Shape as_rank_0_has_them(const Shape& numbers, const Context& context) {
+  Shape all = collective::all_gather(context.state()->peer(), Tensor::from(numbers, context.device()))
+                  .wait()
+                  .to_vector<std::int64_t>();
+  all.resize(numbers.size());
+  return all;
 }
 
-}  // namespace
+void require_replaceable(Shelf& shelf, const Manifest& manifest) {
+  const std::optional<Manifest> old = shelf.find_manifest();
+  if (!old || old->parameters == manifest.parameters || manifest.parameters == nn::Selection::kAll)
+    return;
+  throw shelf.unsaved("the one there has the parameters '", old->describe_parameters(), "', which '",
+                      manifest.describe_parameters(), "' would replace; use another ",
+                      shelf.is_shared() ? "folder" : "name");
+}
 
-void save_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
-                     const Context& context, const CheckpointOptions& options) {
+void write_shard(Shelf& shelf, const Manifest& manifest, std::int64_t rank,
+                 const std::map<std::string, Piece>& pieces) {
+  TensorsByName tensors;
+  Metadata metadata = {{"save", manifest.id()}, {"rank", std::to_string(rank)}};
+  for (const auto& [name, piece] : pieces) {
+    tensors[name] = piece.values;
+    metadata["place:" + name] = encode_place(piece.place);
+  }
+  shelf.write(manifest.shard_name(rank), tensors, metadata);
+}
+
+void require_all_shards(Shelf& shelf, const Manifest& manifest) {
+  const std::vector<std::string> names = shelf.list();
+  for (std::int64_t rank = 0; rank < manifest.world; ++rank) {
+    if (std::ranges::count(names, manifest.shard_name(rank)) > 0) continue;
+    throw shelf.unsaved("rank 0 can't see the shard of rank ", rank,
+                        "; all ranks must name the same folder, on one file system");
+  }
+}
+
+void remove_other_saves(Shelf& shelf, const Manifest& manifest) {
+  for (const std::string& name : shelf.list()) {
+    if (save_of(name).value_or(manifest.save) != manifest.save) shelf.remove(name);
+  }
+}
+
+void save_to(Shelf& shelf, const nn::Module& module, const Context& context,
+             const CheckpointOptions& options) {
   const Ranks& ranks = *context.state();
   Manifest manifest{0, context.world(), options.parameters, options.optimizer != nullptr};
   std::map<std::string, Piece> pieces;
   ranks.all_or_none([&] {
     context.device().synchronize();
     pieces = pieces_of(module, options);
-    prepare_folder(folder, manifest);
+    shelf.prepare();
+    require_replaceable(shelf, manifest);
   });
-  manifest.save = ranks.guarded([&] { return shared_id(context); });
+  manifest.save = ranks.guarded([&] {
+    return as_rank_0_has_them({ByteReader(net::random_bytes(8)).get_fixed<std::int64_t>()},
+                              context)[0];
+  });
   try {
-    ranks.all_or_none([&] { write_shard(folder, manifest, context.rank(), pieces); });
+    ranks.all_or_none([&] { write_shard(shelf, manifest, context.rank(), pieces); });
   } catch (const Error& error) {
     // After a rank's own failure rank 0 surely won't commit. After a lost link it still may.
     if (error.kind() == ErrorKind::kRuntime || error.kind() == ErrorKind::kFile)
-      discard_shard(folder, manifest, context.rank());
+      shelf.remove(manifest.shard_name(context.rank()));
     throw;
   }
+  const bool commits = context.rank() == 0 || !shelf.is_shared();
   ranks.all_or_none([&] {
-    if (context.rank() == 0) commit_save(folder, manifest);
+    if (commits && shelf.is_shared()) require_all_shards(shelf, manifest);
+    if (commits) shelf.write_manifest(manifest);
+  });
+  // No rank may start its next save while another is still clearing up.
+  ranks.all_or_none([&] {
+    if (commits) remove_other_saves(shelf, manifest);
   });
 }
 
-void load_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
-                     const Context& context, const CheckpointOptions& options) {
+Manifest manifest_on(Shelf& shelf) {
+  if (const std::optional<Manifest> found = shelf.find_manifest()) return *found;
+  throw shelf.refusal(ErrorKind::kFile, shelf.explain_absence());
+}
+
+void load_from(Shelf& shelf, const nn::Module& module, const Context& context,
+               const CheckpointOptions& options) {
+  const Ranks& ranks = *context.state();
+  Manifest manifest;
+  ranks.all_or_none([&] {
+    if (context.rank() == 0 || shelf.is_shared()) manifest = manifest_on(shelf);
+  });
+  if (!shelf.is_shared()) {
+    const Shape fields = ranks.guarded([&] {
+      return as_rank_0_has_them({std::int64_t(manifest.save), manifest.world,
+                                 std::int64_t(manifest.parameters), manifest.optimizer ? 1 : 0},
+                                context);
+    });
+    manifest = {std::uint64_t(fields[0]), fields[1], nn::Selection(fields[2]), fields[3] != 0};
+  }
   std::unique_ptr<Staged> staged;
-  context.state()->all_or_none([&] {
-    staged = std::make_unique<Staged>(CheckpointReader(folder, context.rank()), module, options);
+  ranks.all_or_none([&] {
+    staged =
+        std::make_unique<Staged>(CheckpointReader(shelf, manifest, context.rank()), module, options);
   });
   staged->apply();
 }
 
+void load_from(Shelf& shelf, const nn::Module& module, const CheckpointOptions& options) {
+  Staged(CheckpointReader(shelf, manifest_on(shelf), 0), module, options).apply();
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
+                     const Context& context, const CheckpointOptions& options) {
+  save_to(*folder_shelf(folder), module, context, options);
+}
+
+void load_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
+                     const Context& context, const CheckpointOptions& options) {
+  load_from(*folder_shelf(folder), module, context, options);
+}
+
 void load_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
                      const CheckpointOptions& options) {
-  Staged(CheckpointReader(folder, 0), module, options).apply();
+  load_from(*folder_shelf(folder), module, options);
+}
+
+void save_checkpoint(const InStore& place, const nn::Module& module, const Context& context,
+                     const CheckpointOptions& options) {
+  save_to(*store_shelf(place.name, context.device()), module, context, options);
+}
+
+void load_checkpoint(const InStore& place, const nn::Module& module, const Context& context,
+                     const CheckpointOptions& options) {
+  load_from(*store_shelf(place.name, context.device()), module, context, options);
+}
+
+void load_checkpoint(const InStore& place, const nn::Module& module,
+                     const CheckpointOptions& options) {
+  const Device device = chosen("load_checkpoint", module, options).front().parameter.value().device();
+  load_from(*store_shelf(place.name, device), module, options);
 }
 
 }  // namespace teletensor::sharding

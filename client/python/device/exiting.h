@@ -15,7 +15,7 @@ namespace teletensor::device {
 std::string finish_sessions(std::optional<int> port, std::chrono::milliseconds limit);
 
 // Shows those failures and closes every session. It needs no Python, and says whether there has
-// been such a failure, now or before. A program that is failing anyway doesn't wait for more.
+// been such a failure, now or before. A program that is failing anyway waits only for its saves.
 bool end_sessions(bool has_failed);
 
 // Whether this thread is in one of those two, and how it then blocks.

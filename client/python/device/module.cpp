@@ -24,6 +24,7 @@
 #include "client/python/device/rollback.h"
 #include "client/python/device/runtime.h"
 #include "client/python/device/stopwatch.h"
+#include "client/python/device/store.h"
 
 namespace py = pybind11;
 
@@ -289,6 +290,7 @@ PYBIND11_MODULE(_C, module) {
   define_graph(module);
   define_later(module);
   define_program(module);
+  define_store(module);
   define_optimizer_watch(module);
   define_process_group(module);
 }

@@ -16,12 +16,13 @@ from teletensor import _loading  # noqa: F401  # First, since the others need th
 # isort: split
 from teletensor import _distributed, remote
 from teletensor._build import VERSION
-from teletensor._connect import Stats, connect, stats
+from teletensor._connect import Stats, connect, detach, stats
 from teletensor._cuda import use_as_cuda
 from teletensor._explain import Cost, Explanation, explain
 from teletensor._local_server import LocalServer, local_server
 from teletensor._pacing.futures import later
 from teletensor._reading import to_cpu
+from teletensor._store import DataLoader, from_pretrained, load, save
 from teletensor.errors import (
     ConnectError,
     Error,
@@ -35,6 +36,7 @@ __version__ = VERSION
 __all__ = [
     "ConnectError",
     "Cost",
+    "DataLoader",
     "Error",
     "Explanation",
     "LinkError",
@@ -44,9 +46,13 @@ __all__ = [
     "SessionEndedError",
     "Stats",
     "connect",
+    "detach",
     "explain",
+    "from_pretrained",
     "later",
+    "load",
     "local_server",
+    "save",
     "stats",
     "to_cpu",
     "use_as_cuda",

@@ -84,6 +84,15 @@ def stats(device: remote.DeviceLike = None) -> Stats:
     return Stats(*_C.stats(remote.index_of(device)))
 
 
+def detach(device: remote.DeviceLike = None) -> str:
+    """Leaves the server to finish the session's queue, and returns the session's id.
+
+    The program may then exit. Only what the queue saves is kept, and `teletensor sessions` shows
+    how far it has come, or why it has failed.
+    """
+    return _C.detach(remote.index_of(device))
+
+
 def _switch(variable: str, *, default: bool) -> bool:
     typed = os.environ.get(variable, "")
     word = typed.strip().strip("'\"").lower()

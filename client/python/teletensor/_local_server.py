@@ -102,7 +102,7 @@ def local_server(devices: int | str = 1, **config: str | int) -> LocalServer:
     flags of `teletensor serve`, as in `memory="2GiB"`. Without `peers` or `config`, its peers are
     this machine's loopback.
     """
-    for name in ("memory", "host_memory", "cache"):
+    for name in ("memory", "host_memory", "cache", "store"):
         if isinstance(config.get(name), int):
             config[name] = f"{config[name]}B"
     settings = {

@@ -35,6 +35,7 @@ python_package += python.extension_module(
   '../device/shapes.cpp',
   '../device/storage_slots.cpp',
   '../device/storages.cpp',
+  '../device/store.cpp',
   '../device/work.cpp',
   cpp_pch: '../../../tools/precompiled/aten.h',
   link_args: '-ltorch_python',
@@ -78,6 +79,7 @@ subdir('_compiling')
 subdir('_cuda')
 subdir('_pacing')
 subdir('_startup')
+subdir('_store')
 
 configure_file(
   input: '_build.py.in',

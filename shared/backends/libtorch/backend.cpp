@@ -49,6 +49,9 @@ class TorchBackend final : public Backend {
 
   void synchronize() override {}
 
+  std::string describe_state() override { return describe_compiled_graphs(); }
+  void restore_state(std::string_view state) override { restore_compiled_graphs(state); }
+
   char* host_address(Buffer& buffer) override {
     return static_cast<char*>(static_cast<TorchBuffer&>(buffer).storage.mutable_data());
   }

@@ -11,6 +11,7 @@
 
 #include "shared/backends/gpu_backend.h"
 #include "shared/backends/libtorch/gpu_libraries.h"
+#include "shared/backends/libtorch/compiled_graphs.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/backends/plugin.h"
@@ -181,6 +182,9 @@ class TorchGpuBackend final : public GpuBackend {
     return std::make_unique<GpuKernel>(use(signature.device),
                                        cuda_device(index_of(signature.device)), signature);
   }
+
+  std::string describe_state() override { return describe_compiled_graphs(); }
+  void restore_state(std::string_view state) override { restore_compiled_graphs(state); }
 
 #if TELETENSOR_TORCH_CUDA
   std::unique_ptr<Recorder> recorder(DeviceId id) override {

@@ -84,6 +84,38 @@ TEST_F(Checkpoint, LoadsAtAnyWorldSizeAndOwnership) {
   }
 }
 
+TEST(StoredCheckpoint, LoadsAtAnyWorldSizeOnOneServerAndInItsOwnLayoutOnSeveral) {
+  const InStore place("run 1");
+  const auto model = [](std::uint64_t seed) {
+    manual_seed(seed);
+    return nn::Linear(7, 5, Device::host());
+  };
+  const std::array versions = {model(1), model(2)};
+  const nn::Linear blank = model(3);
+  const auto on = [](const std::string& layout, std::size_t count, const auto& use) {
+    on_each_rank(contexts_for(devices_in(layout, count)), use);
+  };
+  const auto save_both = [&](const Context& context) {
+    for (const nn::Linear& version : versions) save_checkpoint(place, context.shard(version), context);
+  };
+  const auto expect_latest = [&](const Context& context) {
+    const nn::Linear shard = context.shard(blank);
+    load_checkpoint(place, shard, context);
+    expect_same_parameters(shard, context.shard(versions[1]));
+  };
+  on("OneSession", 3, save_both);
+  EXPECT_EQ(std::ranges::count_if(store::list(devices_in("OneSession", 1)[0]),
+                                  [](const auto& entry) { return entry.name.starts_with("run 1/"); }),
+            3);
+  on("OneSession", 2, expect_latest);
+
+  on("ThreeServers", 3, save_both);
+  on("ThreeServers", 3, expect_latest);
+  on("ThreeServers", 2, [&](const Context& context) {
+    EXPECT_THROW(load_checkpoint(place, context.shard(blank), context), Error);
+  });
+}
+
 TEST_F(Checkpoint, AdaptersSaveAlone) {
   const CheckpointOptions adapters{nn::Selection::kAdapters};
   save("AwqLora", 1, adapters);

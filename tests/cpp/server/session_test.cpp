@@ -4,6 +4,7 @@
 
 #include "client/connection/connection.h"
 #include "client/connection/handshake.h"
+#include "client/store/store.h"
 #include "shared/net/compression.h"
 #include "shared/ops/call_writer.h"
 #include "tests/cpp/expect_error.h"
@@ -55,6 +56,47 @@ class BadCall : public ::testing::Test {
 
   Client own;
 };
+
+TEST_F(BadCall, AFileOfTheStoreIsNoMemoryAndKeepsToItsBounds) {
+  client::Stream& stream = own.stream;
+  const std::string header = R"({"x":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}})";
+  const auto fails = [&](std::string_view why, const auto& action) {
+    action();
+    expect_error(ErrorKind::kValue, why, [&] { stream.synchronize(); });
+  };
+  const auto save = [&](std::uint64_t offset, std::uint64_t size_bytes, std::uint64_t announced) {
+    client::StoreDraft draft(stream, "bounds", header, announced);
+    draft.append(own.bytes, offset, size_bytes);
+    draft.finish();
+  };
+  save(0, 4, 4);
+  fails("lie outside a storage", [&] { save(1, 4, 4); });
+  fails("lie outside a storage", [&] { save(0, UINT64_MAX, 4); });
+  fails("more bytes than were announced", [&] { save(0, 4, 3); });
+  fails("fewer bytes than were announced", [&] { save(0, 3, 4); });
+  fails("is not a file", [&] { stream.send_to_store(instruction::Finish{own.bytes}); });
+
+  const client::StoreEntry entry(stream, {}, "bounds");
+  fails("opened for reading", [&] { stream.upload(entry.id(), 0, "x", nullptr); });
+  fails("lie outside a storage", [&] { own.run("aten::clone", entry.id(), 4, 1, 0); });
+  fails("lie outside a storage", [&] { entry.load(0, own.bytes, 1, 4); });
+  fails("lie outside its", [&] { entry.load(1, stream.allocate({}, 4), 0, 4); });
+  const auto rows = [&](StorageId file, std::int64_t count) {
+    CallWriter call("store::rows", {}, DType::kF32, false, 5);
+    call.tensor(Layout(DType::kU8, {0}, {1}).view(), {}, file, 0);
+    call.host_tensor(Layout(DType::kI32, {2}, {1}).view(), false, "\1\0\0\0\0\0\0\0"sv);
+    call.integer(std::int64_t(entry.extent().header_bytes));
+    call.integer(count);
+    call.none();
+    client::EncodedSignature signature{call.signature({Layout(DType::kU8, {2, 2}, {2, 1})})};
+    StorageId output{};
+    stream.run(signature, call.operands(), {&output, 1});
+    return output;
+  };
+  fails("the rows lie outside", [&] { rows(entry.id(), INT64_MAX); });
+  fails("only from an open entry", [&] { rows(own.bytes, 2); });
+  EXPECT_EQ(own.read(rows(entry.id(), 2)), "cdab");
+}
 
 // Submits batches as they are given, until the server ends the session.
 class RawSession {

@@ -30,4 +30,21 @@ TELETENSOR_API void load_checkpoint(const std::filesystem::path& folder, const n
 TELETENSOR_API void load_checkpoint(const std::filesystem::path& folder, const nn::Module& module,
                                     const CheckpointOptions& options = {});
 
+// A name in the stores of the ranks' own servers, in place of a folder. No shard crosses a client's
+// link. A rank can load only from the shards that its server has, so a checkpoint from several
+// servers needs the same layout again, or its shards copied.
+struct InStore {
+  explicit InStore(std::string called) : name(std::move(called)) {}
+
+  std::string name;
+};
+
+TELETENSOR_API void save_checkpoint(const InStore& place, const nn::Module& module,
+                                    const Context& context, const CheckpointOptions& options = {});
+TELETENSOR_API void load_checkpoint(const InStore& place, const nn::Module& module,
+                                    const Context& context, const CheckpointOptions& options = {});
+// From the server that the module is on.
+TELETENSOR_API void load_checkpoint(const InStore& place, const nn::Module& module,
+                                    const CheckpointOptions& options = {});
+
 }  // namespace teletensor::sharding

@@ -17,3 +17,4 @@
 #include "teletensor/quantization.h"
 #include "teletensor/safetensors.h"
 #include "teletensor/sharding.h"
+#include "teletensor/store.h"
