@@ -585,6 +585,8 @@ struct StoreReply {
       bodyBytes @5 :UInt64;
       checksums @6 :List(UInt64);
       # Of up to 8,192 blocks from `firstBlock` on. A draft has those of the blocks that it holds.
+      header @10 :Data;
+      # Of an entry, if there are no checksums to send: up to its first 120 KiB.
     }
 
     progress :group {

@@ -2,6 +2,7 @@
 
 #include "schema/teletensor.capnp.h"
 #include "shared/net/flat_message.h"
+#include "shared/net/rpc_connection.h"
 
 namespace teletensor::client {
 namespace {
@@ -35,14 +36,15 @@ StorageId create(Stream& stream, std::string_view name, store::Extent extent, bo
 
 }  // namespace
 
-store::Front StoreFile::describe(std::uint64_t first_block) const {
+store::Front StoreFile::describe(std::uint64_t first_block, std::string* header) const {
   const auto fill = [&](Request request) {
     auto wanted = request.initDescribe();
     wanted.setFile(std::uint32_t(id_));
     wanted.setFirstBlock(first_block);
   };
-  return ask(stream_, fill, [](wire::StoreReply::Reader reply) {
+  return ask(stream_, fill, [&](wire::StoreReply::Reader reply) {
     const auto found = reply.getDescription();
+    if (header != nullptr) *header = net::as_view(found.getHeader());
     store::Front front{{found.getHeaderBytes(), found.getBodyBytes()}};
     front.extent.check();
     for (const std::uint64_t checksum : found.getChecksums()) front.checksums.push_back(checksum);
@@ -62,10 +64,13 @@ store::Front StoreFile::front() const {
 }
 
 StoreEntry::StoreEntry(Stream& stream, DeviceId device, std::string_view name)
-    : StoreFile(stream, stream.open_file(device, checked(name))),
-      extent_(describe(UINT64_MAX).extent) {
-  std::string start(extent_.header_bytes, '\0');
-  stream_.download(id_, 0, start);
+    : StoreFile(stream, stream.open_file(device, checked(name))) {
+  std::string start;
+  extent_ = describe(UINT64_MAX, &start).extent;
+  const std::size_t known_bytes = start.size();
+  start.resize(extent_.header_bytes);
+  if (known_bytes < start.size())
+    stream_.download(id_, known_bytes, std::span(start).subspan(known_bytes));
   header_ = store::header_from_body(start);
 }
 

@@ -21,7 +21,8 @@ class StoreFile {
 
  protected:
   StoreFile(Stream& stream, StorageId id) : stream_(stream), id_(id) {}
-  store::Front describe(std::uint64_t first_block) const;
+  // With a first block beyond the last, it gives the start of an entry's header.
+  store::Front describe(std::uint64_t first_block, std::string* header = nullptr) const;
 
   Stream& stream_;
   StorageId id_;

@@ -1,7 +1,10 @@
 #include "server/store/entry_file.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/stat.h>
+
+#include <future>
 
 #include "server/store/disk_space.h"
 #include "shared/net/crypto.h"
@@ -13,6 +16,14 @@ using store::kBlockBytes;
 
 // The disk starts on each stretch of this size at once, so that little is left for `finish`.
 constexpr std::uint64_t kWritebackBlocks = 16;
+
+// One thread can't keep up with memory, or with a good disk.
+std::size_t helper_count(std::uint64_t size_bytes) {
+  constexpr std::uint64_t kMostThreads = 8;
+  cpu_set_t cores;
+  if (size_bytes < 2 * kBlockBytes || sched_getaffinity(0, sizeof cores, &cores) != 0) return 0;
+  return std::min({size_bytes / kBlockBytes, std::uint64_t(CPU_COUNT(&cores)), kMostThreads}) - 1;
+}
 
 }  // namespace
 
@@ -40,29 +51,40 @@ void EntryReader::read(std::uint64_t position, std::span<char> into) {
     throw Error(ErrorKind::kValue, into.size(), " bytes at ", position, " lie outside its ",
                 extent.body_bytes);
   }
-  while (!into.empty()) {
-    const std::uint64_t block = position / kBlockBytes;
-    const std::uint64_t skipped = position % kBlockBytes;
-    const std::span<char> piece = into.first(std::min(into.size(), kBlockBytes - skipped));
-    if (piece.size() == extent.block_bytes(block)) {
-      read_block(block, piece);
-    } else if (is_checked_[block]) {
-      store::read_at(file_, extent.front_bytes() + position, piece);
-    } else {
-      block_.resize(extent.block_bytes(block));
-      read_block(block, block_);
-      block_.copy(piece.data(), piece.size(), skipped);
+  if (into.empty()) return;
+  const std::uint64_t first = position / kBlockBytes;
+  const std::uint64_t end = position + into.size();
+  std::atomic<std::uint64_t> next = first;
+  const auto work = [&] {
+    for (std::uint64_t block = next++; block * kBlockBytes < end; block = next++) {
+      const std::uint64_t from = std::max(position, block * kBlockBytes);
+      const std::uint64_t to = std::min(end, (block + 1) * kBlockBytes);
+      read_in_block(from, into.subspan(from - position, to - from), scratch_[block == first ? 0 : 1]);
     }
-    position += piece.size();
-    into = into.subspan(piece.size());
-  }
+  };
+  std::vector<std::future<void>> helpers(helper_count(into.size()));
+  for (std::future<void>& helper : helpers) helper = std::async(work);
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+void EntryReader::read_in_block(std::uint64_t position, std::span<char> into, std::string& scratch) {
+  const std::uint64_t block = position / kBlockBytes;
+  const std::uint64_t block_bytes = front_.extent.block_bytes(block);
+  if (into.size() == block_bytes) return read_block(block, into);
+  if (is_checked_[block] != 0)
+    return store::read_at(file_, front_.extent.front_bytes() + position, into);
+  scratch.resize(block_bytes);
+  read_block(block, scratch);
+  scratch.copy(into.data(), into.size(), position % kBlockBytes);
 }
 
 void EntryReader::read_block(std::uint64_t block, std::span<char> into) {
   store::read_at(file_, front_.extent.front_bytes() + (block * kBlockBytes), into);
-  is_checked_[block] =
+  const bool is_whole =
       front_.extent.checksum(block, {into.data(), into.size()}) == front_.checksums[block];
-  if (is_checked_[block]) return;
+  is_checked_[block] = is_whole ? 1 : 0;
+  if (is_whole) return;
   throw Error(ErrorKind::kFormat, "it is damaged: block ", block + 1, " of ", is_checked_.size(),
               " doesn't match its checksum; save it again, or have it restored from a backup");
 }

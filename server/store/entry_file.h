@@ -2,6 +2,7 @@
 // say only what is wrong, and the caller adds which entry it was. Each is for one thread at a time.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "shared/store/format.h"
@@ -17,16 +18,18 @@ class EntryReader {
 
   const store::Front& front() const { return front_; }
   // No byte is given before its block has been checked. After a failure `into` holds rubbish.
+  // Several threads share a large read.
   void read(std::uint64_t position, std::span<char> into);
 
  private:
+  void read_in_block(std::uint64_t position, std::span<char> into, std::string& scratch);
   void read_block(std::uint64_t block, std::span<char> into);
 
   Descriptor file_;
   store::Front front_;
   // By block. Small reads, such as a dataset's rows, would otherwise each read a whole one.
-  std::vector<bool> is_checked_;
-  std::string block_;
+  std::vector<std::uint8_t> is_checked_;
+  std::array<std::string, 2> scratch_;  // For the first block of a read, and for the last.
 };
 
 class EntryWriter {

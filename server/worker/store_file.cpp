@@ -21,10 +21,11 @@ void copy_to_device(const std::function<void(std::uint64_t, std::span<char>)>& r
   if (to.size_bytes == 0) return;
   if (char* const address = backend.host_address(*to.buffer))
     return read(position, {address + to.offset_bytes, to.size_bytes});
+  constexpr std::uint64_t kPieceBytes = 8 * store::kBlockBytes;
   std::string piece;
   for (std::uint64_t done = 0; done < to.size_bytes; done += piece.size()) {
     piece.resize(std::min(to.size_bytes - done,
-                          store::kBlockBytes - ((position + done) % store::kBlockBytes)));
+                          kPieceBytes - ((position + done) % store::kBlockBytes)));
     read(position + done, piece);
     backend.write(*to.buffer, to.offset_bytes + done, piece);
   }

@@ -11,6 +11,7 @@ using Request = wire::KeeperRequest::Builder;
 constexpr std::size_t kMaxOpenFiles = 2048;
 constexpr std::size_t kMaxRequestBytes = 8192;
 constexpr std::uint64_t kPageChecksums = 8192;
+constexpr std::uint64_t kPageHeaderBytes = std::uint64_t{120} << 10;
 
 // To an instruction that has no op's outputs to poison, an earlier failure is one of its own.
 StoreFile& file_in(const Storage& storage) {
@@ -179,7 +180,7 @@ std::string StoreFiles::answer(std::string_view request) try {
 
 void StoreFiles::describe(wire::StoreRequest::Describe::Reader asked,
                           wire::StoreReply::Builder reply) {
-  const StoreFile& file = file_in(parts_.storages.at(StorageId(asked.getFile())));
+  StoreFile& file = file_in(parts_.storages.at(StorageId(asked.getFile())));
   if (file.front() == nullptr) throw Error(ErrorKind::kValue, "that draft is finished");
   const auto& [extent, checksums] = *file.front();
   const std::uint64_t first = std::min(asked.getFirstBlock(), checksums.size());
@@ -188,6 +189,10 @@ void StoreFiles::describe(wire::StoreRequest::Describe::Reader asked,
   out.setBodyBytes(extent.body_bytes);
   out.setChecksums(
       kj::arrayPtr(checksums.data() + first, std::min(checksums.size() - first, kPageChecksums)));
+  if (!file.entry || first < checksums.size()) return;
+  kj::ArrayPtr<char> header =
+      out.initHeader(std::min(extent.header_bytes, kPageHeaderBytes)).asChars();
+  file.read(0, {header.begin(), header.size()});
 }
 
 }  // namespace teletensor::server

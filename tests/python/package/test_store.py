@@ -45,6 +45,7 @@ def test_a_nest_comes_back_as_it_was(device):
         "plain": [None, True, 1 << 70, -0.0, math.inf, math.nan, 2j, b"\0\xff", "é\ud800\n\"'"],
         "torch": [torch.half, torch.device("cpu"), torch.Size([2, 3])],
         3: {(1, "a"): {4}, "a.b": x + 2, "a": {"b": x + 3}, "__metadata__": x + 4},
+        "long": "a header that doesn't fit one reply " * 5000,
         "milestones": collections.Counter([30, 80]),
         "generators": (random.getstate(), numpy.random.get_state(), torch.get_rng_state()),
         "channels_last": x.contiguous(memory_format=torch.channels_last),
@@ -117,7 +118,7 @@ def test_training_goes_on_from_a_checkpoint_that_never_crossed_the_link(device):
     its_optimizer.load_state_dict(loaded["optimizer"])
     its_step()
     assert_same(other.state_dict(), model.state_dict())
-    assert (saving.round_trips, loading.round_trips) == (0, 3)
+    assert (saving.round_trips, loading.round_trips) == (0, 2)
     assert loading.bytes_sent + loading.bytes_received < 3 * model[0].weight.nbytes / 100
 
 
