@@ -67,7 +67,9 @@ def _first_token(meter: Meter) -> Iterator[Row]:
     if run["token"] != _next_token(transformers.AutoModelForCausalLM.from_pretrained(MODEL)):
         sys.exit("bench: the model from the hub gives another token")
     size = weights_file().stat().st_size
-    yield Row("first token: share of the model on the link", "", run["bytes"] / size, target="< 0.01")
+    yield Row(
+        "first token: share of the model on the link", "", run["bytes"] / size, target="< 0.01"
+    )
     yield Row("first token: the same for the laptop's own downloads", "", fetched / size)
     yield Row("first token: from `connect`", "s", run["seconds"])
 
@@ -77,7 +79,11 @@ def _trained_state(device: torch.device | str) -> dict[str, Any]:
 
     model: Any = transformers.AutoModelForCausalLM
     on_cpu = device == "cpu"
-    model = model.from_pretrained(MODEL) if on_cpu else teletensor.from_pretrained(model, MODEL, device=device)
+    model = (
+        model.from_pretrained(MODEL)
+        if on_cpu
+        else teletensor.from_pretrained(model, MODEL, device=device)
+    )
     optimizer, tokens = torch.optim.Adam(model.parameters()), torch.arange(8, device=device)[None]
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
@@ -202,7 +208,9 @@ def main() -> None:
         from transformers import AutoModelForCausalLM
 
         start = time.perf_counter()
-        model = teletensor.from_pretrained(AutoModelForCausalLM, MODEL, device=teletensor.connect(place))
+        model = teletensor.from_pretrained(
+            AutoModelForCausalLM, MODEL, device=teletensor.connect(place)
+        )
         figures = {"token": _next_token(model), "seconds": time.perf_counter() - start}
     else:
         held = torch.ones(HELD_BYTES, dtype=torch.uint8, device=teletensor.connect(place))

@@ -12,6 +12,7 @@ connection = declare_dependency(
     'connection/program_table.cpp',
     'connection/send_window.cpp',
     'connection/stream.cpp',
+    'connection/stream_store.cpp',
     'connection/transport.cpp',
     'connection/undo_log.cpp',
     'group/group.cpp',

@@ -132,8 +132,8 @@ class CommandLine {
         return;
       }
       ServeOptions options{merged.parse(),
-                                 [this] { return settings_.over(config_file()).parse().peers; },
-                                 merged.worker_arguments(state().path()), stop_at_end_of_input_};
+                           [this] { return settings_.over(config_file()).parse().peers; },
+                           merged.worker_arguments(state().path()), stop_at_end_of_input_};
       // Such a server's folder goes with it, so a client must not wait for it to come back.
       if (stop_at_end_of_input_ && !options.limits.park_seconds) options.limits.park_seconds = 0;
       start_log(options.json_log);
@@ -159,8 +159,9 @@ class CommandLine {
            "Those that the user gets, such as cuda:0,2 [all]");
     option(inviting, "--expires", expires_, "TIME",
            "When all of the user's links end, such as 30d [never]");
-    CLI::App& revoking = command(app_, "revoke", "End a user's links and sessions",
-                                 [this] { revoke(state(), parse_user_name(name_), deletes_store_); });
+    CLI::App& revoking = command(app_, "revoke", "End a user's links and sessions", [this] {
+      revoke(state(), parse_user_name(name_), deletes_store_);
+    });
     option(revoking, "NAME", name_).required();
     revoking.add_flag("--delete-store", deletes_store_, "Also delete what the user has stored");
     CLI::App& kicking = command(app_, "kick", "End a session", [this] { kick(state(), name_); });

@@ -10,8 +10,9 @@ namespace teletensor {
 class StoreArguments {
  public:
   explicit StoreArguments(CLI::App& app) {
-    CLI::App& store = *app.add_subcommand("store", "List, send, fetch or remove what you keep on a server")
-                           ->require_subcommand(1);
+    CLI::App& store =
+        *app.add_subcommand("store", "List, send, fetch or remove what you keep on a server")
+             ->require_subcommand(1);
     add(store, "list", "Show your entries", [this] { client::print_store(link()); });
 
     CLI::App& put = add(store, "put", "Send a safetensors file",
@@ -32,7 +33,8 @@ class StoreArguments {
     CLI::App& pull = add(app, "pull", "Have a server fetch a model from its hub into your store",
                          [this] { client::pull_model(link(), model()); });
     pull.add_option("REPOSITORY", name_, "Such as distilbert/distilgpt2")->required();
-    pull.add_option("--revision", revision_, "A branch, a tag or a commit [main]")->option_text("NAME");
+    pull.add_option("--revision", revision_, "A branch, a tag or a commit [main]")
+        ->option_text("NAME");
     pull.add_flag("--send-token", sends_token_, "Lend the server $HF_TOKEN, for a gated model");
   }
 
@@ -43,7 +45,8 @@ class StoreArguments {
   }
 
  private:
-  CLI::App& add(CLI::App& parent, const char* name, const char* help, const std::function<void()>& action) {
+  CLI::App& add(CLI::App& parent, const char* name, const char* help,
+                const std::function<void()>& action) {
     CLI::App& added = *parent.add_subcommand(name, help);
     added.add_option("--server", link_, "Your link [$TELETENSOR_SERVER]")->option_text("LINK");
     return *added.callback([this, action] { action_ = action; });

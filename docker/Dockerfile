@@ -71,10 +71,12 @@ USER 10001:10001
 ENV HOME=/tmp
 CMD ["python"]
 
-# It keeps the Python, the C++ compiler and the headers with which it was built.
+# It keeps the Python, the C++ compiler and the headers with which it was built, and can pull models.
 # hadolint ignore=DL3006
 FROM ${KIND}-build AS compiling
-RUN useradd --no-log-init --uid 10001 --user-group --home-dir /var/lib/teletensor teletensor \
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir huggingface_hub \
+    && useradd --no-log-init --uid 10001 --user-group --home-dir /var/lib/teletensor teletensor \
     && install -d -o teletensor -g teletensor -m 700 /var/lib/teletensor
 ENV TELETENSOR_STATE=/var/lib/teletensor TELETENSOR_LISTEN=0.0.0.0:7447 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

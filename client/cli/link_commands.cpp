@@ -129,8 +129,8 @@ void print_sessions(const net::Link& link, const std::string& end) {
   };
   row("SESSION", "AGE", "MEMORY", "STATE", "FROM");
   for (const SessionSummary& session : sessions) {
-    row(session.id, format_duration(session.age), format_bytes(session.memory_bytes),
-        session.state, session.address);
+    row(session.id, format_duration(session.age), format_bytes(session.memory_bytes), session.state,
+        session.address);
     std::istringstream lines(session.progress);
     for (std::string line; std::getline(lines, line);) std::cout << "  " << printable(line) << '\n';
   }

@@ -27,10 +27,12 @@ void ProgressBar::show(std::uint64_t done_bytes, std::uint64_t total_bytes) {
   next_ = now + kInterval;
   if (!started_) first_bytes_ = done_bytes;
   started_ = started_.value_or(now);
-  const double share = std::min(double(done_bytes) / double(std::max<std::uint64_t>(total_bytes, 1)), 1.0);
+  const double share =
+      std::min(double(done_bytes) / double(std::max<std::uint64_t>(total_bytes, 1)), 1.0);
   std::string bar(std::size_t(share * kBarChars), '#');
   bar.resize(kBarChars, '-');
-  std::string line = concat("[", bar, "] ", format_bytes(done_bytes), " of ", format_bytes(total_bytes));
+  std::string line =
+      concat("[", bar, "] ", format_bytes(done_bytes), " of ", format_bytes(total_bytes));
   const double seconds = std::chrono::duration<double>(now - *started_).count();
   if (seconds > 1 && done_bytes > first_bytes_ && done_bytes <= total_bytes) {
     const double rate = double(done_bytes - first_bytes_) / seconds;

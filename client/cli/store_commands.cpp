@@ -81,7 +81,8 @@ class Upload {
     on_file("read", path_, [&] {
       store::read_at(file_, rest_start_ + position + own - start_.size(),
                      std::span(block_).subspan(own));
-      if (!front_.checksums.empty() && extent().checksum(number, block_) != front_.checksums[number])
+      if (!front_.checksums.empty() &&
+          extent().checksum(number, block_) != front_.checksums[number])
         throw Error(ErrorKind::kFormat, "it is damaged: a block doesn't match its checksum");
     });
     return block_;
@@ -121,7 +122,8 @@ void download_blocks(Stream& stream, const StoreEntry& entry, const store::Front
     heed_signals();
     for (; asked < std::min(block + kBlocksInFlight, extent.blocks()); ++asked) {
       const auto bytes = std::make_shared<std::string>(extent.block_bytes(asked), '\0');
-      coming.emplace_back(stream.download_ahead(entry.id(), asked * kBlockBytes, *bytes, bytes), bytes);
+      coming.emplace_back(stream.download_ahead(entry.id(), asked * kBlockBytes, *bytes, bytes),
+                          bytes);
     }
     const auto [batch, bytes] = coming.front();
     coming.pop_front();
@@ -148,11 +150,12 @@ void print_store(const net::Link& link) {
   if (!listing.items.empty()) row("SIZE", "SAVED", "NAME");
   for (const StoreListing::Item& item : listing.items) {
     const std::chrono::seconds age(std::max<std::int64_t>(time(nullptr) - item.saved_at, 0));
-    row(format_bytes(item.size_bytes), item.is_unfinished ? "unfinished" : format_duration(age) + " ago",
-        printable(item.name));
+    row(format_bytes(item.size_bytes),
+        item.is_unfinished ? "unfinished" : format_duration(age) + " ago", printable(item.name));
   }
   std::cout << "your store on " << link.endpoint << " holds " << format_bytes(listing.used_bytes)
-            << (listing.quota_bytes > 0 ? " of " + format_bytes(listing.quota_bytes) : ", and is off")
+            << (listing.quota_bytes > 0 ? " of " + format_bytes(listing.quota_bytes)
+                                        : ", and is off")
             << '\n';
 }
 
@@ -182,7 +185,8 @@ void put_in_store(const net::Link& link, const fs::path& path, std::string name)
   std::cout << "saved " << format_bytes(extent.file_bytes()) << " as " << printable(name) << '\n';
 }
 
-void get_from_store(const net::Link& link, const std::string& name, fs::path path, bool overwrites) {
+void get_from_store(const net::Link& link, const std::string& name, fs::path path,
+                    bool overwrites) {
   std::error_code ignored;
   if (path.empty() || fs::is_directory(path, ignored)) {
     std::string own = name.ends_with(".safetensors") ? name : name + ".safetensors";

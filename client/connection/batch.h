@@ -31,7 +31,7 @@ struct Batch {
   StorageId read_storage{};
   std::uint64_t read_offset_bytes = 0;
   std::span<char> read_into;
-  std::string ask;  // Or the request to the store.
+  std::string ask;                         // Or the request to the store.
   std::shared_ptr<Completion> completion;  // If it has a wait.
   bool paced = false;
   std::size_t ops = 0;

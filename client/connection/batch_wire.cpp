@@ -48,7 +48,9 @@ Outcome read_outcome(wire::Outcome::Reader in) {
 }
 
 Receipt read_receipt(wire::Receipt::Reader in) {
-  Receipt receipt{.data = net::as_view(in.getData()), .reply = net::as_view(in.getReply()), .settled = in.getSettled()};
+  Receipt receipt{.data = net::as_view(in.getData()),
+                  .reply = net::as_view(in.getReply()),
+                  .settled = in.getSettled()};
   if (in.hasFailure())
     receipt.failure = {wire::read(in.getFailure()), in.getCause(), in.getIsIncident()};
   for (const auto incident : in.getIncidents()) {

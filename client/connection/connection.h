@@ -65,7 +65,7 @@ struct Welcome {
   std::string id;  // As `teletensor sessions` lists it.
   std::chrono::seconds linger{};
   std::chrono::seconds park{};  // How long it is kept if it is parked, or 0 if it never will be.
-  std::uint16_t protocol = 0;  // The version that both sides speak.
+  std::uint16_t protocol = 0;   // The version that both sides speak.
 };
 
 // How long a program that is ending waits for the verdict on its last ops.

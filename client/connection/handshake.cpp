@@ -75,7 +75,8 @@ class Handshake {
         [](const auto& response) { return wire::read(response.getRoster()); });
   }
 
-  kj::Own<net::RpcConnection> redial(const Pass& pass, wire::Gate::Wish wish, bool is_new_worker = false) {
+  kj::Own<net::RpcConnection> redial(const Pass& pass, wire::Gate::Wish wish,
+                                     bool is_new_worker = false) {
     resolve();
     kj::Own<net::TlsStream> stream;
     try {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/connection/stream_waits.h"
 #include "client/connection/uninterrupted.h"
 #include "schema/teletensor.capnp.h"
 #include "shared/base/huge_pages.h"
@@ -38,68 +39,7 @@ void refuse_captured_read() {
   Capture::refuse("reading a tensor's values", "keep the tensor, and read it after a replay");
 }
 
-void refuse_captured_wait() {
-  Capture::refuse("waiting for a device", "wait after the capture, or after a replay");
-}
-
 }  // namespace
-
-// Wakes the transport only as it lets go. Woken earlier, that would at once block on the mutex.
-class Stream::Lock : public std::unique_lock<std::mutex> {
- public:
-  explicit Lock(const Stream& stream) : unique_lock(stream.mutex_), stream_(stream) {}
-  Lock(Lock&&) = default;
-  ~Lock() {
-    if (owns_lock()) let_go();
-  }
-
-  void let_go() {
-    const bool due = std::exchange(stream_.wake_due_, false);
-    unlock();
-    if (!due) return;
-    const std::scoped_lock lock(stream_.wake_mutex_);
-    stream_.wake_();
-  }
-
- private:
-  const Stream& stream_;
-};
-
-// One caller's wait for one or more receipts. Declare it before any lock: it takes the lock itself
-// when it goes.
-class Stream::Waiter {
- public:
-  explicit Waiter(Stream& stream)
-      : stream_(stream), completion_(std::make_shared<Completion>(stream.current_thread())) {}
-  Waiter(const Waiter&) = delete;
-  Waiter& operator=(const Waiter&) = delete;
-
-  Completion& completion() { return *completion_; }
-
-  ~Waiter() {
-    std::vector<std::shared_ptr<void>> owners;  // Destroyed last, as they may call anything.
-    const Lock lock(stream_);
-    completion_->stop_writing();
-    stream_.leave_unattended(*completion_);
-    auto& lenders = stream_.lenders_;
-    for (; !lenders.empty() && stream_.window_.find(lenders.front().first) == nullptr;
-         lenders.pop_front())
-      owners.push_back(std::move(lenders.front().second));
-  }
-
-  void send(Batch::Wait wait) { stream_.send_wait(wait, completion_); }
-
-  std::vector<Result> finish(Lock& lock) {
-    ++stream_.round_trips_;
-    stream_.block_until(lock, [this] { return completion_->is_done(); });
-    if (const auto failure = stream_.claim_failure(*completion_)) throw Error(*failure);
-    return std::move(completion_->results);
-  }
-
- private:
-  Stream& stream_;
-  std::shared_ptr<Completion> completion_;
-};
 
 Stream::Stream(Blocker blocker, bool shares_failures)
     : blocker_(std::move(blocker)), shares_failures_(shares_failures) {}
@@ -116,21 +56,6 @@ void Stream::begin(std::uint16_t protocol, const std::vector<DeviceName>& device
 void Stream::set_ceiling(DeviceId device, std::uint64_t size_bytes) {
   if (const auto index = std::size_t(device); index < devices_.size())
     accounts_[index].set_ceiling(size_bytes, devices_[index].kind != "cpu");
-}
-
-template <class Condition>
-void Stream::block_until(Lock& lock, const Condition& condition) {
-  while (!condition()) {
-    if (ended_) throw Error(*ended_);
-    if (silence_) throw Error(*silence_);
-    lock.let_go();
-    blocker_([&] {
-      Lock waiting(*this);
-      return changed_.wait_for(waiting, kPollInterval,
-                               [&] { return condition() || ended_ || silence_; });
-    });
-    lock.lock();
-  }
 }
 
 Stream::Lock Stream::lock_with_credit() {
@@ -652,98 +577,6 @@ void Stream::trim_memory() {
   encoder_.put(instruction::Trim());
   last_trim_ = encoder_.position();
   seal();  // Another program may be waiting for that memory.
-}
-
-void Stream::refuse_captured_store() {
-  Capture::refuse("using the store", "open a DataLoader before the capture, and save after a replay");
-}
-
-void Stream::require_store() const {
-  refuse_captured_store();
-  const Lock lock(*this);
-  if (encoder_.can_put<instruction::Open>()) return;
-  throw Error(ErrorKind::kUnsupported, "this server is too old for that; upgrade teletensor there");
-}
-
-StorageId Stream::open_file(DeviceId device, std::string_view name) {
-  require_store();
-  StorageId id{};
-  append([&] {
-    encoder_.put(instruction::Open{id = encoder_.new_id(), device, name});
-    note_fallible();
-  });
-  return id;
-}
-
-// A program that saves after long replays means them to be finished, and may want to queue more and
-// detach. So those no longer hold it back.
-StorageId Stream::create_file(instruction::Create instruction) {
-  require_store();
-  with_lock([this] {
-    if (std::exchange(has_repeated_, false)) backlog_.excuse_all();
-    return true;
-  });
-  append([&] {
-    instruction.file = encoder_.new_id();
-    encoder_.put(instruction);
-    note_fallible();
-  });
-  return instruction.file;
-}
-
-std::string Stream::ask_store(std::string request) {
-  require_store();
-  Waiter waiter(*this);
-  Lock lock = lock_with_credit();
-  if (encoder_.size() > 0) seal();  // A server that is parked in a batch keeps no such request.
-  open_->ask = std::move(request);
-  waiter.send(Batch::Wait::kStore);
-  waiter.finish(lock);
-  return std::move(waiter.completion().reply);
-}
-
-bool Stream::has_unfinished_save() const {
-  const Lock lock(*this);
-  return !ended_ && last_save_ > last_answered_;
-}
-
-void Stream::detach() {
-  refuse_captured_wait();
-  require_store();
-  Lock lock(*this);
-  if (ended_) throw Error(*ended_);
-  if (encoder_.size() > 0) seal();
-  // The server may yet ask for the bytes of a chunk that it should have in its cache.
-  block_until(lock, [this] {
-    return std::ranges::none_of(window_.batches(), [](const auto& batch) { return !!batch->cached; });
-  });
-  throw_unclaimed(window_.last_pushed());
-  detaching_ = Detaching::kAsked;
-  wake_due_ = true;
-  block_until(lock, [this] { return detaching_ == Detaching::kDone; });
-}
-
-std::optional<std::uint64_t> Stream::due_detach() const {
-  const Lock lock(*this);
-  return detaching_ == Detaching::kAsked && !window_.has_untaken() ? std::optional(replays_)
-                                                                   : std::nullopt;
-}
-
-void Stream::note_detached(const Error& why_ended) {
-  with_lock([&] {
-    detaching_ = Detaching::kDone;
-    if (!ended_) ended_ = why_ended;
-    return true;
-  });
-  end(why_ended);
-}
-
-bool Stream::needs_server() const {
-  const Lock lock(*this);
-  return last_fallible_ > last_answered_ || detaching_ == Detaching::kAsked ||
-         !window_.has_room() || std::ranges::any_of(window_.batches(), [](const auto& batch) {
-           return batch->wait != Batch::Wait::kNone;
-         });
 }
 
 void Stream::start(std::string_view request, const Report* report) {

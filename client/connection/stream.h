@@ -161,8 +161,8 @@ class Stream {
     append([&] { encoder_.put(instruction); });
   }
 
-  // For client/store. The first throws unless the server has a store. The next two give a file's id,
-  // which is released as any other is.
+  // For client/store. The first throws unless the server has a store. The next two give a file's
+  // id, which is released as any other is.
   void require_store() const;
   StorageId open_file(DeviceId device, std::string_view name);
   StorageId create_file(instruction::Create instruction);
@@ -185,6 +185,9 @@ class Stream {
   void detach();
   bool is_detached() const { return detaching_ != Detaching::kNo; }
 
+  // Comes before a session's place in a roster is given out, since other workers can't dial one
+  // that is parked. It waits only while there is no connection.
+  void await_worker();
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
   void start(std::string_view request, const Report* report);
@@ -239,6 +242,8 @@ class Stream {
   void set_silent_for(std::chrono::milliseconds time) { silent_for_ = time; }
   // From now on every call throws the first such error.
   void end(const Error& why);
+  // Whether there is a connection, to a worker that has not said that it is leaving.
+  void set_has_worker(bool has_worker);
   // Whether anything is queued for which a parked session must be woken. Frees can wait.
   bool needs_server() const;
   // Once all batches have been taken for a `detach`, its number of replays.
@@ -285,6 +290,8 @@ class Stream {
   mutable std::mutex wake_mutex_;
   std::function<void()> wake_ = [] {};
   bool ticking_ = false;
+  bool has_worker_ = false;
+  bool is_worker_wanted_ = false;
   std::optional<Error> ended_;
   std::optional<Error> silence_;
 

@@ -41,6 +41,7 @@ class Transport::Listener final : public wire::Listener::Server {
 
   kj::Promise<void> parked(ParkedContext context) override {
     transport_.parked_ = true;
+    stream_.set_has_worker(false);
     if (!context.getParams().getIsStopping()) return kj::READY_NOW;
     transport_.trouble_reported_ = true;
     transport_.options_.notify(
@@ -126,6 +127,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   rpc_ = kj::mv(rpc);
   session_ = kj::mv(session);
   connected_ = true;
+  stream_.set_has_worker(true);
   parked_ = false;
   told_obstacle_.clear();
   refused_since_.reset();
@@ -133,6 +135,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   stream_.set_silent_for(0ms);
   calls_->add(rpc_->closed().then([this] {
     connected_ = false;
+    stream_.set_has_worker(false);
     troubled_.raise();
   }));
   send_batches();
@@ -140,6 +143,7 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
 
 void Transport::drop_connection() {
   connected_ = false;
+  stream_.set_has_worker(false);
   is_detaching_ = false;
   calls_ = kj::heap<net::Tasks>();
   session_ = nullptr;
@@ -216,9 +220,9 @@ void Transport::detach_if_due() {
   request.setReplays(*replays);
   calls_->add(request.send().ignoreResult().then(
       [this] {
-        stream_.note_detached(
-            Error(ErrorKind::kSessionEnded, "the session ", id_, " with ", link_.endpoint,
-                  " was detached; connect again, and load what it has saved"));
+        stream_.note_detached(Error(ErrorKind::kSessionEnded, "the session ", id_, " with ",
+                                    link_.endpoint,
+                                    " was detached; connect again, and load what it has saved"));
       },
       [this](kj::Exception&&) { is_detaching_ = false; }));
 }
@@ -243,7 +247,8 @@ void Transport::say_farewell() {
   drop_connection();
   kj::ForkedPromise<void> late = loop_.after(kFarewellTime).fork();
   succeeds([&] {
-    kj::Own<net::RpcConnection> rpc = redial(loop_, link_, pass_, traffic_, late.addBranch(), wire::Gate::Wish::END);
+    kj::Own<net::RpcConnection> rpc =
+        redial(loop_, link_, pass_, traffic_, late.addBranch(), wire::Gate::Wish::END);
     auto request = rpc->bootstrap<wire::Entrance>().closeRequest();
     request.setSecret(net::as_data(pass_.secret));
     loop_.run(request.send().ignoreResult().exclusiveJoin(late.addBranch()));
@@ -338,7 +343,8 @@ void Transport::count_silence() {
               " s; check the network and the server. The session goes on if it answers again"));
   }
   if (silence > patience() + kSuspectTime)
-    lose(concat("session expired, after ", format_duration(patience()), " with no link to its server"));
+    lose(concat("session expired, after ", format_duration(patience()),
+                " with no link to its server"));
 }
 
 void Transport::report_trouble() {

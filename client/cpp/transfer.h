@@ -5,7 +5,8 @@
 
 namespace teletensor::detail {
 
-// Fills a tensor from `allocate`, or a contiguous part of one. `produce` is called with each piece to fill, in order.
+// Fills a tensor from `allocate`, or a contiguous part of one. `produce` is called with each piece
+// to fill, in order.
 void write_pieces(const Tensor& to, const std::function<void(std::span<char>)>& produce);
 
 // Calls `consume` with the tensor's bytes in row-major order.

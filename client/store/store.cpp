@@ -165,7 +165,8 @@ std::string pull_to_store(Stream& stream, const HubModel& model, const ShowProgr
 } catch (const Error& error) {
   if (error.kind() > ErrorKind::kUnsupported) throw;
   // It may be a link that was pasted by mistake.
-  const bool is_plain = model.repository.size() < 200 && model.repository.find('@') == std::string::npos;
+  const bool is_plain =
+      model.repository.size() < 200 && model.repository.find('@') == std::string::npos;
   throw Error(error.kind(), "can't pull ", is_plain ? store::in_quotes(model.repository) : "that",
               ": ", error.what());
 }

@@ -54,7 +54,8 @@ class StoreEntry : public StoreFile {
 class StoreDraft : public StoreFile {
  public:
   // `header` is a safetensors file's, which the tensors' bytes must then follow.
-  StoreDraft(Stream& stream, std::string_view name, std::string_view header, std::uint64_t data_bytes);
+  StoreDraft(Stream& stream, std::string_view name, std::string_view header,
+             std::uint64_t data_bytes);
   // One that resumes, and to which its caller writes the whole body.
   StoreDraft(Stream& stream, std::string_view name, store::Extent extent);
 

@@ -137,7 +137,8 @@ bool print_status(const StateFolder& state, bool as_json) {
   const json status = status_of(state);
   std::cout << (as_json ? status.dump(2, ' ', false, json::error_handler_t::replace) + "\n"
                         : headline(status) + format_table(users_table(status)) +
-                              format_table(sessions_table(status)) + format_table(parked_table(status)));
+                              format_table(sessions_table(status)) +
+                              format_table(parked_table(status)));
   return status["running"] && gpu_trouble(status).empty();
 }
 

@@ -59,8 +59,8 @@ kj::Promise<void> PeerLink::dial(std::chrono::milliseconds pause) {
 
 void PeerLink::heed_refusal(const std::string& refusal) {
   if (!dialled_.has_opened) return lose(refusal);
-  const bool has_stopped =
-      refusal.find(describe_errno(ECONNREFUSED)) != std::string::npos && dialled_.age >= kSuspectTime;
+  const bool has_stopped = refusal.find(describe_errno(ECONNREFUSED)) != std::string::npos &&
+                           dialled_.age >= kSuspectTime;
   if (has_stopped || !refusal.starts_with(kUnreachable)) lose_for_good();
 }
 
@@ -103,7 +103,8 @@ kj::Promise<bool> PeerLink::shake_hands(Descriptor socket) {
 
 // The heartbeat goes first, so that the other worker learns at once that this one can resume.
 void PeerLink::send_again(kj::Own<net::TlsStream> stream, std::uint64_t received) {
-  if (!kept_.can_follow(received)) return lose("broke the protocol: it has frames that were not sent");
+  if (!kept_.can_follow(received))
+    return lose("broke the protocol: it has frames that were not sent");
   const bool is_local = stream->own_port() == 0;
   kept_.drop_up_to(received);
   is_dialling_ = false;
@@ -128,8 +129,9 @@ void PeerLink::open(Connection& connection, kj::Own<net::TlsStream> stream) {
   connection.flushing = connection.broken = false;
   connection.age = {};
   connection.tasks->add(
-      kj::evalLater([this, &connection] { return read(connection); })
-          .catch_([this, &connection](kj::Exception&& error) { note_drop(connection, error); }));
+      kj::evalLater([this, &connection] {
+        return read(connection);
+      }).catch_([this, &connection](kj::Exception&& error) { note_drop(connection, error); }));
   listener_.on_change();
 }
 
@@ -226,7 +228,8 @@ void PeerLink::send(const Header& header, std::string_view payload) {
 
 bool PeerLink::has_room() const {
   const bool room = dialled_.stream && !dialled_.broken &&
-                    dialled_.stream->queued_bytes() < kFullBytes && kept_.size_bytes() < kMaxKeptBytes;
+                    dialled_.stream->queued_bytes() < kFullBytes &&
+                    kept_.size_bytes() < kMaxKeptBytes;
   was_full_ |= !room;
   return room;
 }

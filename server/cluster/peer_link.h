@@ -110,7 +110,8 @@ class PeerLink {
   std::chrono::milliseconds silence_limit_;
   Connection dialled_;
   Connection accepted_;
-  // It is false for a worker of an older release, and for one of this server, whose socket can't drop.
+  // It is false for a worker of an older release, and for one of this server, whose socket can't
+  // drop.
   bool can_resume_ = true;
   bool has_heard_ = false;
   KeptFrames kept_;

@@ -59,7 +59,8 @@ void EntryReader::read(std::uint64_t position, std::span<char> into) {
     for (std::uint64_t block = next++; block * kBlockBytes < end; block = next++) {
       const std::uint64_t from = std::max(position, block * kBlockBytes);
       const std::uint64_t to = std::min(end, (block + 1) * kBlockBytes);
-      read_in_block(from, into.subspan(from - position, to - from), scratch_[block == first ? 0 : 1]);
+      read_in_block(from, into.subspan(from - position, to - from),
+                    scratch_[block == first ? 0 : 1]);
     }
   };
   std::vector<std::future<void>> helpers(helper_count(into.size()));
@@ -68,7 +69,8 @@ void EntryReader::read(std::uint64_t position, std::span<char> into) {
   for (std::future<void>& helper : helpers) helper.get();
 }
 
-void EntryReader::read_in_block(std::uint64_t position, std::span<char> into, std::string& scratch) {
+void EntryReader::read_in_block(std::uint64_t position, std::span<char> into,
+                                std::string& scratch) {
   const std::uint64_t block = position / kBlockBytes;
   const std::uint64_t block_bytes = front_.extent.block_bytes(block);
   if (into.size() == block_bytes) return read_block(block, into);

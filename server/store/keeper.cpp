@@ -118,7 +118,7 @@ void run_keeper(const StoreFolder& folder, const PullOptions& pulling) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_NAME, "teletensor");
   try {
-    folder.sweep();  // Of a server that was killed.
+    folder.sweep();         // Of a server that was killed.
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first request meets the same cause
   }
   try {

@@ -26,7 +26,8 @@ std::optional<Packet> KeeperClient::exchange(
     const std::function<void(wire::KeeperRequest::Builder)>& fill) {
   if (!socket_) {
     std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return std::nullopt;
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
+      return std::nullopt;
     socket_ = Descriptor(ends[0]);
     start_(Descriptor(ends[1]));
   }

@@ -24,7 +24,9 @@ bool matches(const std::string& text, const char* pattern) {
 }
 
 void check(const Pull::Model& model) {
-  const auto stays_put = [](const std::string& text) { return text.find("..") == std::string::npos; };
+  const auto stays_put = [](const std::string& text) {
+    return text.find("..") == std::string::npos;
+  };
   if (!matches(model.repository, R"(\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)") ||
       !stays_put(model.repository)) {
     throw Error(ErrorKind::kValue,
@@ -38,19 +40,17 @@ void check(const Pull::Model& model) {
 
 // What looking up a name and checking a certificate take.
 SandboxNeeds network_needs() {
-  SandboxNeeds needs{.readable = {"/etc/hosts", "/etc/host.conf", "/etc/gai.conf",
-                                  "/etc/nsswitch.conf", "/etc/resolv.conf", "/etc/ssl/certs",
-                                  "/etc/pki/tls/certs", "/etc/pki/ca-trust"},
-                     .opens_sockets = true};
+  SandboxNeeds needs{
+      .readable = {"/etc/hosts", "/etc/host.conf", "/etc/gai.conf", "/etc/nsswitch.conf",
+                   "/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"},
+      .opens_sockets = true};
   for (const char* const variable : {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"}) {
     if (const char* const path = std::getenv(variable)) needs.readable.emplace_back(path);
   }
   return needs;
 }
 
-std::uint64_t number_in(const std::string& text) {
-  return parse_number(text).value_or(UINT64_MAX);
-}
+std::uint64_t number_in(const std::string& text) { return parse_number(text).value_or(UINT64_MAX); }
 
 }  // namespace
 
@@ -86,7 +86,8 @@ MessageStream& Pull::start_helper() {
   } catch (const MessageStream::Closed&) {  // NOLINT(bugprone-empty-catch): it is said below
   }
   if (folders.size() < 2) {
-    throw Error(ErrorKind::kUnsupported, "the server needs a Python with huggingface_hub for that: ",
+    throw Error(ErrorKind::kUnsupported,
+                "the server needs a Python with huggingface_hub for that: ",
                 folders.empty() ? python + " gives no answer" : folders[0]);
   }
   return helper_

@@ -35,8 +35,9 @@ Error refused_by_disk() {
 std::optional<Item> describe(const fs::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  Item item{
-      .file = path.filename(), .size_bytes = std::uint64_t(status.st_size), .saved_at = status.st_mtime};
+  Item item{.file = path.filename(),
+            .size_bytes = std::uint64_t(status.st_size),
+            .saved_at = status.st_mtime};
   std::string_view rest = item.file;
   if (!rest.starts_with('.')) {
     if (!rest.ends_with(kSuffix)) return std::nullopt;
@@ -77,7 +78,8 @@ bool StoreFolder::has(const std::string& name) const {
 Error StoreFolder::unknown(const std::string& name) const {
   std::vector<std::pair<std::size_t, std::string>> others;
   for (const Item& item : list()) {
-    if (item.kind == Item::Kind::kEntry) others.emplace_back(edit_distance(name, item.name), item.name);
+    if (item.kind == Item::Kind::kEntry)
+      others.emplace_back(edit_distance(name, item.name), item.name);
   }
   if (others.empty())
     return Error(ErrorKind::kValue, "there is no such entry; your store on this server is empty");
@@ -156,9 +158,11 @@ void StoreFolder::require_quota(const std::string& name, std::uint64_t size_byte
     used_bytes += is_replaced ? 0 : item.size_bytes;
     count += is_replaced ? 0 : 1;
   }
-  if (count < kMaxEntries && size_bytes <= quota_bytes_ - std::min(used_bytes, quota_bytes_)) return;
-  throw Error(ErrorKind::kRuntime, "it takes ", format_bytes(size_bytes), ", and your other ", count,
-              " entries take ", format_bytes(used_bytes), " of your ", format_bytes(quota_bytes_),
+  if (count < kMaxEntries && size_bytes <= quota_bytes_ - std::min(used_bytes, quota_bytes_))
+    return;
+  throw Error(ErrorKind::kRuntime, "it takes ", format_bytes(size_bytes), ", and your other ",
+              count, " entries take ", format_bytes(used_bytes), " of your ",
+              format_bytes(quota_bytes_),
               count < kMaxEntries ? "" : ", and are as many as a store may have",
               "; use `teletensor store remove`, or ask for a larger --store");
 }

@@ -1,5 +1,5 @@
-// A StoreFolder is one user's store on the disk. Several processes may use it at once. NAME below is
-// encoded as shared/store/format.h says:
+// A StoreFolder is one user's store on the disk. Several processes may use it at once. NAME below
+// is encoded as shared/store/format.h says:
 //
 //   NAME.safetensors      an entry
 //   .draft-ID-SIZE-NAME   one that is being written. Its writer holds an flock on it.

@@ -79,8 +79,10 @@ std::string metrics_of(const Sessions& sessions) {
   }
   for (const SessionView& view : sessions.views()) {
     if (view.state != "parked") continue;
-    out.add("sessions", "Open sessions.", label("user", view.user) + "," + label("state", "parked"), 1);
-    out.add("parked_bytes", "Disk space of parked sessions.", label("user", view.user), view.disk_bytes);
+    out.add("sessions", "Open sessions.", label("user", view.user) + "," + label("state", "parked"),
+            1);
+    out.add("parked_bytes", "Disk space of parked sessions.", label("user", view.user),
+            view.disk_bytes);
   }
   return out.text();
 }

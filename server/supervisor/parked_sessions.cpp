@@ -70,7 +70,8 @@ void remove_soon(const fs::path& path) {
 
 ParkedSessions::ParkedSessions(const StateFolder& state) : folder_(state.path() / "parked") {
   std::error_code ignored;
-  for (fs::directory_iterator entry(folder_, ignored), end; entry != end; entry.increment(ignored)) {
+  for (fs::directory_iterator entry(folder_, ignored), end; entry != end;
+       entry.increment(ignored)) {
     const fs::path& path = entry->path();
     if (path.extension() == kPart ||
         (path.extension() == kSession && !fs::exists(path_of(path.stem(), kRecord), ignored)))
@@ -91,7 +92,8 @@ const ParkedRecord* ParkedSessions::find(const std::string& id) const {
   return found != by_id_.end() ? &found->second : nullptr;
 }
 
-std::uint64_t ParkedSessions::bytes_of_others(const std::string& user, const std::string& id) const {
+std::uint64_t ParkedSessions::bytes_of_others(const std::string& user,
+                                              const std::string& id) const {
   std::uint64_t total_bytes = 0;
   std::size_t count = 0;
   for (const auto& [other, record] : by_id_) {

@@ -42,7 +42,8 @@ class ParkedSessions {
 
   Descriptor create_part(const std::string& id) const;
   void remove_part(const std::string& id) const;
-  // With `has_part` that becomes its file. Otherwise it keeps its old one, unless it has an outcome.
+  // With `has_part` that becomes its file. Otherwise it keeps its old one, unless it has an
+  // outcome.
   void keep(ParkedRecord record, bool has_part);
   Descriptor open(const std::string& id) const;
   void note_trouble(const std::string& id, const std::string& trouble);

@@ -38,11 +38,12 @@ SessionView view_of(const ParkedRecord& record) {
   return {.id = record.id,
           .user = record.user,
           .peer = record.peer,
-          .age = std::chrono::seconds(std::max<std::int64_t>(seconds_since_1970() - record.started_at, 0)),
+          .age = std::chrono::seconds(
+              std::max<std::int64_t>(seconds_since_1970() - record.started_at, 0)),
           .disk_bytes = record.size_bytes,
           .state = failure.empty() ? state : "failed",
-          .progress = concat(record.progress, record.progress.empty() || failure.empty() ? "" : "; ",
-                             failure)};
+          .progress = concat(record.progress,
+                             record.progress.empty() || failure.empty() ? "" : "; ", failure)};
 }
 
 }  // namespace
@@ -68,8 +69,8 @@ void Sessions::park(SessionRecord& record, Urgency urgency) {
     if (!why.empty() && std::exchange(record.why_it_stays, why) != why)
       spdlog::warn("session {} of {} can't be parked: {}", record.id, record.user, why);
     if (urgency != Urgency::OVERDUE || why.empty()) return;
-    record.worker->end(
-        concat(describe_expiry(record.worker->activity().absence), ". It could not be parked: ", why));
+    record.worker->end(concat(describe_expiry(record.worker->activity().absence),
+                              ". It could not be parked: ", why));
   };
   try {
     // With no store, the disk alone is the limit.
@@ -103,10 +104,11 @@ void Sessions::park_those_due() {
   }
 }
 
-// The asker's own wait has the deadline.
+// The asker's own wait has the deadline. Nobody waits that long for a worker that is stuck.
 kj::Promise<void> Sessions::until_parked(const std::string& id) {
   const SessionRecord* const record = find(id);
-  if (record == nullptr || !record->worker->is_parking()) return kj::READY_NOW;
+  if (record == nullptr || !record->worker->is_parking() || record->worker->is_silent())
+    return kj::READY_NOW;
   return loop_.after(kWatchInterval).then([this, id] { return until_parked(id); });
 }
 
@@ -120,7 +122,8 @@ kj::Promise<bool> Sessions::make_room(const std::string& asker, std::uint32_t de
     if (needy == nullptr || record.id.empty() || &record == needy ||
         (is_quota && record.user != needy->user) || std::ranges::count(tried, record.id) > 0 ||
         !(record.worker->is_parking() ||
-          (is_unused(record) && (record.why_it_stays.empty() || Clock::now() >= record.next_parking))))
+          (is_unused(record) &&
+           (record.why_it_stays.empty() || Clock::now() >= record.next_parking))))
       continue;
     const Ledger::Row& row = record.memory();
     // All CPU devices are the same memory.
@@ -136,10 +139,11 @@ kj::Promise<bool> Sessions::make_room(const std::string& asker, std::uint32_t de
   if (chosen == nullptr) return false;
   park(*chosen, Urgency::WANTED);
   tried.push_back(chosen->id);
-  return until_parked(chosen->id).then([this, asker, device, is_quota, tried]() -> kj::Promise<bool> {
-    if (find(tried.back()) == nullptr) return true;
-    return make_room(asker, device, is_quota, tried);
-  });
+  return until_parked(chosen->id)
+      .then([this, asker, device, is_quota, tried]() -> kj::Promise<bool> {
+        if (find(tried.back()) == nullptr) return true;
+        return make_room(asker, device, is_quota, tried);
+      });
 }
 
 kj::Promise<void> Sessions::park_all() {
@@ -265,7 +269,8 @@ kj::Promise<void> Sessions::tend_parked() {
     for (const auto& [id, parked] : std::map(parked_.by_id())) {
       if (find(id) != nullptr) continue;
       if (has_passed(parked.kept_until)) {
-        drop_parked(id, "session expired, after it had been parked for as long as the server allows");
+        drop_parked(id,
+                    "session expired, after it had been parked for as long as the server allows");
       } else if (parked.is_detached && !parked.outcome && parked.trouble.empty() &&
                  !devices_.empty()) {
         try {

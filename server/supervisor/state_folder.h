@@ -1,7 +1,7 @@
 // A StateFolder is what a server keeps on disk: its key, its users, their caches and stores, and
-// the address for its links. The folder and its files are private to the account that runs the server. Each
-// write replaces a file whole, so `invite` and `revoke` can run beside a server, and a crash never
-// leaves half a file.
+// the address for its links. The folder and its files are private to the account that runs the
+// server. Each write replaces a file whole, so `invite` and `revoke` can run beside a server, and a
+// crash never leaves half a file.
 #pragma once
 
 #include <filesystem>

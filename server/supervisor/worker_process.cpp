@@ -70,6 +70,7 @@ void WorkerProcess::kill() { process_->send_signal(SIGKILL); }
 kj::Promise<void> WorkerProcess::listen() {
   return channel_->receive().then([this](Packet packet) {
     const auto message = packet.get<wire::FromWorker>();
+    last_heard_ = std::chrono::steady_clock::now();
     if (message.isReady() && pin_.empty()) {
       pin_ = net::as_view(message.getReady().getPin());
       for (const auto device : message.getReady().getDevices()) {
@@ -137,6 +138,11 @@ void WorkerProcess::note_usage(wire::FromWorker::Usage::Reader usage) {
   activity_.replays = usage.getReplays();
 }
 
+bool WorkerProcess::is_silent() const {
+  constexpr std::chrono::seconds kSilenceTime(15);
+  return std::chrono::steady_clock::now() - last_heard_ > kSilenceTime;
+}
+
 void WorkerProcess::make_room(wire::FromWorker::NeedsRoom::Reader need) {
   if (need.getDevice() >= kMaxDevices || std::exchange(is_making_room_, true)) return;
   tasks_.add(services_.make_room(need.getDevice(), need.getIsQuota()).then([this](bool has_gone) {
@@ -170,8 +176,8 @@ void WorkerProcess::start_helper(Helpers& running, const std::vector<std::string
   }
 }
 
-// Each helper leads a session of processes, which its own children can't leave. One that is gone may
-// have been among them.
+// Each helper leads a session of processes, which its own children can't leave. One that is gone
+// may have been among them.
 bool WorkerProcess::has_process(int pid) const {
   const pid_t leader = getsid(pid);
   const auto leads = [leader](const auto& helper) { return leader < 0 || leader == helper->pid(); };
@@ -243,6 +249,7 @@ void WorkerProcess::give_parked_session(const Descriptor& file) {
 void WorkerProcess::start(const std::function<void(wire::SessionStart::Builder)>& fill, int ledger,
                           Services services) {
   services_ = std::move(services);
+  last_heard_ = std::chrono::steady_clock::now();
   channel_->send<wire::ToWorker>(
       [&](wire::ToWorker::Builder message) { fill(message.initStart()); }, ledger);
 }

@@ -102,6 +102,8 @@ class WorkerProcess {
   const Activity& activity() const { return activity_; }
   bool is_connected() const { return activity_.is_connected; }
   bool is_parking() const { return on_stay_ != nullptr; }
+  // Whether its reports, which come every second, have stopped for long.
+  bool is_silent() const;
   // What it has said of its own exit.
   Parting parting() const { return parting_; }
   bool is_ending() const { return is_being_killed_ || !is_running(); }
@@ -135,6 +137,7 @@ class WorkerProcess {
   std::vector<Found> findings_;
   Usage usage_;
   Activity activity_;
+  std::chrono::steady_clock::time_point last_heard_;
   Parting parting_ = Parting::kNone;
   std::string reason_;
   bool is_being_killed_ = false;

@@ -41,8 +41,8 @@ void Attachment::attach(net::RpcConnection& client, wire::Listener::Client liste
   results.setPeerName(config.peer_name);
   const std::uint64_t linger = config.limits.linger_seconds.value_or(0);
   const std::uint64_t park = config.limits.park_seconds.value_or(0);
-  results.setLingerSeconds(
-      std::min<std::uint64_t>(config.outlasts_linger() ? std::max(linger, park) : linger, UINT32_MAX));
+  results.setLingerSeconds(std::min<std::uint64_t>(
+      config.outlasts_linger() ? std::max(linger, park) : linger, UINT32_MAX));
   results.setParkSeconds(std::min<std::uint64_t>(park, UINT32_MAX));
   results.setHost(net::host_name());
   results.setClientPort(client.stream().peer_port());

@@ -38,7 +38,8 @@ class BatchQueue::Server final : public wire::Session::Server {
   }
 
   kj::Promise<void> detach(DetachContext context) override {
-    if (connection_ == queue_.connections_ && queue_.hooks_.detach(context.getParams().getReplays()))
+    if (connection_ == queue_.connections_ &&
+        queue_.hooks_.detach(context.getParams().getReplays()))
       return kj::READY_NOW;
     return net::disconnected("the session can't be detached just now");
   }
@@ -127,14 +128,16 @@ void BatchQueue::admit(std::unique_ptr<Job> job) {
 }
 
 void BatchQueue::go_on() {
-  started_ = received_ - std::ranges::count_if(jobs_, [](const auto& job) { return !job->has_run; });
+  started_ =
+      received_ - std::ranges::count_if(jobs_, [](const auto& job) { return !job->has_run; });
   interpreter_.set_paused(false);
   start_jobs();
 }
 
 void BatchQueue::write(wire::ParkedSession::Builder out, bool has_client) const {
   const std::size_t run = std::ranges::count_if(jobs_, &Job::has_run);
-  const std::size_t kept = has_client ? std::ranges::count_if(jobs_, &Job::has_begun) : jobs_.size();
+  const std::size_t kept =
+      has_client ? std::ranges::count_if(jobs_, &Job::has_begun) : jobs_.size();
   out.setReceived(received_ - (jobs_.size() - kept));
   auto receipts = out.initReceipts(run);
   for (unsigned i = 0; i < run; ++i) {

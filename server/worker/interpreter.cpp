@@ -10,7 +10,8 @@ Interpreter::Interpreter(Backend& backend, const Quota& quota, CacheFile* cache,
       device_count_(backend.devices().size()),
       storages_(backend, quota),
       budget_(backend, quota, std::move(hooks.ask_for_room)),
-      collectives_(cluster, backend, storages_, failures_, checks_, access_, std::move(hooks.settle)),
+      collectives_(cluster, backend, storages_, failures_, checks_, access_,
+                   std::move(hooks.settle)),
       filler_(backend, cache),
       files_(parts_, runner_, KeeperClient(std::move(hooks.start_keeper))) {}
 

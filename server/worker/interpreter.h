@@ -31,7 +31,8 @@ class Interpreter {
   };
 
   // The cache may be null.
-  Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster, Hooks hooks);
+  Interpreter(Backend& backend, const Quota& quota, CacheFile* cache, Cluster& cluster,
+              Hooks hooks);
 
   // If it is paused in a replay, it returns what is left, which must be executed next.
   std::optional<Code> execute(Code code, bool data_is_cached = false);
@@ -51,7 +52,8 @@ class Interpreter {
   // As the instruction `trim`, for a session that is idle.
   void trim_memory();
 
-  // Waits for the devices, and returns the first failure that no client has recovered from, or null.
+  // Waits for the devices, and returns the first failure that no client has recovered from, or
+  // null.
   Cause come_to_rest();
 
   // Any thread may call these.

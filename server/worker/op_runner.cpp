@@ -44,8 +44,9 @@ Cause OpRunner::fail() {
 void OpRunner::allocate(Storage& storage) {
   parts_.collectives.make_room(storage.device, storage.size_bytes);
   storage.poison = attempt([&] {
-    parts_.budget.with_room(storage.device, storage.size_bytes, /*can_repeat=*/[] { return true; },
-                            [&] { parts_.storages.provide_memory(storage); });
+    parts_.budget.with_room(
+        storage.device, storage.size_bytes, /*can_repeat=*/[] { return true; },
+        [&] { parts_.storages.provide_memory(storage); });
   });
 }
 

@@ -91,10 +91,10 @@ void ParkedState::write(Interpreter& from, capnp::MessageBuilder& message, Descr
   write_programs(from.programs_, out);
 
   const std::string session = net::flatten(message);
-  const std::string header =
-      store::header_in_body(json{{"session", bytes_tensor(0, session.size())},
-                                 {"storages", bytes_tensor(session.size(), values_bytes)}}
-                                .dump());
+  const std::string header = store::header_in_body(json{
+      {"session", bytes_tensor(0, session.size())},
+      {"storages",
+       bytes_tensor(session.size(), values_bytes)}}.dump());
   const store::Extent extent{header.size(), header.size() + session.size() + values_bytes};
   extent.check();
   if (extent.file_bytes() > most_bytes) {
@@ -305,10 +305,10 @@ void ParkedState::restore_values(Interpreter& into) {
 void ParkedState::reopen(Parked::File::Reader in, std::uint64_t position, Storage& storage,
                          Interpreter& into) {
   try {
-    in.getIsDraft() ? into.files_.open_draft(storage, in.getName(),
-                                             {in.getHeaderBytes(), in.getBodyBytes()},
-                                             in.getResumes())
-                    : into.files_.open_entry(storage, in.getName());
+    in.getIsDraft()
+        ? into.files_.open_draft(storage, in.getName(), {in.getHeaderBytes(), in.getBodyBytes()},
+                                 in.getResumes())
+        : into.files_.open_entry(storage, in.getName());
     StoreFile& file = *storage.file;
     if (file.draft && !file.resumes) {
       file.draft->append(in.getPosition(), [&](std::uint64_t done_bytes, std::span<char> piece) {

@@ -1,6 +1,6 @@
-// ParkedState turns all that an interpreter holds into a file, and back; schema/parked.capnp has the
-// format. Kernels, recordings and the graphs that attention keeps are left out, since each is made
-// again when it is missed. It is used by the executor's thread, once it has been constructed.
+// ParkedState turns all that an interpreter holds into a file, and back; schema/parked.capnp has
+// the format. Kernels, recordings and the graphs that attention keeps are left out, since each is
+// made again when it is missed. It is used by the executor's thread, once it has been constructed.
 #pragma once
 
 #include "schema/parked.capnp.h"

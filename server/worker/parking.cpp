@@ -99,11 +99,12 @@ void Parking::park(wire::Urgency urgency, Descriptor file, std::uint64_t most_by
   is_parking_ = true;
   attachment_.batches().pause();
   const auto is_late = std::make_shared<bool>();
-  auto at_rest = attempt([this] { session_.interpreter().come_to_rest(); })
-                     .exclusiveJoin(loop_.after(kPauseTime).then([is_late] {
-                       *is_late = true;
-                       return "one op ran on for over " + format_duration(kPauseTime);
-                     }));
+  auto at_rest = attempt([this] {
+                   session_.interpreter().come_to_rest();
+                 }).exclusiveJoin(loop_.after(kPauseTime).then([is_late] {
+    *is_late = true;
+    return "one op ran on for over " + format_duration(kPauseTime);
+  }));
   tasks_.add(at_rest
                  .then([this, most_bytes, file = std::move(file)](
                            std::string failure) mutable -> kj::Promise<std::string> {

@@ -26,7 +26,8 @@ bool is_well_formed(const Signature& signature) {
   const Layout& picks = given[kPicks].layout();
   const std::optional<Layout>& output = signature.outputs.front();
   return given[kPosition].integer >= 0 && given[kCount].integer > 0 &&
-         given[kFile].flags.access == Access::kRead && given[kPicks].flags.access == Access::kRead &&
+         given[kFile].flags.access == Access::kRead &&
+         given[kPicks].flags.access == Access::kRead &&
          (picks.dtype() == DType::kI32 || picks.dtype() == DType::kI64) &&
          picks.sizes().size() == 1 && std::cmp_less_equal(picks.sizes()[0], kMaxPicks) &&
          is_contiguous(picks) && output && !output->sizes().empty() &&
@@ -115,8 +116,9 @@ class RowsKernel final : public Kernel {
 std::unique_ptr<Kernel> prepare_rows(const Signature& signature, Backend& backend,
                                      const std::vector<StorageUse>& uses) {
   if (!is_well_formed(signature)) {
-    throw Error(ErrorKind::kValue, "its arguments are not as the schema gives them; it takes up to ",
-                kMaxPicks, " rows at a time");
+    throw Error(ErrorKind::kValue,
+                "its arguments are not as the schema gives them; it takes up to ", kMaxPicks,
+                " rows at a time");
   }
   const Layout& output = *signature.outputs.front();  // NOLINT(*-optional-access): checked above
   return std::make_unique<RowsKernel>(signature, output, backend, uses);

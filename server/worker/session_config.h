@@ -9,8 +9,8 @@ namespace teletensor::server {
 
 struct SessionConfig {
   // `all` is the server's devices.
-  SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all,
-                Ledger ledger, std::chrono::seconds after);
+  SessionConfig(wire::SessionStart::Reader start, const std::vector<DeviceName>& all, Ledger ledger,
+                std::chrono::seconds after);
 
   std::vector<DeviceName> device_names() const;
   // Keeps this thread, and those that it starts, to the cores that all the user's sessions share.

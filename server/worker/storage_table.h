@@ -47,8 +47,8 @@ struct Storage {
   // See Failures.
   std::uint64_t born_at = 0;  // The position of the instruction that made it.
   std::uint64_t held_in_incident = 0;
-  Dependencies checks;      // See PendingChecks.
-  std::vector<Loan> loans;  // See Collectives.
+  Dependencies checks;              // See PendingChecks.
+  std::vector<Loan> loans;          // See Collectives.
   std::shared_ptr<StoreFile> file;  // See StoreFiles.
   // See CacheFiller.
   bool uploaded = false;

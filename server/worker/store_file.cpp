@@ -12,8 +12,8 @@ void StoreFile::read(std::uint64_t position, std::span<char> into) try {
 Error in_entry(std::string_view verb, std::string_view name) {
   constexpr std::size_t kMostQuotedBytes = 200;
   const Error error = current_error();
-  return Error(error.kind(), "can't ", verb, " ", store::in_quotes(name.substr(0, kMostQuotedBytes)),
-               ": ", error.what());
+  return Error(error.kind(), "can't ", verb, " ",
+               store::in_quotes(name.substr(0, kMostQuotedBytes)), ": ", error.what());
 }
 
 void copy_to_device(const std::function<void(std::uint64_t, std::span<char>)>& read,
@@ -24,8 +24,8 @@ void copy_to_device(const std::function<void(std::uint64_t, std::span<char>)>& r
   constexpr std::uint64_t kPieceBytes = 8 * store::kBlockBytes;
   std::string piece;
   for (std::uint64_t done = 0; done < to.size_bytes; done += piece.size()) {
-    piece.resize(std::min(to.size_bytes - done,
-                          kPieceBytes - ((position + done) % store::kBlockBytes)));
+    piece.resize(
+        std::min(to.size_bytes - done, kPieceBytes - ((position + done) % store::kBlockBytes)));
     read(position + done, piece);
     backend.write(*to.buffer, to.offset_bytes + done, piece);
   }

@@ -149,7 +149,8 @@ void StoreFiles::load(const instruction::Load& decoded) {
   Storage* changed = nullptr;
   const Cause cause = runner_.attempt([&] {
     Storage& to = parts_.storages.at(decoded.to);
-    const StorageUse use = use_of_bytes(to, decoded.offset_bytes, decoded.size_bytes, Access::kUpdate);
+    const StorageUse use =
+        use_of_bytes(to, decoded.offset_bytes, decoded.size_bytes, Access::kUpdate);
     if (const Cause refusal = parts_.access.acquire(use, Purpose::kTransfer).refusal)
       return parts_.access.skip({&use, 1}, refusal);
     if (decoded.size_bytes == 0) return;

@@ -73,17 +73,18 @@ class Worker {
         start(message.getStart(), Ledger(std::move(attached)));
       } else if (message.isConnection()) {
         if (attached && listener_)
-          listener_->accept(std::move(attached), std::string(net::as_view(message.getConnection())));
+          listener_->accept(std::move(attached),
+                            std::string(net::as_view(message.getConnection())));
       } else if (message.isPark()) {
         park(message.getPark(), std::move(attached));
       } else if (message.isRoom()) {
         room_.answer(message.getRoom());
       } else if (message.isPeerConnection()) {
         cluster_->accept(std::move(attached),
-                        std::string(net::as_view(message.getPeerConnection())));
+                         std::string(net::as_view(message.getPeerConnection())));
       } else if (message.isDialled()) {
         cluster_->dialled(message.getDialled().getNumber(), std::move(attached),
-                         message.getDialled().getRefusal());
+                          message.getDialled().getRefusal());
       } else if (message.isNotice()) {
         tell(message.getNotice());
       } else if (message.isSelfTest()) {
@@ -140,8 +141,8 @@ class Worker {
     static kj::Exception invalid() { return net::disconnected("the ticket is not valid"); }
 
     std::shared_ptr<ClientListener::Connection> connection_with(capnp::Data::Reader secret) const {
-      const bool valid =
-          !worker_.ending_ && net::secrets_equal(net::sha256(net::as_view(secret)), worker_.config_->secret_hash);
+      const bool valid = !worker_.ending_ && net::secrets_equal(net::sha256(net::as_view(secret)),
+                                                                worker_.config_->secret_hash);
       return valid ? connection_.lock() : nullptr;
     }
 
@@ -219,8 +220,9 @@ class Worker {
           parked.setKey(key_.to_pem());
           parked.setIsNative(native);
         },
-        Parking::Hooks{std::bind_front(&Worker::leave_parked, this),
-                       [this](const std::string& text) { mailbox_.post([this, text] { tell(text); }); }});
+        Parking::Hooks{
+            std::bind_front(&Worker::leave_parked, this),
+            [this](const std::string& text) { mailbox_.post([this, text] { tell(text); }); }});
     tasks_.add(tick());
   }
 
@@ -343,7 +345,8 @@ class Worker {
   void leave_parked(bool is_stopping) {
     if (std::exchange(ending_, true)) return;
     report_usage();
-    supervisor_.send<wire::FromWorker>([](wire::FromWorker::Builder message) { message.setParked(); });
+    supervisor_.send<wire::FromWorker>(
+        [](wire::FromWorker::Builder message) { message.setParked(); });
     auto farewell = outbox_.listener().parkedRequest();
     farewell.setIsStopping(is_stopping);
     tasks_.add(loop_.within(kFarewellTime, farewell.send().ignoreResult())

@@ -115,7 +115,8 @@ SafetensorsIndex::SafetensorsIndex(const std::string& text, const Refuse& refuse
 
 SafetensorsIndex::SafetensorsIndex(InputFile& file, bool as_bytes)
     : SafetensorsIndex(
-          read_header(file), [&](const std::string& why) { return file.malformed(why); }, as_bytes) {
+          read_header(file), [&](const std::string& why) { return file.malformed(why); },
+          as_bytes) {
   const std::uint64_t end = data_bytes();
   if (end > file.remaining_bytes()) throw file.truncated(end, "the tensors' data");
   if (end < file.remaining_bytes())

@@ -73,7 +73,7 @@ def run_all(names: list[str], place: Place, seconds: float, report: Path) -> boo
         for position, name in enumerate(names):
             begun = time.monotonic()
             if name == "serve":
-                flags = f"--listen=127.0.0.1:0 --cache=off {place.devices_flag}"
+                flags = f"--listen=127.0.0.1:0 --cache=off --park-after=1s {place.devices_flag}"
                 script = f'exec teletensor serve {flags} --state="$0" > /dev/null'
                 command = ["sh", "-c", script, str(place.folder / "state")]
                 servers.enter_context(running(command, server_log))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_smoke.place import PACKAGE_ROOT, Place, require
+from gpu_smoke.storing import parking, store
 from gpu_smoke.workloads import WORKLOADS, Outcome, make_gpt2, median_seconds
 
 QUOTA_BYTES = 512 << 20
@@ -389,8 +390,6 @@ def wgpu(place: Place) -> str:
 STEPS: dict[str, Callable[[Place], str]] = {
     **{step.__name__: step for step in (install, doctor, serve, native)},
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
-    **{
-        step.__name__: step
-        for step in (ranks, memory, index, programs, paced, own_gpu, conformance, wgpu, compiled)
-    },
+    **{step.__name__: step for step in (ranks, memory, index, programs, store, parking, paced)},
+    **{step.__name__: step for step in (own_gpu, conformance, wgpu, compiled)},
 }

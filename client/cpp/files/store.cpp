@@ -63,7 +63,8 @@ void StoredTensors::copy_to(const Tensor& to, std::uint64_t to_offset, std::uint
                             std::uint64_t size_bytes) const {
   const Region region = region_of(to);
   to_offset += region.offset_bytes;
-  if (is_on(to, connection_)) return entry_.load(offset, id_of(region.buffer), to_offset, size_bytes);
+  if (is_on(to, connection_))
+    return entry_.load(offset, id_of(region.buffer), to_offset, size_bytes);
   std::string piece;
   for (std::uint64_t done = 0; done < size_bytes; done += piece.size()) {
     piece.resize(std::min(size_bytes - done, kPieceBytes));
@@ -125,7 +126,8 @@ std::vector<store::EntryInfo> store::list(const Device& device) {
   std::vector<EntryInfo> entries;
   for (const auto& item : client::list_store(server_of(device)->stream()).items) {
     if (!item.is_unfinished)
-      entries.push_back({item.name, item.size_bytes, std::chrono::system_clock::from_time_t(item.saved_at)});
+      entries.push_back(
+          {item.name, item.size_bytes, std::chrono::system_clock::from_time_t(item.saved_at)});
   }
   return entries;
 }

@@ -141,9 +141,10 @@ class Staged {
 };
 
 Shape as_rank_0_has_them(const Shape& numbers, const Context& context) {
-  Shape all = collective::all_gather(context.state()->peer(), Tensor::from(numbers, context.device()))
-                  .wait()
-                  .to_vector<std::int64_t>();
+  Shape all =
+      collective::all_gather(context.state()->peer(), Tensor::from(numbers, context.device()))
+          .wait()
+          .to_vector<std::int64_t>();
   all.resize(numbers.size());
   return all;
 }
@@ -152,8 +153,8 @@ void require_replaceable(Shelf& shelf, const Manifest& manifest) {
   const std::optional<Manifest> old = shelf.find_manifest();
   if (!old || old->parameters == manifest.parameters || manifest.parameters == nn::Selection::kAll)
     return;
-  throw shelf.unsaved("the one there has the parameters '", old->describe_parameters(), "', which '",
-                      manifest.describe_parameters(), "' would replace; use another ",
+  throw shelf.unsaved("the one there has the parameters '", old->describe_parameters(),
+                      "', which '", manifest.describe_parameters(), "' would replace; use another ",
                       shelf.is_shared() ? "folder" : "name");
 }
 
@@ -239,8 +240,8 @@ void load_from(Shelf& shelf, const nn::Module& module, const Context& context,
   }
   std::unique_ptr<Staged> staged;
   ranks.all_or_none([&] {
-    staged =
-        std::make_unique<Staged>(CheckpointReader(shelf, manifest, context.rank()), module, options);
+    staged = std::make_unique<Staged>(CheckpointReader(shelf, manifest, context.rank()), module,
+                                      options);
   });
   staged->apply();
 }
@@ -278,7 +279,8 @@ void load_checkpoint(const InStore& place, const nn::Module& module, const Conte
 
 void load_checkpoint(const InStore& place, const nn::Module& module,
                      const CheckpointOptions& options) {
-  const Device device = chosen("load_checkpoint", module, options).front().parameter.value().device();
+  const Device device =
+      chosen("load_checkpoint", module, options).front().parameter.value().device();
   load_from(*store_shelf(place.name, device), module, options);
 }
 

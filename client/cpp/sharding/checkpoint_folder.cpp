@@ -13,7 +13,8 @@ constexpr const char* kShardFormat = "a checkpoint's shard";
 constexpr std::uint64_t kMaxManifestBytes = 1 << 16;
 constexpr std::uint64_t kPieceBytes = std::uint64_t{16} << 20;
 
-// It opens its file for each copy, since a world may have more shards than a process has descriptors.
+// It opens its file for each copy, since a world may have more shards than a process has
+// descriptors.
 class FileShard final : public Shard {
  public:
   FileShard(fs::path path, InputFile file)
@@ -83,7 +84,8 @@ class FolderShelf final : public Shelf {
   std::vector<std::string> list() override {
     std::vector<std::string> names;
     std::error_code ignored;
-    for (fs::directory_iterator entry(folder_, ignored), end; entry != end; entry.increment(ignored))
+    for (fs::directory_iterator entry(folder_, ignored), end; entry != end;
+         entry.increment(ignored))
       names.push_back(entry->path().filename());
     return names;
   }

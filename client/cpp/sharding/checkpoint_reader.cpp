@@ -77,12 +77,11 @@ Tensor CheckpointReader::read(const std::string& name, const Place& place, std::
                               DType dtype, const Device& device) const {
   if (!runs_.contains(name)) {
     if (shards_.empty()) throw elsewhere(name);
-    throw refusal(
-        ErrorKind::kValue, "it has no '", printable(name), "'",
-        manifest_.parameters == nn::Selection::kAll
-            ? ""
-            : concat("; it has only the ", manifest_.describe_parameters(),
-                     ", so select those in the options"));
+    throw refusal(ErrorKind::kValue, "it has no '", printable(name), "'",
+                  manifest_.parameters == nn::Selection::kAll
+                      ? ""
+                      : concat("; it has only the ", manifest_.describe_parameters(),
+                               ", so select those in the options"));
   }
   for (const Run& run : runs_.at(name)) {
     if (run.place.shape == place.shape && run.dtype == dtype) continue;
@@ -95,7 +94,8 @@ Tensor CheckpointReader::read(const std::string& name, const Place& place, std::
   for (std::int64_t done = 0; done < place.count;) {
     const std::int64_t next = place.start + done;
     const Run& run = run_with(name, next);
-    const std::int64_t count = std::min(place.count - done, run.place.start + run.place.count - next);
+    const std::int64_t count =
+        std::min(place.count - done, run.place.start + run.place.count - next);
     shards_.at(run.rank)->copy_to(values, done * item_bytes,
                                   run.offset + ((next - run.place.start) * item_bytes),
                                   count * item_bytes);

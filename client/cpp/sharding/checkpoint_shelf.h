@@ -14,9 +14,9 @@
 // An optimizer's state for a parameter is NAME:steps, and NAME:moment0 and so on in its shape.
 //
 // In a folder the manifest is teletensor-checkpoint.json. In a store it is the metadata
-// "checkpoint" of the entry NAME, and a shard is the entry NAME/ and its file's name. Each server has
-// a manifest and its own ranks' shards. Rank 0's manifest counts, and old shards go only once all
-// have the new one.
+// "checkpoint" of the entry NAME, and a shard is the entry NAME/ and its file's name. Each server
+// has a manifest and its own ranks' shards. Rank 0's manifest counts, and old shards go only once
+// all have the new one.
 #pragma once
 
 #include "client/cpp/state.h"

@@ -25,7 +25,8 @@ class StoredShard final : public Shard {
 
 class StoreShelf final : public Shelf {
  public:
-  StoreShelf(std::string name, Device device) : name_(std::move(name)), device_(std::move(device)) {}
+  StoreShelf(std::string name, Device device)
+      : name_(std::move(name)), device_(std::move(device)) {}
 
   std::string describe() const override { return store::in_quotes(name_) + " of the store"; }
   bool is_shared() const override { return false; }

@@ -43,8 +43,9 @@ void block_while_finishing(const std::function<bool()>& wait_briefly) {
     if (Clock::now() >= deadline) throw Error(ErrorKind::kDeadline, "the server is still at work");
     if (!next_notice || Clock::now() < *next_notice) continue;
     next_notice.reset();
-    std::fputs("teletensor: waiting for the server to finish a save; teletensor.detach() would not\n",
-               stderr);
+    std::fputs(
+        "teletensor: waiting for the server to finish a save; teletensor.detach() would not\n",
+        stderr);
   } while (!wait_briefly());
 }
 

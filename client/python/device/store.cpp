@@ -31,9 +31,9 @@ class Opened {
  public:
   template <class... Arguments>
   explicit Opened(std::shared_ptr<Device> device, const Arguments&... arguments)
-      : device_(std::move(device)),
-        file_(raising_in_python(
-            [&] { return std::make_shared<File>(device_->stream(), arguments...); })) {}
+      : device_(std::move(device)), file_(raising_in_python([&] {
+          return std::make_shared<File>(device_->stream(), arguments...);
+        })) {}
   Opened(const Opened&) = delete;
   Opened& operator=(const Opened&) = delete;
   ~Opened() { close(); }
@@ -131,7 +131,8 @@ class Entry : public Opened<client::StoreEntry> {
     const std::int64_t count = std::exchange(shape.at(0), picks.numel());
     return use([&](const client::StoreEntry& entry) {
       const Layout output = contiguous_layout(libtorch::from_aten(dtype), shape);
-      const Layout picked = contiguous_layout(libtorch::from_aten(picks.scalar_type()), Shape{shape[0]});
+      const Layout picked =
+          contiguous_layout(libtorch::from_aten(picks.scalar_type()), Shape{shape[0]});
       CallWriter call("store::rows", device_->id, DType::kF32, /*seeded=*/false, 5);
       call.tensor(contiguous_layout(DType::kU8, Shape{0}).view(), {}, entry.id(), 0);
       if (picks.is_cpu()) {

@@ -10,8 +10,8 @@
 #endif
 
 #include "shared/backends/gpu_backend.h"
-#include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/compiled_graphs.h"
+#include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/backends/plugin.h"

@@ -96,7 +96,8 @@ TEST(StoredCheckpoint, LoadsAtAnyWorldSizeOnOneServerAndInItsOwnLayoutOnSeveral)
     on_each_rank(contexts_for(devices_in(layout, count)), use);
   };
   const auto save_both = [&](const Context& context) {
-    for (const nn::Linear& version : versions) save_checkpoint(place, context.shard(version), context);
+    for (const nn::Linear& version : versions)
+      save_checkpoint(place, context.shard(version), context);
   };
   const auto expect_latest = [&](const Context& context) {
     const nn::Linear shard = context.shard(blank);
@@ -104,9 +105,10 @@ TEST(StoredCheckpoint, LoadsAtAnyWorldSizeOnOneServerAndInItsOwnLayoutOnSeveral)
     expect_same_parameters(shard, context.shard(versions[1]));
   };
   on("OneSession", 3, save_both);
-  EXPECT_EQ(std::ranges::count_if(store::list(devices_in("OneSession", 1)[0]),
-                                  [](const auto& entry) { return entry.name.starts_with("run 1/"); }),
-            3);
+  EXPECT_EQ(
+      std::ranges::count_if(store::list(devices_in("OneSession", 1)[0]),
+                            [](const auto& entry) { return entry.name.starts_with("run 1/"); }),
+      3);
   on("OneSession", 2, expect_latest);
 
   on("ThreeServers", 3, save_both);

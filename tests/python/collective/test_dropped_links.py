@@ -18,7 +18,10 @@ def pair():
         devices, relays = [], []
         for port in (free_port(), free_port()):
             relays.append(SlowLink(port))
-            addresses = {"listen": f"127.0.0.1:{port}", "peer_address": f"127.0.0.1:{relays[-1].port}"}
+            addresses = {
+                "listen": f"127.0.0.1:{port}",
+                "peer_address": f"127.0.0.1:{relays[-1].port}",
+            }
             server = stack.enter_context(teletensor.local_server(**addresses))
             devices.append(teletensor.connect(server.link))
         torch.ones(1, device=devices[0]).to(devices[1]).item()

@@ -1,4 +1,4 @@
-"""`save`, `load` and `DataLoader`. The safetensors library and PyTorch on the CPU are the judges."""
+"""`save`, `load` and `DataLoader`, judged by the safetensors library and PyTorch on the CPU."""
 
 import collections
 import copy
@@ -152,7 +152,7 @@ def test_a_name_is_never_a_path(shared_server, device, name):
 
 def test_an_unknown_name_lists_the_nearest_and_users_see_only_their_own(shared_server, device):
     save(1, "secret-run", device)
-    with pytest.raises(ValueError, match="no such entry; the nearest (is|are) 'secret-run'"):
+    with pytest.raises(ValueError, match=r"no such entry; the nearest (is|are) 'secret-run'"):
         load("secret-rum", device)
     other = teletensor.connect(invite(shared_server.state, ".."))
     with pytest.raises(ValueError, match="your store on this server is empty"):
@@ -177,7 +177,7 @@ def test_a_save_that_fails_leaves_the_older_entry_and_stops_the_program_there(sh
     with pytest.raises(IndexError):
         torch.remote.synchronize(device)
     save(bad, "state")
-    with pytest.raises(IndexError, match="can't save 'state'.* has no values"):
+    with pytest.raises(IndexError, match=r"can't save 'state'.* has no values"):
         torch.remote.synchronize(device)
     assert load("state", device).cpu().equal(torch.ones(1 << 19))
     assert len(list(shared_server.state.glob("stores/small/*"))) == 1
@@ -253,7 +253,7 @@ def test_bad_indices_and_uneven_rows_are_refused(device, images):
     with pytest.raises(IndexError, match="index -1 is out of range for 103 rows"):
         loader.take(torch.tensor([-1], device=device))["y"].tolist()
     save([torch.zeros(3), torch.zeros(4)], "uneven", device)
-    with pytest.raises(ValueError, match="same number of rows.*3, 4"):
+    with pytest.raises(ValueError, match=r"same number of rows.*3, 4"):
         DataLoader("uneven", device=device)
 
 

@@ -91,14 +91,15 @@ def test_status_shows_sessions_and_their_memory(server, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_supervisor(tmp_path, number):
-    with serving(tmp_path, "--listen", "127.0.0.1:0") as process:
+    park = "--park=7d" if number == signal.SIGTERM else "--park=off"
+    with serving(tmp_path, "--listen", "127.0.0.1:0", park) as process:
         teletensor.connect(process.stdout.readline())
         supervisor = psutil.Process(process.pid)
         eventually(lambda: len(supervisor.children()) == 2)  # The session's, and the next spare.
         workers = supervisor.children()
         psutil.Process(status(tmp_path)["sessions"][0]["pid"]).suspend()
         process.send_signal(number)
-        assert process.wait(20) == (-number if number == signal.SIGKILL else 0)
+        assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
         eventually(lambda: all(gone(worker) for worker in workers))
 
 

@@ -144,6 +144,32 @@ def test_a_session_is_parked_while_its_laptop_is_away_and_wakes_only_for_work(bo
     assert not list(box.state.glob("parked/*"))
 
 
+def test_a_parked_session_can_be_copied_to_and_can_form_a_group(box):
+    here, there = (teletensor.connect(link) for link in (box.link, invite(box.state, "bo")))
+    x, y = torch.arange(4.0, device=here), torch.ones(4, device=there)
+    teletensor.to_cpu([x, y])
+    box.restart()
+    assert x.sum().item() == 6
+    assert "parked" in box.sessions(invite(box.state, "bo"))
+    assert (x.to(there) + y).tolist() == [1, 2, 3, 4]
+
+    script = f"""
+        import sys, torch, teletensor, torch.distributed as dist
+        x = torch.ones(2, device=teletensor.connect())
+        print(x.sum().item())
+        rank = int(sys.stdin.readline())
+        dist.init_process_group("teletensor", "file://{box.state}/ranks", rank=rank, world_size=2)
+        dist.all_reduce(x)
+        print(x.tolist())
+    """
+    with start_script(script, box.link) as first, start_script(script, box.link) as second:
+        assert first.stdout.readline() == second.stdout.readline() == "2.0\n"
+        box.restart()
+        for rank, process in enumerate((first, second)):
+            print(rank, file=process.stdin, flush=True)
+        assert first.stdout.readline() == second.stdout.readline() == "[2.0, 2.0]\n"
+
+
 HOLDER = """
     import sys, torch, teletensor
     x = torch.full((6 << 20,), 7.0, device=teletensor.connect())
@@ -169,7 +195,7 @@ def test_an_idle_or_killed_session_gives_its_memory_up_and_waits_to_get_it_back(
             print(file=holder.stdin, flush=True)
             eventually(lambda: own.sum().item() and "waking" in box.sessions(link))
             assert "is waiting for 24" in holder.stderr.readline()
-            del own
+            own = None
             assert holder.stdout.readline() == "7.0 7.0\n"
         finally:
             holder.kill()
@@ -294,4 +320,7 @@ def test_the_example_learns_with_its_client_gone(box):
     example = (sys.executable, ROOT / "examples/detached.py")
     assert "teletensor sessions" in run_program(*example, "start", "--steps=300", link=box.link)
     eventually(lambda: "finished" in box.sessions(), seconds=100)
-    assert float(re.findall(r"accuracy ([\d.]+)", run_program(*example, "check", link=box.link))[0]) > 0.9
+    assert (
+        float(re.findall(r"accuracy ([\d.]+)", run_program(*example, "check", link=box.link))[0])
+        > 0.9
+    )

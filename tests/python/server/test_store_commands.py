@@ -97,7 +97,10 @@ def test_put_and_get_go_on_after_an_interruption(server, tmp_path, how):
     safetensors.torch.save_file(tensors, source := tmp_path / "source")
     relay, link = through_relay(server.link)
     name, target = f"large-{how}", tmp_path / "target"
-    for words, counter in ((("put", source, name), "bytes_up"), (("get", name, target), "bytes_down")):
+    for words, counter in (
+        (("put", source, name), "bytes_up"),
+        (("get", name, target), "bytes_down"),
+    ):
         relay.set_speed(0, 80)
         half = getattr(relay, counter) + (8 << 20)
         with subprocess.Popen(["teletensor", "store", *words, "--server", link]) as process:
@@ -131,7 +134,9 @@ def test_a_gated_models_shards_become_one_entry_and_its_token_is_kept_nowhere(
     result = command("pull", "org/gated", "--send-token", "--server", server.link)
     assert result.stdout == f"org/gated@{COMMIT}\n", result.stderr
     assert_holds(stored_file(server, f"org%2fgated@{COMMIT}"), tensors)
-    files = [path for path in server.state.rglob("*") if path.is_file() and path.suffix != ".chunks"]
+    files = [
+        path for path in server.state.rglob("*") if path.is_file() and path.suffix != ".chunks"
+    ]
     assert not [path for path in files if b"TopSecret" in path.read_bytes()]
 
 
@@ -159,7 +164,10 @@ def test_what_a_hub_lacks_or_spoils_is_named(server, hub, monkeypatch):
 
 def test_a_hub_that_is_down_or_off_is_named():
     down = f"http://127.0.0.1:{free_port()}"
-    for setting, message in ((down, f"can't get it from the hub at {down}"), ("off", "`hub` to off")):
+    for setting, message in (
+        (down, f"can't get it from the hub at {down}"),
+        ("off", "`hub` to off"),
+    ):
         with teletensor.local_server(hub=setting) as server:
             assert message in refusal(server.link, "pull", "org/name")
 
@@ -195,9 +203,7 @@ def test_from_pretrained_equals_the_librarys_and_the_laptop_gets_no_weights(
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
 
-def test_killing_the_server_in_a_save_or_a_pull_leaves_the_old_version_or_the_new(
-    hub, tmp_path
-):
+def test_killing_the_server_in_a_save_or_a_pull_leaves_the_old_version_or_the_new(hub, tmp_path):
     count, draw, port = 1 << 22, random.Random(0), free_port()
     pulled = {"a": torch.randn(count), "b": torch.randn(count)}
     hub.repositories["org/large"] = sharded(pulled)

@@ -10,8 +10,8 @@
 
 namespace teletensor::store {
 
-// Takes the values that the tensors have at this point, and doesn't wait. Those on that server don't
-// cross the link. It replaces the entry whole, or else the next wait throws why not.
+// Takes the values that the tensors have at this point, and doesn't wait. Those on that server
+// don't cross the link. It replaces the entry whole, or else the next wait throws why not.
 TELETENSOR_API void save(std::string_view name, const TensorsByName& tensors, const Device& device,
                          const Metadata& metadata = {});
 
@@ -41,8 +41,8 @@ struct PullOptions {
 TELETENSOR_API std::string pull(std::string_view repository, const Device& device,
                                 const PullOptions& options = {});
 
-// Leaves the server to finish the session's queue, and returns the id by which `teletensor sessions`
-// lists it. Only what the queue saves is kept, and the device is of no more use.
+// Leaves the server to finish the session's queue, and returns the id by which `teletensor
+// sessions` lists it. Only what the queue saves is kept, and the device is of no more use.
 TELETENSOR_API std::string detach(const Device& device);
 
 }  // namespace teletensor::store

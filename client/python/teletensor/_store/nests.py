@@ -16,7 +16,12 @@ import torch
 
 Path = tuple[Any, ...]
 
-_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_SEQUENCES: dict[str, Any] = {
+    "size": torch.Size,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+}
 _MAPPINGS: dict[str, Any] = {
     "ordered": collections.OrderedDict,
     "counter": collections.Counter,

@@ -201,9 +201,7 @@ def _within_reach(tensor: torch.Tensor, index: int) -> torch.Tensor:
     return tensor.to(torch.device("remote", index))
 
 
-def load(
-    name: str, device: remote.DeviceLike = None, *, server: remote.DeviceLike = None
-) -> Any:
+def load(name: str, device: remote.DeviceLike = None, *, server: remote.DeviceLike = None) -> Any:
     """Gives back what `save` took, with its tensors on `device`. Tied tensors are still tied.
 
     If it had remote tensors, those that were on the CPU, such as an optimizer's count of steps,
@@ -218,7 +216,9 @@ def load(
         local = {x["tensor"] for x in nodes if to_cpu or x.get("on_cpu") or x.get("numpy")}
         strides = {node["tensor"]: node for node in nodes if "stride" in node}
         stored = {}
-        for key in sorted({x["tensor"] for x in nodes} - local, key=lambda x: entry.tensors[x].begin):
+        for key in sorted(
+            {x["tensor"] for x in nodes} - local, key=lambda x: entry.tensors[x].begin
+        ):
             stored[key] = _restrided(entry.load(key, entry.device), strides.get(key))
         for key, tensor in entry.download(local).items():
             stored[key] = _restrided(tensor, strides.get(key))
