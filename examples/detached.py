@@ -12,6 +12,7 @@ import argparse
 import torch
 
 import teletensor
+from teletensor import remote
 
 DATA, CHECKPOINT = "squares/data", "squares/checkpoint"
 
@@ -42,12 +43,12 @@ def start(device: torch.device, steps: int, checkpoints: int) -> None:
         optimizer.step()
 
     step()  # The optimizer makes its state now, and not in each replay.
-    with torch.remote.graph() as graph:
+    with remote.graph() as graph:
         step()
     for _ in range(checkpoints):
         graph.replay(times=steps // checkpoints)
-        parts = {"model": model, "optimizer": optimizer, "loader": loader}
-        teletensor.save({name: part.state_dict() for name, part in parts.items()}, CHECKPOINT)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        teletensor.save(state | {"loader": loader.state_dict()}, CHECKPOINT)
     session = teletensor.detach(device)
     print(f"session {session} trains by itself now; `teletensor sessions` shows its progress")
 

@@ -185,9 +185,6 @@ class Stream {
   void detach();
   bool is_detached() const { return detaching_ != Detaching::kNo; }
 
-  // Comes before a session's place in a roster is given out, since other workers can't dial one
-  // that is parked. It waits only while there is no connection.
-  void await_worker();
   // Queues a `GroupRequest`, which then runs beside the stream. It never blocks, so a caller that
   // makes many first waits for credit. The report may be null.
   void start(std::string_view request, const Report* report);
@@ -242,8 +239,6 @@ class Stream {
   void set_silent_for(std::chrono::milliseconds time) { silent_for_ = time; }
   // From now on every call throws the first such error.
   void end(const Error& why);
-  // Whether there is a connection, to a worker that has not said that it is leaving.
-  void set_has_worker(bool has_worker);
   // Whether anything is queued for which a parked session must be woken. Frees can wait.
   bool needs_server() const;
   // Once all batches have been taken for a `detach`, its number of replays.
@@ -290,8 +285,6 @@ class Stream {
   mutable std::mutex wake_mutex_;
   std::function<void()> wake_ = [] {};
   bool ticking_ = false;
-  bool has_worker_ = false;
-  bool is_worker_wanted_ = false;
   std::optional<Error> ended_;
   std::optional<Error> silence_;
 

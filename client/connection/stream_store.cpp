@@ -92,24 +92,10 @@ void Stream::note_detached(const Error& why_ended) {
 
 bool Stream::needs_server() const {
   const Lock lock(*this);
-  return last_fallible_ > last_answered_ || is_worker_wanted_ || detaching_ == Detaching::kAsked ||
+  return last_fallible_ > last_answered_ || detaching_ == Detaching::kAsked ||
          !window_.has_room() || std::ranges::any_of(window_.batches(), [](const auto& batch) {
            return batch->wait != Batch::Wait::kNone;
          });
-}
-
-void Stream::await_worker() {
-  Lock lock(*this);
-  if (has_worker_) return;
-  is_worker_wanted_ = wake_due_ = true;
-  block_until(lock, [this] { return has_worker_; });
-}
-
-void Stream::set_has_worker(bool has_worker) {
-  const Lock lock(*this);
-  has_worker_ = has_worker;
-  is_worker_wanted_ &= !has_worker;
-  changed_.notify_all();
 }
 
 }  // namespace teletensor::client

@@ -41,7 +41,6 @@ class Transport::Listener final : public wire::Listener::Server {
 
   kj::Promise<void> parked(ParkedContext context) override {
     transport_.parked_ = true;
-    stream_.set_has_worker(false);
     if (!context.getParams().getIsStopping()) return kj::READY_NOW;
     transport_.trouble_reported_ = true;
     transport_.options_.notify(
@@ -127,7 +126,6 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   rpc_ = kj::mv(rpc);
   session_ = kj::mv(session);
   connected_ = true;
-  stream_.set_has_worker(true);
   parked_ = false;
   told_obstacle_.clear();
   refused_since_.reset();
@@ -135,7 +133,6 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
   stream_.set_silent_for(0ms);
   calls_->add(rpc_->closed().then([this] {
     connected_ = false;
-    stream_.set_has_worker(false);
     troubled_.raise();
   }));
   send_batches();
@@ -143,7 +140,6 @@ void Transport::use(kj::Own<net::RpcConnection> rpc, wire::Session::Client sessi
 
 void Transport::drop_connection() {
   connected_ = false;
-  stream_.set_has_worker(false);
   is_detaching_ = false;
   calls_ = kj::heap<net::Tasks>();
   session_ = nullptr;

@@ -44,10 +44,8 @@ std::shared_ptr<Route> route_between(const std::shared_ptr<Connection>& first,
 void transfer(const std::shared_ptr<Connection>& source, Place from,
               const std::shared_ptr<Connection>& target, Place to, std::uint64_t size_bytes) {
   Capture::refuse("a copy between servers", "make it before the replay");
-  for (Stream* const stream : {&source->stream(), &target->stream()}) {
-    stream->await_worker();
-    stream->wait_for_credit();
-  }
+  source->stream().wait_for_credit();
+  target->stream().wait_for_credit();
   const bool forward = source->welcome().worker_pin < target->welcome().worker_pin;
   const auto route = forward ? route_between(source, target) : route_between(target, source);
   const Rank sender = forward ? 0 : 1;

@@ -20,6 +20,8 @@ constexpr auto kTendInterval = 1s;
 // Before a session that could not be parked is asked again.
 constexpr std::chrono::seconds kRetryTime = 1min;
 constexpr std::chrono::seconds kOutcomeTime = 30 * 24h;
+constexpr const char* kCrashed =
+    "the server crashed or was killed while it ran; go on from what it had saved";
 
 std::string describe_progress(const WorkerProcess::Activity& activity) {
   if (!activity.is_detached || activity.replays == 0) return "";
@@ -159,6 +161,33 @@ kj::Promise<void> Sessions::park_all() {
   return kj::joinPromises(parked.releaseAsArray());
 }
 
+// One with no outcome has been parked.
+void Sessions::write_record(const SessionRecord& record, std::optional<std::string> outcome) {
+  const bool is_parked = !outcome;
+  const std::int64_t now = seconds_since_1970();
+  const std::chrono::seconds time =
+      is_parked ? std::chrono::seconds(record.limits.park_seconds.value_or(0)) : kOutcomeTime;
+  const WorkerProcess::Activity& activity = record.worker->activity();
+  ParkedRecord kept{.id = record.id,
+                    .user = record.user,
+                    .token_hash = record.token_hash,
+                    .secret_hash = record.secret_hash,
+                    .peer = record.peer,
+                    .started_at = now - record.age().count(),
+                    .kept_until = now + time.count(),
+                    .is_detached = activity.is_detached,
+                    .progress = outcome == kCrashed ? "" : describe_progress(activity),
+                    .outcome = std::move(outcome)};
+  for (const std::uint32_t position : record.worker->device_order())
+    kept.devices.push_back(position < devices_.size() ? devices_[position] : "");
+  try {
+    parked_.keep(std::move(kept), /*has_part=*/is_parked);
+    if (is_parked) spdlog::info("session {} of {} is parked", record.id, record.user);
+  } catch (const std::exception& error) {
+    spdlog::error("can't keep session {} on the disk: {}", record.id, printable(error.what()));
+  }
+}
+
 // For a session whose worker has exited. Says whether it lives on.
 bool Sessions::keep_on_disk(const SessionRecord& record, const std::string& reason) {
   const WorkerProcess& worker = *record.worker;
@@ -176,27 +205,7 @@ bool Sessions::keep_on_disk(const SessionRecord& record, const std::string& reas
     parked_.remove(record.id);
     return false;
   }
-  const std::int64_t now = seconds_since_1970();
-  const std::chrono::seconds time =
-      is_parked ? std::chrono::seconds(record.limits.park_seconds.value_or(0)) : kOutcomeTime;
-  ParkedRecord kept{.id = record.id,
-                    .user = record.user,
-                    .token_hash = record.token_hash,
-                    .secret_hash = record.secret_hash,
-                    .peer = record.peer,
-                    .started_at = now - record.age().count(),
-                    .kept_until = now + time.count(),
-                    .is_detached = activity.is_detached,
-                    .progress = describe_progress(activity)};
-  for (const std::uint32_t position : worker.device_order())
-    kept.devices.push_back(position < devices_.size() ? devices_[position] : "");
-  if (!is_parked) kept.outcome = activity.outcome.value_or(reason);
-  try {
-    parked_.keep(std::move(kept), /*has_part=*/is_parked);
-    if (is_parked) spdlog::info("session {} of {} is parked", record.id, record.user);
-  } catch (const std::exception& error) {
-    spdlog::error("can't keep session {} on the disk: {}", record.id, printable(error.what()));
-  }
+  write_record(record, is_parked ? std::nullopt : std::optional(activity.outcome.value_or(reason)));
   parked_.remove_part(record.id);
   return is_parked && parked_.find(record.id) != nullptr;
 }
@@ -263,9 +272,14 @@ void Sessions::wake(const ParkedRecord& parked) {
   start(record, user - records.users.data(), /*keep_order=*/true);
 }
 
-// A detached session has no client to wake it.
+// A detached session has no client to wake it, or to see that its server has crashed. So that
+// outcome is on the disk while it runs.
 kj::Promise<void> Sessions::tend_parked() {
   return loop_.after(kTendInterval).then([this] {
+    for (const SessionRecord* const record : all()) {
+      if (record->worker->activity().is_detached && parked_.find(record->id) == nullptr)
+        write_record(*record, kCrashed);
+    }
     for (const auto& [id, parked] : std::map(parked_.by_id())) {
       if (find(id) != nullptr) continue;
       if (has_passed(parked.kept_until)) {

@@ -321,7 +321,8 @@ bool Sessions::hand_over(std::string_view server_name, int socket, std::string_v
   }
   // A peer's connection is dropped. It dials again, and by then the session's client has woken it.
   const std::string id(server_name.substr(0, server_name.find('.')));
-  return server_name == peer_name_of(id) && parked_.find(id) != nullptr;
+  const ParkedRecord* const parked = parked_.find(id);
+  return server_name == peer_name_of(id) && parked != nullptr && !parked->outcome;
 }
 
 // Two workers of this server need no network, and no leave from its operator.

@@ -148,6 +148,7 @@ class Sessions {
   kj::Promise<void> until_parked(const std::string& id);
   kj::Promise<bool> make_room(const std::string& asker, std::uint32_t device, bool is_quota,
                               std::vector<std::string> tried);
+  void write_record(const SessionRecord& record, std::optional<std::string> outcome);
   bool keep_on_disk(const SessionRecord& record, const std::string& reason);
   // Throws why it can't be woken now.
   void wake(const ParkedRecord& parked);

@@ -21,7 +21,6 @@ Entry entry_of(const PeerState& peer) {
     return {.id = peer.id,
             .backend = device.name.substr(0, device.name.find(':')),
             .device = device.id};
-  connection_of(device)->stream().await_worker();
   Entry entry = client::entry_for(*connection_of(device), peer.id, device.id);
   entry.backend = uses_libtorch(device) ? "remote (libtorch)" : "remote";
   const CollectiveConfig& config = peer.config;

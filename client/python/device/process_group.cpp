@@ -306,7 +306,6 @@ using Offer = std::tuple<std::string, std::string, std::string, std::string, std
 
 Offer peer_entry() {
   const std::shared_ptr<Device> device = raising_in_python([] { return device_at(-1); });
-  raising_in_python([&] { device->connection->stream().await_worker(); });
   const collective::Entry entry = client::entry_for(*device->connection, {}, device->id);
   return {to_hex(entry.node), entry.address, entry.server_name, to_hex(entry.pin),
           std::uint32_t(entry.device)};

@@ -316,6 +316,20 @@ def test_a_detached_sessions_failure_is_listed_and_its_later_save_is_skipped(box
     assert session not in command("sessions", box.link, "--end", session).stdout
 
 
+def test_a_detached_session_that_a_crash_has_ended_is_listed_as_failed(box):
+    device = teletensor.connect(box.link)
+    count = torch.zeros(1, device=device)
+    with torch.remote.graph() as graph:
+        count += 1
+    graph.replay(times=1 << 40)
+    session = teletensor.detach(device)
+    eventually(lambda: list(box.state.glob("parked/*.json")))
+    assert re.search(rf"{session} .* detached", box.sessions())
+    box.stop(signal.SIGKILL)
+    box.start()
+    assert re.search(rf"{session} .* failed .*\n +the server crashed", box.sessions())
+
+
 def test_the_example_learns_with_its_client_gone(box):
     example = (sys.executable, ROOT / "examples/detached.py")
     assert "teletensor sessions" in run_program(*example, "start", "--steps=300", link=box.link)

@@ -64,7 +64,7 @@ def encode(value: Any, encode_tensor: Callable[[Any, Path], Any], path: Path = (
         # A `state_dict` keeps its modules' versions there.
         metadata = getattr(value, "_metadata", None) if kind == "ordered" else None
         return {kind: pairs} | ({"metadata": encode(metadata, encode_tensor)} if metadata else {})
-    if isinstance(value, (list, *_SEQUENCES.values())):
+    if isinstance(value, list | tuple | set | frozenset):
         items = [encode(each, encode_tensor, (*path, i)) for i, each in enumerate(value)]
         kinds = [name for name, kind in _SEQUENCES.items() if isinstance(value, kind)]
         return {kinds[0]: items} if kinds else items

@@ -131,7 +131,7 @@ def _is_remote(tensor: torch.Tensor) -> bool:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    axes = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    axes = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return tensor.permute(axes).is_contiguous()
 
 
