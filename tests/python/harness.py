@@ -107,8 +107,9 @@ def free_port():
 @contextlib.contextmanager
 def serving(state, *flags, program="teletensor", devices=1, before=()):
     """`teletensor serve` as an operator runs it, once it is listening."""
+    names = f"cpu:{devices}" if isinstance(devices, int) else devices
     process = subprocess.Popen(
-        [*before, program, "serve", "--state", str(state), "--devices", f"cpu:{devices}", *flags],
+        [*before, program, "serve", "--state", str(state), "--devices", names, *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -171,3 +171,14 @@ def test_accelerate_launch_trains_on_the_server(shared_server, tmp_path):
     )
     result = run(shared_server.link, "accelerate", "launch", script)
     assert result.stdout == "remote:0\n", result.stderr
+
+
+def test_the_store_takes_cudas_names(shared_server):
+    script = """
+        import torch, teletensor
+        teletensor.use_as_cuda()
+        teletensor.save(torch.arange(4), "as-cuda", "cuda")
+        batch = teletensor.DataLoader("as-cuda", device=torch.device("cuda")).take([3])
+        print(teletensor.load("as-cuda", "cuda:0").is_cuda, batch.tolist())
+    """
+    assert run_script(script, shared_server.link) == "True [3]"

@@ -1,9 +1,11 @@
 """Sessions on the server's disk, and those that run with no client."""
 
 import contextlib
+import os
 import random
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,7 +16,9 @@ import torch
 
 import teletensor
 from harness import (
+    BUILD,
     ROOT,
+    SIMULATOR,
     command,
     eventually,
     finish,
@@ -24,6 +28,7 @@ from harness import (
     metrics,
     run_program,
     serving,
+    simulated_gpus,
     start_script,
     status,
     through_relay,
@@ -33,15 +38,16 @@ from harness import (
 class Restartable(contextlib.ExitStack):
     """A server that can be stopped and started again on the same folder and port."""
 
-    def __init__(self, state, *flags):
+    def __init__(self, state, *flags, devices=1):
         super().__init__()
+        self.devices = devices
         port = free_port()
         self.state, self.flags = state, (f"--listen=127.0.0.1:{port}", "--park-after=1s", *flags)
         self.start()
         self.link = invite(state, "ana")
 
     def start(self):
-        self.process = self.enter_context(serving(self.state, *self.flags))
+        self.process = self.enter_context(serving(self.state, *self.flags, devices=self.devices))
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
@@ -98,6 +104,28 @@ def test_restarts_in_the_middle_of_steps_give_the_bits_of_an_unbroken_run(box, d
 
     far = teletensor.connect(through_relay(box.link, rtt_ms=40, mbit=100)[1])
     same_bits(train(far, box.restart), train(device, lambda: None))
+
+
+@pytest.mark.parametrize("devices", ["cpu:1", "wgpu:0", "cuda:0"])
+def test_a_cpp_program_trains_to_the_same_bits_across_a_restart(tmp_path, monkeypatch, devices):
+    needed = {"wgpu:0": BUILD / "shared/backends/wgpu/libteletensor-wgpu.so", "cuda:0": SIMULATOR}
+    if not needed.get(devices, BUILD).exists():
+        pytest.skip("this build lacks that backend")
+    for name, value in simulated_gpus().items() if devices == "cuda:0" else ():
+        monkeypatch.setenv(name, value)
+    train, whole, broken = BUILD / "examples/train", tmp_path / "whole", tmp_path / "broken"
+    with Restartable(tmp_path / "state", devices=devices) as box:
+        run_program(train, "remote", whole, link=box.link)
+        eventually(lambda: not status(box.state)["sessions"])
+        environment = os.environ | {"TELETENSOR_SERVER": through_relay(box.link, rtt_ms=400)[1]}
+        program = box.enter_context(subprocess.Popen([train, "remote", broken], env=environment))
+        box.callback(program.kill)
+        eventually(lambda: any(each["ops"] for each in status(box.state)["sessions"]))
+        box.stop()
+        assert list(box.state.glob("parked/*.safetensors"))
+        box.start()
+        assert program.wait(100) == 0
+    assert broken.read_bytes() == whole.read_bytes()
 
 
 def test_a_failure_an_open_loader_and_a_compiled_graph_outlast_a_restart(box):

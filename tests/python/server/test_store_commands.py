@@ -201,6 +201,9 @@ def test_from_pretrained_equals_the_librarys_and_the_laptop_gets_no_weights(
         state = teletensor.to_cpu(model.state_dict())
         torch.testing.assert_close(dict(state), dict(expected.state_dict()), rtol=0, atol=0)
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    for arguments in (("org/tiny", auto), (transformers.AutoTokenizer, "org/tiny")):
+        with pytest.raises(TypeError, match="takes a model's class"):
+            teletensor.from_pretrained(*arguments)
 
 
 def test_killing_the_server_in_a_save_or_a_pull_leaves_the_old_version_or_the_new(hub, tmp_path):

@@ -116,6 +116,7 @@ def patch() -> None:
         wrap(torch, name, 0)
     for owner in (torch.accelerator, torch.accelerator.memory):
         wrap(owner, "_get_device_index", 0)
+    wrap(remote, "index_of", 0)  # For teletensor's own functions, such as `load`.
 
     is_enabled = torch.is_autocast_enabled
     vars(torch).update(

@@ -34,6 +34,11 @@ def from_pretrained(
     gets a token only if you pass one, or True for the one that you have logged in with.
     """
     transformers = importlib.import_module("transformers")
+    if not (hasattr(cls, "from_config") or hasattr(cls, "can_generate")):
+        raise TypeError(
+            "teletensor.from_pretrained takes a model's class, such as AutoModelForCausalLM, and "
+            "then a repository; load a tokenizer or a config with its own from_pretrained"
+        )
     if unsupported := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise TypeError(
             f"teletensor.from_pretrained takes no `{unsupported[0]}`; leave it out, or use the "
