@@ -2,6 +2,7 @@
 // has them. They must be copies, since a reduction goes on to overwrite the chunks that it sends.
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <string>
 #include <vector>

@@ -176,7 +176,7 @@ void PeerLink::take_frame(const Connection& connection) {
   const std::string_view payload(connection.payload.data(), size);
   const bool is_heartbeat = header.kind == Header::Kind::kHeartbeat;
   if (&connection == &accepted_ && !std::exchange(has_heard_, true) &&
-      !(is_heartbeat && !payload.empty()))
+      (!is_heartbeat || payload.empty()))
     stop_keeping_frames();
   if (is_heartbeat) return take_heartbeat(header, payload);
   if (&connection == &accepted_) {

@@ -41,13 +41,13 @@ class EntryWriter {
   const store::Front& front() const { return front_; }
   std::uint64_t position() const { return (front_.checksums.size() * store::kBlockBytes) + held_; }
   // Goes back to the start of a block, unless it is at that position already.
-  void rewind(std::uint64_t position);
+  void rewind(std::uint64_t to);
 
   // `produce` fills each piece, given how many of these bytes come before it.
   using Produce = std::function<void(std::uint64_t done_bytes, std::span<char> piece)>;
   void append(std::uint64_t size_bytes, const Produce& produce);
   void append(std::string_view bytes);
-  void read_back(std::uint64_t position, std::span<char> into) const;
+  void read_back(std::uint64_t from, std::span<char> into) const;
 
   // Returns once the file is whole, and on the disk.
   void finish();

@@ -146,7 +146,7 @@ TlsStream::TlsStream(kj::Own<Socket> socket, const TlsContext& context,
   check_openssl(SSL_set_app_data(ssl_.get(), this) == 1, "set up TLS");
 }
 
-TlsStream::~TlsStream() = default;
+TlsStream::~TlsStream() noexcept(false) = default;
 
 // Gives OpenSSL ciphertext: how many bytes, 0 at the end, or -1 to make it wait for the socket. It
 // doesn't read ahead, so what follows the handshake stays here.

@@ -51,7 +51,7 @@ class TlsStream final : public kj::AsyncIoStream {
  public:
   TlsStream(kj::Own<Socket> socket, const TlsContext& context,
             std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>());
-  ~TlsStream();
+  ~TlsStream() noexcept(false);
 
   // The handshakes. `server_name` may be empty. `already_read` was taken from the socket earlier.
   kj::Promise<void> connect(const std::string& server_name);
