@@ -2,8 +2,7 @@
 // format version 1:
 //
 //   front   the header's size as a u64, kOpening, and 16 hex digits for each block of the body
-//   body    the rest of the header, which starts by closing that string, and then the tensors'
-//   bytes
+//   body    the rest of the header, which first closes that string, and then the tensors' bytes
 //
 // A block is 1 MiB, and the last may be shorter. Its checksum is the first 8 bytes of its
 // AES-128-GMAC, which is as quick as a CRC and which OpenSSL has. The key is all zeros, since this

@@ -17,7 +17,6 @@ using nlohmann::json;
 
 // A JSON object from further names to the file's. PyTorch's entries have it too.
 constexpr const char* kTiesKey = "teletensor.ties";
-constexpr std::uint64_t kPieceBytes = std::uint64_t{16} << 20;
 
 std::shared_ptr<client::Connection> server_of(const Device& device) {
   const DeviceState& state = *Internals::state(device);
@@ -30,6 +29,12 @@ std::shared_ptr<client::Connection> server_of(const Device& device) {
 bool is_on(const Tensor& tensor, const std::shared_ptr<client::Connection>& session) {
   const DeviceState& device = *state_of(tensor).storage->device;
   return device.kind == DeviceKind::kRemote && connection_of(device).get() == session.get();
+}
+
+// teletensor's own keys describe one entry, and must not be carried into another.
+Metadata without_own_keys(Metadata metadata) {
+  std::erase_if(metadata, [](const auto& pair) { return pair.first.starts_with("teletensor."); });
+  return metadata;
 }
 
 // Takes all but the first name of each view out of `tensors`.
@@ -59,26 +64,21 @@ StoredTensors::StoredTensors(std::string_view name, const Device& server)
               ": it is not as long as its header says");
 }
 
-void StoredTensors::copy_to(const Tensor& to, std::uint64_t to_offset, std::uint64_t offset,
-                            std::uint64_t size_bytes) const {
-  const Region region = region_of(to);
-  to_offset += region.offset_bytes;
-  if (is_on(to, connection_))
-    return entry_.load(offset, id_of(region.buffer), to_offset, size_bytes);
-  std::string piece;
-  for (std::uint64_t done = 0; done < size_bytes; done += piece.size()) {
-    piece.resize(std::min(size_bytes - done, kPieceBytes));
-    entry_.read(offset + done, piece);
-    state_of(to).storage->device->backend->write(*region.buffer, to_offset + done, piece);
+void StoredTensors::copy_to(const Tensor& to, std::uint64_t offset) const {
+  if (is_on(to, connection_)) {
+    const Region region = region_of(to);
+    return entry_.load(offset, id_of(region.buffer), region.offset_bytes, region.size_bytes);
   }
+  write_pieces(to, [&](std::span<char> room) {
+    entry_.read(offset, room);
+    offset += room.size();
+  });
 }
 
 void store::save(std::string_view name, const TensorsByName& tensors, const Device& device,
                  const Metadata& metadata) {
   TensorsByName distinct = tensors;
-  Metadata all = metadata;
-  // Those of a loaded entry describe that entry, and not this one.
-  std::erase_if(all, [](const auto& pair) { return pair.first.starts_with("teletensor."); });
+  Metadata all = without_own_keys(metadata);
   if (const Metadata ties = untie(distinct); !ties.empty())
     all[kTiesKey] = json(ties).dump(-1, ' ', false, json::error_handler_t::replace);
   save_untied(name, distinct, device, all);
@@ -106,7 +106,7 @@ TensorsByName store::load(std::string_view name, const Device& device, Metadata*
   TensorsByName tensors;
   for (const auto& [key, layout, begin] : stored.index().entries) {
     const Tensor& tensor = tensors[key] = allocate(device, layout.dtype(), layout.sizes());
-    stored.copy_to(tensor, 0, begin, layout.extent_bytes());
+    stored.copy_to(tensor, begin);
   }
   device.synchronize();
   Metadata own = stored.index().metadata;
@@ -117,8 +117,7 @@ TensorsByName store::load(std::string_view name, const Device& device, Metadata*
   } catch (const std::exception&) {
     throw Error(ErrorKind::kFormat, "can't load ", in_quotes(name), ": its ties are malformed");
   }
-  std::erase_if(own, [](const auto& pair) { return pair.first.starts_with("teletensor."); });
-  if (metadata != nullptr) *metadata = std::move(own);
+  if (metadata != nullptr) *metadata = without_own_keys(std::move(own));
   return tensors;
 }
 

@@ -14,10 +14,9 @@ class StoredTensors {
   StoredTensors(std::string_view name, const Device& server);
 
   const SafetensorsIndex& index() const { return index_; }
-  // Fills bytes of a contiguous tensor from that offset among the entry's tensors. They cross the
-  // link, and this waits, only if the tensor is not on the entry's session.
-  void copy_to(const Tensor& to, std::uint64_t to_offset, std::uint64_t offset,
-               std::uint64_t size_bytes) const;
+  // Fills a contiguous tensor from that offset among the entry's tensors. The bytes cross the link,
+  // and this waits, only if the tensor is not on the entry's session.
+  void copy_to(const Tensor& to, std::uint64_t offset) const;
 
  private:
   std::shared_ptr<client::Connection> connection_;

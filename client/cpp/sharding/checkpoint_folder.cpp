@@ -11,7 +11,6 @@ namespace fs = std::filesystem;
 constexpr const char* kManifestName = "teletensor-checkpoint.json";
 constexpr const char* kShardFormat = "a checkpoint's shard";
 constexpr std::uint64_t kMaxManifestBytes = 1 << 16;
-constexpr std::uint64_t kPieceBytes = std::uint64_t{16} << 20;
 
 // It opens its file for each copy, since a world may have more shards than a process has
 // descriptors.
@@ -22,17 +21,10 @@ class FileShard final : public Shard {
 
   const SafetensorsIndex& index() const override { return index_; }
 
-  void copy_to(const Tensor& to, std::uint64_t to_offset, std::uint64_t offset,
-               std::uint64_t size_bytes) const override {
+  void copy_to(const Tensor& to, std::uint64_t offset) const override {
     InputFile file(path_, kShardFormat);
     file.skip(data_start_ + offset, "a tensor");
-    const Region region = region_of(to);
-    for (std::uint64_t done = 0; done < size_bytes; done += kPieceBytes) {
-      check_limits();
-      state_of(to).storage->device->backend->write(
-          *region.buffer, region.offset_bytes + to_offset + done,
-          file.read(std::min(size_bytes - done, kPieceBytes), "a tensor"));
-    }
+    write_pieces(to, [&](std::span<char> room) { file.read(room, "a tensor"); });
   }
 
  private:

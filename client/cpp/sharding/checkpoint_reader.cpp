@@ -96,9 +96,8 @@ Tensor CheckpointReader::read(const std::string& name, const Place& place, std::
     const Run& run = run_with(name, next);
     const std::int64_t count =
         std::min(place.count - done, run.place.start + run.place.count - next);
-    shards_.at(run.rank)->copy_to(values, done * item_bytes,
-                                  run.offset + ((next - run.place.start) * item_bytes),
-                                  count * item_bytes);
+    shards_.at(run.rank)->copy_to(values[Slice(done, done + count)],
+                                  run.offset + ((next - run.place.start) * item_bytes));
     done += count;
   }
   if (length > place.count) {

@@ -48,9 +48,8 @@ class Shard {
  public:
   virtual ~Shard() = default;
   virtual const SafetensorsIndex& index() const = 0;
-  // Fills bytes of a contiguous tensor from that offset among the shard's tensors.
-  virtual void copy_to(const Tensor& to, std::uint64_t to_offset, std::uint64_t offset,
-                       std::uint64_t size_bytes) const = 0;
+  // Fills a contiguous tensor from that offset among the shard's tensors.
+  virtual void copy_to(const Tensor& to, std::uint64_t offset) const = 0;
 };
 
 class Shelf {

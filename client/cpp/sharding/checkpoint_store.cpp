@@ -14,9 +14,8 @@ class StoredShard final : public Shard {
   StoredShard(const std::string& name, const Device& device) : stored_(name, device) {}
 
   const SafetensorsIndex& index() const override { return stored_.index(); }
-  void copy_to(const Tensor& to, std::uint64_t to_offset, std::uint64_t offset,
-               std::uint64_t size_bytes) const override {
-    stored_.copy_to(to, to_offset, offset, size_bytes);
+  void copy_to(const Tensor& to, std::uint64_t offset) const override {
+    stored_.copy_to(to, offset);
   }
 
  private:

@@ -25,7 +25,6 @@ std::string describe(const net::Endpoint& server, const Error& error) {
 
 // A local save would have held the program up too, so this has no limit but the session's own.
 void finish_saves(client::Connection& session) {
-  if (!session.stream().has_unfinished_save()) return;
   deadline = Clock::time_point::max();
   next_notice = Clock::now() + std::chrono::seconds(3);
   if (const std::optional<Error> failure = session.finish_saves())
