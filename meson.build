@@ -48,14 +48,15 @@ in_wheel = get_option('wheel')
 # The GPU smoke test's wheel has the conformance suite among its programs.
 tests_in_wheel = in_wheel and get_option('tests').enabled()
 python = import('python').find_installation(get_option('python'), pure: false, required: in_wheel)
+origin = host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN'
 if in_wheel
   program_dir = python.get_install_dir() / 'teletensor/bin'
   plugin_dir = program_dir
-  program_rpath = '$ORIGIN'
+  program_rpath = origin
 else
   program_dir = get_option('bindir')
   plugin_dir = get_option('libdir') / 'teletensor'
-  program_rpath = '$ORIGIN' / fs.relative_to(plugin_dir, program_dir)
+  program_rpath = origin / fs.relative_to(plugin_dir, program_dir)
 endif
 
 subdir('schema')

@@ -10,8 +10,9 @@
 
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
-#include "command/store_arguments.h"
+#include "client/connection/saved_servers.h"
 #include "command/usage_error.h"
+#include "command/user_commands.h"
 #include "server/cli/cache_commands.h"
 #include "server/cli/doctor.h"
 #include "server/cli/operator_commands.h"
@@ -25,6 +26,8 @@
 
 namespace teletensor::server {
 namespace {
+
+constexpr const char* kGroup = "Commands for a server's operator";
 
 // The flag, or else the variable unless that is empty.
 std::optional<std::string> or_variable(const std::optional<std::string>& flag, const char* name) {
@@ -40,22 +43,21 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     app_.failure_message(
         [](const CLI::App*, const CLI::Error& error) { return usage_error(error.what()); });
+    users_ = std::make_unique<UserCommands>(app_);
+    add_own_machine();
     add_serve();
     add_user_management();
-    add_monitoring();
     add_cache();
-    add_link_commands();
-    store_.emplace(app_);
     add_worker();
     add_compiler();
     add_keeper();
-    app_.add_subcommand("run", client::kRunHelp);
   }
 
   int run(int argc, char** argv) {
     client::hand_run_to_python(argc, argv);
     CLI11_PARSE(app_, argc, argv);
-    if (store_ && store_->run()) return 0;
+    if (const std::optional<bool> is_well = run_on_own_machine()) return *is_well ? 0 : 1;
+    if (const std::optional<bool> is_well = users_->run()) return *is_well ? 0 : 1;
     if (action_) return action_() ? 0 : 1;
     std::cerr << app_.help();
     return 2;
@@ -66,10 +68,8 @@ class CommandLine {
   template <class Action>
   CLI::App& command(CLI::App& parent, const char* name, const char* help, Action action,
                     bool has_state = true) {
-    CLI::App& added = *parent.add_subcommand(name, help);
-    if (has_state)
-      path_option(added, "--state", state_, "DIR",
-                  "The server's folder [~/.local/state/teletensor]");
+    CLI::App& added = *parent.add_subcommand(name, help)->group(kGroup);
+    if (has_state) state_option(added);
     added.callback([this, action] {
       action_ = [action] {
         if constexpr (std::is_void_v<decltype(action())>) {
@@ -104,6 +104,10 @@ class CommandLine {
       if (keys.size() == 0 || std::ranges::count(keys, field.key) > 0)
         option(to, field.flag(), settings_.typed[field.key], field.form, field.help);
     }
+  }
+
+  void state_option(CLI::App& to) {
+    path_option(to, "--state", state_, "DIR", "The server's folder [~/.local/state/teletensor]");
   }
 
   void config_option(CLI::App& to) {
@@ -166,13 +170,6 @@ class CommandLine {
     revoking.add_flag("--delete-store", deletes_store_, "Also delete what the user has stored");
     CLI::App& kicking = command(app_, "kick", "End a session", [this] { kick(state(), name_); });
     option(kicking, "SESSION", name_, {}, "Its id, or the start of that").required();
-  }
-
-  void add_monitoring() {
-    command(app_, "status", "Show the users and sessions", [this] {
-      return print_status(state(), json_);
-    }).add_flag("--json", json_, "Print JSON");
-    command(app_, "top", "Watch users, memory and traffic", [this] { return run_top(state()); });
     option(command(app_, "drain", "Warn the clients, wait for them to finish, and stop the server",
                    [this] { drain(state(), deadline_); }),
            "--deadline", deadline_, "TIME", "The longest to wait [10min]");
@@ -180,7 +177,7 @@ class CommandLine {
 
   void add_cache() {
     CLI::App& cache =
-        *app_.add_subcommand("cache", "Manage the cache of weights")->require_subcommand(1);
+        *app_.add_subcommand("cache", "Manage the cache of weights")->group(kGroup)->require_subcommand(1);
     cache.add_option("--state", state_)->group("");
     CLI::App& adding =
         command(cache, "add", "Fill it from safetensors files on this machine", [this] {
@@ -199,33 +196,33 @@ class CommandLine {
            "--user", user_, "NAME", "Whose cache [everyone's]");
   }
 
-  net::Link link() const {
-    if (const auto given = or_variable(link_, "TELETENSOR_SERVER")) return net::Link::parse(*given);
-    throw Error(ErrorKind::kBadLink,
-                "there is no link; give yours, or put it in TELETENSOR_SERVER");
+  // These three of the users' commands are about this machine too.
+  void add_own_machine() {
+    for (const char* const name : {"top", "status", "doctor"})
+      state_option(*app_.get_subcommand(name));
+    CLI::App& checking = *app_.get_subcommand("doctor");
+    config_option(checking);
+    settings(checking, {"devices", "peers", "isolation", "compiler", "op_libraries"});
   }
 
-  void add_link_commands() {
-    CLI::App& checking = command(
-        app_, "doctor", "Check a link, or with none this machine and $TELETENSOR_SERVER", [this] {
-          if (link_) return client::check_link(*link_);
-          const bool can_serve = doctor(settings_.over(config_file()), state());
-          const std::optional<std::string> given = or_variable({}, "TELETENSOR_SERVER");
-          if (!given) return can_serve;
-          std::cout << "The link in TELETENSOR_SERVER:\n" << std::flush;
-          return client::check_link(*given) && can_serve;
-        });
-    checking.add_option("LINK", link_);
-    config_option(checking);
-    settings(checking, {"devices", "peers", "isolation", "compiler"});
-    CLI::App& listing = command(
-        app_, "sessions", "List or end your own sessions on a server",
-        [this] { client::print_sessions(link(), name_); }, false);
-    listing.add_option("LINK", link_, "[$TELETENSOR_SERVER]");
-    command(
-        app_, "bench", client::kBenchHelp, [this] { client::bench_link(link()); }, false)
-        .add_option("LINK", link_, "[$TELETENSOR_SERVER]");
-    option(listing, "--end", name_, "ID", "Ends the session whose id starts so, or all");
+  // Nothing if the command is about another machine's server. That is so if it names one, or if the
+  // user has one and this machine has never served.
+  std::optional<bool> run_on_own_machine() const {
+    if (users_->server()) return std::nullopt;
+    const bool has_remote = client::server_variable() || !client::saved_names().empty();
+    if (app_.got_subcommand("doctor")) {
+      const bool can_serve = doctor(settings_.over(config_file()), state());
+      if (!client::server_variable() && client::saved_names().size() != 1) return can_serve;
+      std::cout << (client::server_variable() ? "The link in TELETENSOR_SERVER:\n"
+                                              : "The saved link:\n")
+                << std::flush;
+      return client::check_link(std::nullopt) && can_serve;
+    }
+    if (!app_.got_subcommand("top") && !app_.got_subcommand("status")) return std::nullopt;
+    if (has_remote && !or_variable(state_, "TELETENSOR_STATE") && !state().read().address)
+      return std::nullopt;
+    return app_.got_subcommand("top") ? run_top(state())
+                                      : print_status(state(), users_->wants_json());
   }
 
   void add_worker() {
@@ -273,18 +270,17 @@ class CommandLine {
     settings(keeper, {});
   }
 
-  CLI::App app_{"Lends this machine's GPUs to other machines.", "teletensor"};
+  CLI::App app_{"Uses another machine's GPUs, or lends this one's.", "teletensor"};
   std::function<bool()> action_;
-  std::optional<StoreArguments> store_;
+  std::unique_ptr<UserCommands> users_;
   SettingTexts settings_;
-  std::optional<std::string> state_, config_, expires_, user_, link_;
+  std::optional<std::string> state_, config_, expires_, user_;
   std::string name_;
   std::string kind_;
   std::uint64_t kept_bytes_ = 0;
   std::string deadline_ = "10min";
   std::vector<std::string> paths_;
   bool deletes_store_ = false;
-  bool json_ = false;
   bool probe_ = false;
   bool print_config_ = false;
   bool stop_at_end_of_input_ = false;
@@ -297,9 +293,9 @@ int main(int argc, char** argv) {
   try {
     return teletensor::server::CommandLine().run(argc, argv);
   } catch (const kj::Exception& error) {
-    std::cerr << "teletensor: " << error.getDescription().cStr() << '\n';
+    std::cerr << teletensor::failure_line(error.getDescription().cStr());
   } catch (const std::exception& error) {
-    std::cerr << "teletensor: " << error.what() << '\n';
+    std::cerr << teletensor::failure_line(error.what());
   }
   return 1;
 }

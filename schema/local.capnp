@@ -6,6 +6,7 @@ using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("teletensor::wire");
 
 using import "teletensor.capnp".Device;
+using import "teletensor.capnp".DeviceLoad;
 using import "teletensor.capnp".Failure;
 using import "teletensor.capnp".StoreReply;
 using import "teletensor.capnp".StoreRequest;
@@ -40,6 +41,8 @@ struct ToWorker {
     }
     room @12 :Bool;
     # Answers `needsRoom`, with whether a session has gone meanwhile.
+    measure @13 :Void;
+    # For a spare, which answers with `loads`.
   }
 }
 
@@ -129,6 +132,8 @@ struct FromWorker {
     }
     outcome @31 :Text;
     # Comes before `ending`, when a detached session's queue has run. It is the first failure, if any.
+    loads @32 :List(DeviceLoad);
+    # In the order of its devices.
   }
 }
 
@@ -167,6 +172,8 @@ struct OperatorRequest {
     # The start of a session's id.
     drain @3 :UInt32;
     # The deadline, in seconds.
+    measure @4 :Void;
+    # As `status`, with the devices' loads.
   }
 }
 

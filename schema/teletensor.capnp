@@ -29,7 +29,7 @@ struct VersionRange {
   newest @1 :UInt16;
 }
 
-const versions :VersionRange = (oldest = 1, newest = 5);
+const versions :VersionRange = (oldest = 1, newest = 6);
 # Version 2 adds the instructions `trim` and `resetPeak`, the last two results of a `memory` wait, the
 # `teletensor::rnn` ops, and the ATen ops that only CUDA has kernels for, on every device. A client
 # sends none of those to a server of version 1.
@@ -40,6 +40,9 @@ const versions :VersionRange = (oldest = 1, newest = 5);
 # Version 4 adds the instructions `replay`, `program` and `drop`.
 #
 # Version 5 adds the store, with the instructions from `open` on, and parking and detaching.
+#
+# Version 6 adds the instructions `time` and `timings`, `Gate.overview`, the op `teletensor::figures`, and
+# the ops of the libraries that a server has loaded.
 
 const certifiedName :Text = "ca.teletensor.invalid";
 
@@ -69,6 +72,12 @@ interface Gate {
   inquire @4 (secret :Data, wish :Wish) -> (fate :Fate);
   # In place of `endReason`, from version 5 on. The wish is for a session that is parked.
 
+  overview @5 (token :Data)
+      -> (devices :List(DeviceLoad), sessions :List(SessionSummary), quotaBytes :UInt64,
+          failure :Failure);
+  # How busy the devices are that the token's user may use, and that user's sessions. It says nothing
+  # else of other users. The quota is for each device, and is 0 if there is none.
+
   enum Wish {
     none @0;
     wake @1;
@@ -97,6 +106,26 @@ struct SessionSummary {
   # One word, such as "parked". It and the next are for people to read.
   progress @6 :Text;
   # Of a session that has been detached, with its failure if it has one.
+  ops @7 :UInt64;
+  sentBytes @8 :UInt64;
+  receivedBytes @9 :UInt64;
+  # Those three are its worker's totals.
+}
+
+struct DeviceLoad {
+  name @0 :Text;
+  # Such as "cuda:0".
+  model @1 :Text;
+
+  utilization @2 :Int16 = -1;
+  # The percentage of the last moment in which a kernel of any program ran, or -1 if that is unknown.
+  # For a CPU device it is that of the machine's cores.
+
+  usedBytes @3 :UInt64;
+  totalBytes @4 :UInt64;
+  # By every program, and of how many. Both are 0 if that is unknown.
+  ownBytes @5 :UInt64;
+  # By the sessions of the user who asks, with the freed memory that they keep.
 }
 
 struct Admission {
@@ -151,7 +180,7 @@ interface Entrance {
 
   enum Backend {
     libtorch @0;
-    # Runs `aten::` ops and `core::` ops.
+    # Runs `aten::` ops, `core::` ops, and those of the operator's op libraries.
     native @1;
     # Runs `core::` ops, which shared/ops/core specifies. The server picks its best for the devices.
   }
@@ -264,6 +293,13 @@ struct Batch {
   # 4116 save      file id offset length           Appends bytes of a storage to a draft.
   # 4117 load      file position id offset length  Copies bytes of an open entry into a storage.
   # 4118 finish    file             Makes a draft the entry of its name.
+  # 4119 time      tag:uint device  Times that device's work on the next instruction or, if this is the
+  #                                 batch's last, on its wait. Up to 1,048,576 timings are kept.
+  # 4120 timings   id device count:uint   Waits for the timed work, and creates a storage of count+1
+  #                                 triples of u64. The first is the number of timings that follow, the
+  #                                 time now, and 0. A timing is a tag, a start and a duration. Times are
+  #                                 nanoseconds of the server's steady clock. All are then forgotten, as
+  #                                 they are by parking.
   #
   # An instruction's position is that of its first byte among all of the session's code, counted from 1.
   #
@@ -310,9 +346,9 @@ struct Batch {
   #    4 no flash attention          64 TF32 in matmul       1024 cuDNN's benchmark mode
   #    8 no efficient attention     128 TF32 in cuDNN        2048, 4096 exact sums of F16, of BF16
   #
-  # The digest is of an `aten::` op's schema in the client's PyTorch, and a server whose own differs
-  # fails the op. It is the 64-bit FNV-1a of the parameters, ";", the returns and ";". Each of those
-  # is its type as PyTorch prints it, then "!" if the op writes it, then ",".
+  # The digest is of the op's schema in the client's PyTorch, and a server whose own differs fails the
+  # op. It is the 64-bit FNV-1a of the parameters, ";", the returns and ";". Each of those is its type
+  # as PyTorch prints it, then "!" if the op writes it, then ",". A `core::` op has none.
   #
   # A tensor's flags are its access (0 read, 1 update, 2 overwrite), plus 4 if it is lazily
   # conjugated, plus 8 if it is lazily negated. A wrapped host tensor is a number from the user's

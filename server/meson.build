@@ -110,6 +110,7 @@ server = declare_dependency(
     'worker/store_file.cpp',
     'worker/store_files.cpp',
     'worker/syscall_rules.cpp',
+    'worker/timings.cpp',
     'worker/worker.cpp',
     cpp_pch: '../tools/precompiled/rpc.h',
     link_with: helper_files,

@@ -13,6 +13,7 @@ core_library = static_library(
   'ops/core/table.cpp',
   'ops/core/windows.cpp',
   'ops/signature.cpp',
+  'backends/device_figures.cpp',
   'backends/device_list.cpp',
   'backends/frame_plan.cpp',
   'backends/gpu_backend.cpp',

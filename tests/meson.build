@@ -54,7 +54,7 @@ if have_torch
       override_options: quick,
       install: in_wheel,
       install_dir: program_dir,
-      install_rpath: '$ORIGIN:$ORIGIN/../../torch/lib',
+      install_rpath: program_rpath + ':$ORIGIN/../../torch/lib',
     ),
   }
 endif

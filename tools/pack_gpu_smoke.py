@@ -9,6 +9,7 @@ import zipapp
 from pathlib import Path
 
 import build_wheel
+import wheel_inputs
 from gpu_bundle import report_size
 
 
@@ -28,7 +29,7 @@ def main() -> int:
     parser.add_argument(
         "--into",
         type=Path,
-        default=build_wheel.ROOT / "dist/gpu-smoke",
+        default=wheel_inputs.ROOT / "dist/gpu-smoke",
         metavar="FOLDER",
         help="[dist/gpu-smoke]",
     )
@@ -38,9 +39,10 @@ def main() -> int:
     if folder.exists() and (folder.is_file() or set(folder.iterdir()) - set(own_files)):
         parser.error(f"{folder} holds something other than an earlier smoke test; name a new one")
 
-    prefix = build_wheel.environment(options.installer, options.python, options.torch)
+    prefix = wheel_inputs.environment(options.installer, options.python, options.torch)
     flags = [f"-D{feature}=enabled" for feature in ("server", "cuda", "tests")]
-    flags.append(f"-Dgpu_architectures={options.architectures}")
+    # oneDNN would take most of the size that a smoke test may have.
+    flags += ["-Dcpu=disabled", f"-Dgpu_architectures={options.architectures}"]
     with tempfile.TemporaryDirectory() as scratch:
         wheel = build_wheel.build(prefix, flags, Path(scratch))
         for path in own_files:

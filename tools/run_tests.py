@@ -293,6 +293,8 @@ def main() -> int:
             "quick",
             "containers",
             "packages",
+            "libraries",
+            "mac",
             "sanitize",
             "fuzz",
             "compute-sanitizer",
@@ -304,6 +306,7 @@ def main() -> int:
         os.environ.setdefault("TELETENSOR_TEST_ALL_SAMPLES", "1")
     suites = [options.suite] if options.suite else list(SUITES)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        os.environ["XDG_CONFIG_HOME"] = scratch  # No test may find the user's saved servers.
         total = run_suites(suites, options.build, options.arguments, scratch)
     if not total.total():
         print("no test has run")

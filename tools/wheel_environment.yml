@@ -20,6 +20,7 @@ dependencies:
   - cli11
   - nlohmann_json
   - tomlplusplus
+  - libhwy>=1.3
   - wgpu-native=27
   - webgpu-headers
   - patchelf

@@ -5,6 +5,7 @@
 
 #include "client/cli/link_speed.h"
 #include "client/connection/handshake.h"
+#include "client/connection/saved_servers.h"
 #include "shared/base/findings.h"
 
 namespace teletensor::client {
@@ -77,10 +78,10 @@ std::string describe_bandwidth(Stream& stream) {
 
 }  // namespace
 
-bool check_link(std::string_view link) {
+bool check_link(std::optional<std::string_view> server) {
   std::unique_ptr<Connection> connection;
   try {
-    connection = connect_in_steps(net::Link::parse(link));
+    connection = connect_in_steps(find_link(server));
   } catch (const Error& error) {
     print_finding(Finding::kFailed, "link", error.what());
   }

@@ -2,15 +2,16 @@
 // output.
 #pragma once
 
+#include <optional>
+
 #include "shared/net/link.h"
 
 namespace teletensor::client {
 
 // Checks each step from the name to the bandwidth, up to the first that fails. Returns whether all
-// have passed.
-bool check_link(std::string_view link);
+// have passed. The server is as for `find_link`.
+bool check_link(std::optional<std::string_view> server);
 
-inline constexpr const char* kBenchHelp = "Measure a link's round trip, op rate and bandwidth";
 void bench_link(const net::Link& link);
 
 // `end` is a session's id or its start, or "all", or empty.

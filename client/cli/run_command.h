@@ -3,8 +3,6 @@
 
 namespace teletensor::client {
 
-inline constexpr const char* kRunHelp = "Run a Python script that was written for CUDA on a server";
-
 // Returns unless the command is `run`.
 void hand_run_to_python(int argc, char** argv);
 

@@ -33,6 +33,18 @@ std::chrono::seconds patience_for(const net::Address& dialled, const net::TlsStr
   return is_direct ? 0s : 2 * std::chrono::seconds(server.getLingerSeconds());
 }
 
+std::vector<SessionSummary> read_sessions(capnp::List<wire::SessionSummary>::Reader list) {
+  std::vector<SessionSummary> all;
+  for (const auto one : list) {
+    const char* const state = one.getConnected() ? "connected" : "disconnected";
+    all.push_back({printable(one.getId().cStr()), printable(one.getAddress().cStr()),
+                   std::chrono::seconds(one.getSeconds()), one.getMemoryBytes(),
+                   one.hasState() ? printable(one.getState().cStr()) : state, one.getProgress(),
+                   one.getOps(), one.getSentBytes(), one.getReceivedBytes()});
+  }
+  return all;
+}
+
 class Handshake {
  public:
   Handshake(net::EventLoop& loop, const net::Link& link, std::shared_ptr<net::Traffic> traffic,
@@ -109,15 +121,17 @@ class Handshake {
       return listing;
     };
     return ask_gate<std::vector<SessionSummary>>("", kDialTime, request, [](const auto& response) {
-      std::vector<SessionSummary> all;
-      for (const auto one : response.getSessions()) {
-        const char* const state = one.getConnected() ? "connected" : "disconnected";
-        all.push_back({printable(one.getId().cStr()), printable(one.getAddress().cStr()),
-                       std::chrono::seconds(one.getSeconds()), one.getMemoryBytes(),
-                       one.hasState() ? printable(one.getState().cStr()) : state,
-                       one.getProgress()});
-      }
-      return all;
+      return read_sessions(response.getSessions());
+    });
+  }
+
+  Overview overview() {
+    const auto request = [](wire::Gate::Client gate) { return gate.overviewRequest(); };
+    return ask_gate<Overview>("", kDialTime, request, [](const auto& response) {
+      Overview found{{}, read_sessions(response.getSessions()), response.getQuotaBytes(), Clock::now()};
+      for (const auto device : response.getDevices())
+        found.devices.push_back(net::DeviceLoad::read(device));
+      return found;
     });
   }
 
@@ -147,6 +161,10 @@ class Handshake {
       if (response.hasFailure()) throw wire::read(response.getFailure());
       return read(response);
     } catch (const kj::Exception& error) {
+      if (error.getType() == kj::Exception::Type::UNIMPLEMENTED) {
+        throw Error(ErrorKind::kVersion, "the server at ", link_.endpoint,
+                    " is too old for that; upgrade teletensor there");
+      }
       throw Error(ErrorKind::kUnreachable, "the server at ", link_.endpoint, " broke off", when,
                   ": ", reason_of(error), "; try again, or see the server's log");
     }
@@ -327,6 +345,11 @@ kj::Own<net::RpcConnection> redial(net::EventLoop& loop, const net::Link& link, 
 std::vector<SessionSummary> own_sessions(const net::Link& link, const std::string& end) {
   net::EventLoop loop;
   return Handshake(loop, link, std::make_shared<net::Traffic>(), kj::NEVER_DONE).sessions(end);
+}
+
+Overview overview_of(const net::Link& link) {
+  net::EventLoop loop;
+  return Handshake(loop, link, std::make_shared<net::Traffic>(), kj::NEVER_DONE).overview();
 }
 
 collective::Roster meet(net::EventLoop& loop, const std::string& group,

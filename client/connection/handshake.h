@@ -5,6 +5,7 @@
 #include "client/connection/connection.h"
 #include "schema/teletensor.capnp.h"
 #include "shared/collective/roster.h"
+#include "shared/net/device_load.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::client {
@@ -67,7 +68,20 @@ struct SessionSummary {
   std::uint64_t memory_bytes;
   std::string state;
   std::string progress;
+  std::uint64_t ops;
+  std::uint64_t sent_bytes;  // By the server.
+  std::uint64_t received_bytes;
 };
+
+struct Overview {
+  std::vector<net::DeviceLoad> devices;
+  std::vector<SessionSummary> sessions;
+  std::uint64_t quota_bytes = 0;  // 0 for none.
+  std::chrono::steady_clock::time_point taken_at;
+};
+
+// The devices that the link's user may use, and that user's sessions.
+Overview overview_of(const net::Link& link);
 
 // The sessions of the link's user, after ending the one with that id, or "all", or with "" none.
 std::vector<SessionSummary> own_sessions(const net::Link& link, const std::string& end);

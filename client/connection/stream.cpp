@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/connection/stream_waits.h"
+#include "client/connection/timed.h"
 #include "client/connection/uninterrupted.h"
 #include "schema/teletensor.capnp.h"
 #include "shared/base/huge_pages.h"
@@ -118,6 +119,7 @@ void Stream::replay(const Program& program, std::uint64_t times, std::span<const
   for (const StorageId id : inputs) arguments.put_enum(id);
   for (StorageId& id : outputs) arguments.put_enum(id = encoder_.new_id());
   for (const std::uint64_t state : states) arguments.put_fixed(state);
+  time_next();
   encoder_.put(instruction::Replay{program.number, times, arguments.view()});
   note_fallible();
   backlog_.add_op(kMaxSignatures + program.number, double(times));
@@ -192,6 +194,16 @@ Error Stream::claim(const Failure& failure, std::uint64_t thread) {
 void Stream::note_fallible() {
   last_fallible_ = encoder_.position();
   covering_wait_ = 0;
+}
+
+// What is to be timed must follow in the same batch.
+void Stream::time_next() {
+  const Timed* const timed = Timed::current();
+  if (timed == nullptr || timed_count_ == kMaxTimings || !encoder_.can_put<instruction::Time>())
+    return;
+  encoder_.put(timed->mark);
+  ++timed_count_;
+  last_timed_device_ = timed->mark.device;
 }
 
 Stream::Place Stream::here() const {
@@ -284,6 +296,7 @@ void Stream::run(EncodedSignature& signature, const Operands& operands,
   }
   const Lock lock = lock_with_credit();
   define(signature);
+  time_next();
   encoder_.put_call(signature, operands, outputs);
   note_fallible();
   backlog_.add_op(signature.number);
@@ -302,6 +315,7 @@ std::vector<Result> Stream::ask(EncodedSignature& signature, const Operands& ope
     Waiter waiter(*this);
     Lock lock = lock_with_credit();
     define(signature);
+    time_next();
     open_->ask = encoder_.encode_ask(signature, operands, outputs);
     ++ops_;
     waiter.send(Batch::Wait::kAsk);
@@ -322,7 +336,9 @@ void Stream::send_chunk(StorageId id, std::uint64_t offset_bytes, std::string_vi
   if (open_->data.size() + (cached ? kChunkBytes : chunk.size()) > kChunkBytes) seal();
   open_->cached = cached;
   open_->cached_bytes = cached ? chunk.size() : 0;
+  time_next();
   encoder_.put(instruction::Write{id, offset_bytes, chunk.size()});
+  uploaded_bytes_ += chunk.size();
   note_fallible();
   if (!cached) backlog_.add_upload(chunk.size());
   if (borrow) {
@@ -369,6 +385,7 @@ void Stream::upload(StorageId id, std::uint64_t offset_bytes, std::string_view b
 
 // Has the open batch read the first chunk of `into`, and returns its size.
 std::size_t Stream::prepare_read(StorageId id, std::uint64_t offset_bytes, std::span<char> into) {
+  time_next();
   open_->read_storage = id;
   open_->read_offset_bytes = offset_bytes;
   open_->read_into = into.first(std::min(kChunkBytes, into.size()));

@@ -85,6 +85,8 @@ class Stream {
   void upload(StorageId id, std::uint64_t offset_bytes, std::string_view bytes,
               std::shared_ptr<void> owner);
   double upload_bytes_per_second() const;
+  // Of all uploads so far, the bytes that have been queued.
+  std::uint64_t uploaded_bytes() const { return uploaded_bytes_; }
 
   // Waits. If it is interrupted, nothing more is written to `into`. With `all_or_nothing` the old
   // bytes are then put back, or near the end or on a fast link the download is completed.
@@ -154,6 +156,10 @@ class Stream {
   Memory memory(DeviceId device);
   // It never blocks or throws.
   void trim_memory();
+
+  // Waits. It gives what the server has timed since the last call; see Timed. The starts are by this
+  // machine's system clock, to within half of a round trip.
+  std::vector<Timing> take_timings();
 
   // For an instruction that can't fail and has no reply. A server that is too old never sees it.
   template <class Instruction>
@@ -270,6 +276,7 @@ class Stream {
   std::optional<Error> claim_failure(Completion& completion);
   Error claim(const Failure& failure, std::uint64_t thread);
   void note_fallible();
+  void time_next();
   static void refuse_captured_store();
   void fail_later_downloads(const Error& why);
   void define(EncodedSignature& signature);
@@ -304,6 +311,8 @@ class Stream {
   bool is_reducing_ = false;         // A request has been started since the last commit.
   std::uint64_t covering_wait_ = 0;  // A batch's number, as is the next.
   std::uint64_t last_read_ahead_ = 0;
+  std::uint64_t timed_count_ = 0;
+  DeviceId last_timed_device_{};
   // The owners of interrupted uploads' memory, each with the last batch that may refer to it.
   std::deque<std::pair<std::uint64_t, std::shared_ptr<void>>> lenders_;
 
@@ -321,6 +330,7 @@ class Stream {
   std::atomic<std::chrono::milliseconds> silent_for_{};
   std::atomic<std::uint64_t> ops_ = 0;
   std::atomic<std::uint64_t> round_trips_ = 0;
+  std::atomic<std::uint64_t> uploaded_bytes_ = 0;
   std::atomic<std::uint64_t> failure_count_ = 0;
   std::atomic<std::uint64_t> verdict_count_ = 0;
 };

@@ -88,9 +88,9 @@ client_library = shared_library(
   link_args: linux ? ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'] : [],
   link_depends: 'exports.map',
   version: meson.project_version(),
-  build_rpath: plugin_rpath.replace('@', '$ORIGIN/../..'),
+  build_rpath: plugin_rpath.replace('@', origin / '../..'),
   install: true,
-  install_rpath: '$ORIGIN/teletensor',
+  install_rpath: origin / 'teletensor',
 )
 
 # What a user's program sees: the public headers, and nothing else.

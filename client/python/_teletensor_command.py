@@ -14,19 +14,23 @@ from pathlib import Path
 _PACKAGE = Path(__file__).with_name("teletensor")
 
 
+def _set_path(variable: str, *folders: object) -> None:
+    os.environ[variable] = ":".join(str(folder) for folder in folders if folder)
+
+
 def _prepare_torch() -> None:
-    """The server loads torch's libraries, so they must be those that it was built for."""
+    """The server loads torch's libraries, and the plugin that was built for that version."""
     torch = importlib.util.find_spec("torch")
     version = importlib.metadata.version("torch") if torch else None
     try:
-        runpy.run_path(str(_PACKAGE / "_build.py"))["check_torch"](version)
+        build = runpy.run_path(str(_PACKAGE / "_build.py"))["find_build_for"](version)
     except ImportError as error:
         sys.exit(f"teletensor: {error}")
+    _set_path("TELETENSOR_PLUGIN_PATH", os.environ.get("TELETENSOR_PLUGIN_PATH"), build)
     folder = Path(str(torch and torch.origin)).parent
     if folder.parent != _PACKAGE.parent:
         folders = [folder / "lib", *folder.parent.glob("nvidia/*/lib")]
-        paths = [*map(str, folders), os.environ.get("LD_LIBRARY_PATH")]
-        os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
+        _set_path("LD_LIBRARY_PATH", *folders, os.environ.get("LD_LIBRARY_PATH"))
 
 
 def main() -> None:

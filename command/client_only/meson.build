@@ -2,7 +2,7 @@
 executable(
   'teletensor',
   'main.cpp',
-  dependencies: [user_commands, cli11],
+  dependencies: user_command_line,
   build_by_default: not (have_server and in_wheel),
   install: not have_server,
   install_dir: program_dir,

@@ -167,8 +167,10 @@ void drain(const StateFolder& state, const std::string& deadline) {
   }
 }
 
-json status_of(const StateFolder& state) {
-  json status = ask_server(state, [](Request) {});
+json status_of(const StateFolder& state, bool with_loads) {
+  json status = ask_server(state, [&](Request request) {
+    if (with_loads) request.setMeasure();
+  });
   const bool running = !status.empty();
   const Records records = state.read();
   status["running"] = running;

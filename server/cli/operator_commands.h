@@ -17,7 +17,7 @@ void kick(const StateFolder& state, const std::string& session);
 // Returns when the server has stopped.
 void drain(const StateFolder& state, const std::string& deadline);
 
-// What `status --json` prints.
-nlohmann::json status_of(const StateFolder& state);
+// What `status --json` prints. Its `loads`, if it has them, are rows of text about the devices.
+nlohmann::json status_of(const StateFolder& state, bool with_loads = false);
 
 }  // namespace teletensor::server

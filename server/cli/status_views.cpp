@@ -7,31 +7,13 @@
 #include <thread>
 
 #include "server/cli/operator_commands.h"
-#include "shared/base/text.h"
+#include "shared/base/table.h"
 
 namespace teletensor::server {
 namespace {
 
 using namespace std::chrono_literals;
 using nlohmann::json;
-using Table = std::vector<std::vector<std::string>>;
-
-// One with only a heading is left out.
-std::string format_table(const Table& rows) {
-  if (rows.size() < 2) return "";
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const auto& row : rows) {
-    for (std::size_t i = 0; i + 1 < row.size(); ++i)
-      widths[i] = std::max(widths[i], printable(row[i]).size() + 2);
-  }
-  std::string text = "\n";
-  for (const auto& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i)
-      text += fmt::format("{:<{}}", printable(row[i]), widths[i]);
-    text += '\n';
-  }
-  return text;
-}
 
 std::string joined(const json& names) {
   return fmt::format("{}", fmt::join(names.get<std::vector<std::string>>(), ", "));
@@ -102,6 +84,12 @@ Table parked_table(const json& status) {
   return rows;
 }
 
+Table loads_table(const json& status) {
+  Table rows = status.value("loads", Table());
+  rows.insert(rows.begin(), {"DEVICE", "UTILIZATION", "MEMORY", "MODEL"});
+  return rows;
+}
+
 std::string top_frame(const json& now, const json& before, double seconds) {
   Table sessions = {
       {"SESSION", "USER", "STATE", "AGE", "MEMORY", "HOST MEMORY", "OPS/S", "IN/S", "OUT/S"}};
@@ -127,8 +115,8 @@ std::string top_frame(const json& now, const json& before, double seconds) {
   Table holders = {{"DEVICE", "USER", "MEMORY"}};
   for (const auto& [who, bytes] : by_device_and_user)
     holders.push_back({who.first, who.second, format_bytes(bytes)});
-  return headline(now) + format_table(holders) +
-         (sessions.size() > 1 ? format_table(sessions) : "\nno sessions\n");
+  return headline(now) + format_section(loads_table(now)) + format_section(holders) +
+         (sessions.size() > 1 ? format_section(sessions) : "\nno sessions\n");
 }
 
 }  // namespace
@@ -136,9 +124,9 @@ std::string top_frame(const json& now, const json& before, double seconds) {
 bool print_status(const StateFolder& state, bool as_json) {
   const json status = status_of(state);
   std::cout << (as_json ? status.dump(2, ' ', false, json::error_handler_t::replace) + "\n"
-                        : headline(status) + format_table(users_table(status)) +
-                              format_table(sessions_table(status)) +
-                              format_table(parked_table(status)));
+                        : headline(status) + format_section(users_table(status)) +
+                              format_section(sessions_table(status)) +
+                              format_section(parked_table(status)));
   return status["running"] && gpu_trouble(status).empty();
 }
 
@@ -146,14 +134,15 @@ bool run_top(const StateFolder& state) {
   // Workers report once a second, so a shorter time would often see no change.
   constexpr auto kInterval = 2s;
   const bool live = isatty(STDOUT_FILENO) != 0;
-  json before = status_of(state);
-  for (json now = before; now["running"]; before = std::exchange(now, status_of(state))) {
+  const auto look = [&] { return status_of(state, /*with_loads=*/true); };
+  json before = look();
+  for (json now = before; now["running"]; before = std::exchange(now, look())) {
     const std::string frame =
         top_frame(now, before, std::chrono::duration<double>(kInterval).count());
     if (live) std::cout << "\x1b[H\x1b[2J" << frame << std::flush;
     std::this_thread::sleep_for(kInterval);
     if (live) continue;
-    std::cout << top_frame(status_of(state), now, std::chrono::duration<double>(kInterval).count());
+    std::cout << top_frame(look(), now, std::chrono::duration<double>(kInterval).count());
     return true;
   }
   std::cout << headline(status_of(state));

@@ -74,6 +74,27 @@ std::string parse_hub(const std::string& text) {
   return (parts[1].matched ? lowercase(parts[1].str()) : "https://") + parts[2].str();
 }
 
+OpLibraries parse_op_libraries(const std::string& text) {
+  OpLibraries libraries;
+  std::istringstream items(text);
+  for (std::string typed; std::getline(items, typed, ',');) {
+    const std::string item = expand_home(std::string(strip_pasted(typed)));
+    if (item.empty() || means_default(item)) continue;
+    const bool is_package = std::ranges::all_of(
+        item, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; });
+    if (means_no(item)) {
+      libraries.has_defaults = false;
+    } else if (is_package || item.starts_with('/')) {
+      libraries.listed.push_back(item);
+    } else {
+      throw Error(ErrorKind::kValue, "'", printable(item),
+                  "' is neither a package's name nor an absolute path; write the list like "
+                  "torchaudio,/opt/ops/libfused.so");
+    }
+  }
+  return libraries;
+}
+
 bool parse_log_format(const std::string& text) {
   const std::string typed = lowercase(text);
   if (typed != "text" && typed != "json")

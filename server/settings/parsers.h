@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "server/cluster/allowlist.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor::server {
 
@@ -31,6 +32,9 @@ MetricsSetting parse_metrics(const std::string& text);
 inline constexpr const char* kUsualHub = "https://huggingface.co";
 // Empty for "off". A bare host means HTTPS.
 std::string parse_hub(const std::string& text);
+
+// Its items have commas between them, since a path may have spaces. "off" leaves out the defaults.
+OpLibraries parse_op_libraries(const std::string& text);
 
 // Gives true for JSON.
 bool parse_log_format(const std::string& text);

@@ -36,6 +36,7 @@ struct ServerSettings {
   bool json_log = false;
   std::chrono::seconds drain{};  // After a signal. A second signal cuts it short.
   CompilerSettings compiler;
+  OpLibraries op_libraries;
   std::string hub = kUsualHub;  // Empty if it is off.
   std::chrono::seconds park_after = std::chrono::minutes(1);
   Limits limits;
@@ -99,6 +100,9 @@ inline const std::vector<SettingField>& setting_fields() {
            settings.compiler.memory_bytes = parse_bytes(text);
          },
          kReachesWorkers},
+        {"op_libraries", "LIST",
+         "Packages or files of compiled PyTorch ops, besides torchvision's, or off",
+         into(&S::op_libraries, parse_op_libraries), kReachesWorkers},
         {"hub", "URL", "Where the server fetches models for its users, or off [huggingface.co]",
          into(&S::hub, parse_hub), kReachesWorkers},
         {"park_after", "TIME", "How long a session is unused before it may be parked [1min]",

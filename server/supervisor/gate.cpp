@@ -18,6 +18,7 @@ constexpr auto kTicketTime = 130s;  // Long enough for a worker to start.
 // All the peers of a group may come to their rendezvous at the same moment.
 constexpr std::size_t kMaxPending = collective::kMaxPeers + 512;
 constexpr std::uint16_t kFirstParkingVersion = 5;
+constexpr const char* kRefusedToken = "the server does not accept the link's token";
 constexpr std::size_t kMaxVisitBytes = std::size_t{32} << 10;
 // Cap'n Proto holds what it sends to its limit as well, and the largest roster must fit.
 constexpr std::size_t kMaxMessageBytes = collective::kMaxPeers * 2048;
@@ -74,7 +75,7 @@ class Gate::Server final : public wire::Gate::Server {
     };
     try {
       const std::string user = user_with(
-          request.getToken(), "the rendezvous does not accept the token in global_address");
+          request.getToken(), "the rendezvous does not accept the token in global_address").name;
       const std::chrono::milliseconds timeout = wire::read_timeout(request.getTimeoutMs());
       let_stay(timeout);
       return connection_.meeting
@@ -110,8 +111,7 @@ class Gate::Server final : public wire::Gate::Server {
     if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
     const auto request = context.getParams();
     try {
-      const std::string user =
-          user_with(request.getToken(), "the server does not accept the link's token");
+      const std::string user = user_with(request.getToken(), kRefusedToken).name;
       Sessions& sessions = gate_.sessions_;
       let_stay(kHandshakeTime);
       kj::Promise<void> ended = request.getEnd().size() == 0
@@ -127,9 +127,30 @@ class Gate::Server final : public wire::Gate::Server {
     }
   }
 
+  kj::Promise<void> overview(OverviewContext context) override {
+    if (std::exchange(connection_.asked, true)) return net::disconnected("one call per connection");
+    try {
+      const User user = user_with(context.getParams().getToken(), kRefusedToken);
+      let_stay(kHandshakeTime);
+      return connection_.meeting.wrap(gate_.sessions_.measure())
+          .then([context, user, &sessions = gate_.sessions_](
+                    const std::vector<net::DeviceLoad>& loads) mutable {
+            auto out = context.getResults();
+            const std::vector<net::DeviceLoad> own = sessions.share_of(user, loads);
+            auto devices = out.initDevices(own.size());
+            for (unsigned i = 0; i < devices.size(); ++i) own[i].write(devices[i]);
+            out.setQuotaBytes(sessions.limits_of(user).memory_bytes.value_or(0));
+            list(sessions, user.name, out);
+          });
+    } catch (const Error& error) {
+      wire::write(context.getResults().initFailure(), error);
+      return kj::READY_NOW;
+    }
+  }
+
  private:
-  static void list(const Sessions& sessions, const std::string& user,
-                   wire::Gate::SessionsResults::Builder out) {
+  template <class Results>
+  static void list(const Sessions& sessions, const std::string& user, Results out) {
     std::vector<SessionView> own = sessions.views();
     std::erase_if(own, [&](const SessionView& view) { return view.user != user; });
     auto list = out.initSessions(own.size());
@@ -141,13 +162,16 @@ class Gate::Server final : public wire::Gate::Server {
       list[i].setConnected(own[i].state == "connected");
       list[i].setState(own[i].state);
       list[i].setProgress(own[i].progress);
+      list[i].setOps(own[i].usage.ops);
+      list[i].setSentBytes(own[i].usage.sent_bytes);
+      list[i].setReceivedBytes(own[i].usage.received_bytes);
     }
   }
 
-  std::string user_with(capnp::Data::Reader token, std::string_view refusal) const {
+  User user_with(capnp::Data::Reader token, std::string_view refusal) const {
     const Records records = gate_.state_.read();
     const User* const user = records.user_with(net::sha256(net::as_view(token)));
-    if (user != nullptr && !has_passed(user->expires_at)) return user->name;
+    if (user != nullptr && !has_passed(user->expires_at)) return *user;
     spdlog::warn("refused {}: unknown, revoked or expired token", connection_.peer);
     throw Error(ErrorKind::kValue, refusal,
                 ": it is wrong or was revoked, or has expired; ask its operator for a new link");

@@ -215,7 +215,7 @@ kj::Promise<Ticket> Sessions::open(const Records& records, const User& user,
                        .secret_hash = net::sha256(secret),
                        .peer = peer,
                        .started = std::chrono::steady_clock::now(),
-                       .limits = limits_in_force(user.name, user.limits, defaults_),
+                       .limits = limits_of(user),
                        .expires_at = user.expires_at,
                        .devices = devices_for(user)};
   if (!can_wake) wanted.limits.park_seconds = 0;
@@ -310,6 +310,32 @@ kj::Promise<void> Sessions::enforce_limits() {
   }
   park_those_due();
   return loop_.after(kCheckInterval).then([this] { return enforce_limits(); });
+}
+
+kj::Promise<std::vector<net::DeviceLoad>> Sessions::measure(std::chrono::milliseconds waited) {
+  constexpr auto kStep = 20ms;
+  if (!closing_ && waited < 3s) {
+    if (auto loads = spare().worker->fresh_loads(); loads && loads->size() == devices_.size())
+      return *std::move(loads);
+    return loop_.after(kStep).then([this, next = waited + kStep] { return measure(next); });
+  }
+  std::vector<net::DeviceLoad> unknown(devices_.size());
+  for (std::size_t i = 0; i < unknown.size(); ++i) unknown[i].name = devices_[i];
+  return unknown;
+}
+
+std::vector<net::DeviceLoad> Sessions::share_of(const User& user,
+                                                const std::vector<net::DeviceLoad>& loads) const {
+  std::vector<net::DeviceLoad> own;
+  for (const std::uint32_t position : devices_for(user)) {
+    net::DeviceLoad& load = own.emplace_back(loads.at(position));
+    for (const SessionRecord* const record : all()) {
+      if (record->user != user.name) continue;
+      load.own_bytes += std::max<std::uint64_t>(record->memory().held_bytes.at(position),
+                                                record->memory().reserved_bytes.at(position));
+    }
+  }
+  return own;
 }
 
 bool Sessions::hand_over(std::string_view server_name, int socket, std::string_view already_read) {

@@ -54,6 +54,7 @@ struct SessionView {
   std::string state;
   std::string progress;
   bool has_worker = false;
+  WorkerProcess::Usage usage;
 };
 
 // What has become of a session, as in the schema's `Fate`.
@@ -88,6 +89,16 @@ class Sessions {
   // before version 5 of the protocol can't wake a session.
   kj::Promise<Ticket> open(const Records& records, const User& user, const std::string& token_hash,
                            const std::string& peer, bool can_wake);
+
+  // How busy each of the server's devices is. The supervisor loads no driver, so the spare measures
+  // that. If it doesn't within 3 s, only the names are set.
+  kj::Promise<std::vector<net::DeviceLoad>> measure(std::chrono::milliseconds waited = {});
+  // Of those, the user's, with the user's share.
+  std::vector<net::DeviceLoad> share_of(const User& user,
+                                        const std::vector<net::DeviceLoad>& loads) const;
+  Limits limits_of(const User& user) const {
+    return limits_in_force(user.name, user.limits, defaults_);
+  }
 
   // Passes a connection to the worker that its TLS server name leads to, if there is one.
   bool hand_over(std::string_view server_name, int socket, std::string_view already_read);

@@ -71,9 +71,14 @@ class OperatorService {
     Channel& channel = *own;
     auto answered = channel.receive().then([this, &channel](Packet packet) {
       try {
-        return obey(packet.get<wire::OperatorRequest>()).then([this, &channel] {
-          answer(channel, "");
-        });
+        const auto request = packet.get<wire::OperatorRequest>();
+        if (request.isMeasure()) {
+          return sessions_.measure().then(
+              [this, &channel](const std::vector<net::DeviceLoad>& loads) {
+                answer(channel, "", loads);
+              });
+        }
+        return obey(request).then([this, &channel] { answer(channel, ""); });
       } catch (const Error& error) {
         answer(channel, error.what());
         return kj::Promise<void>(kj::READY_NOW);
@@ -96,8 +101,13 @@ class OperatorService {
     return kj::READY_NOW;
   }
 
-  void answer(Channel& channel, const std::string& refusal) const {
+  void answer(Channel& channel, const std::string& refusal,
+              const std::vector<net::DeviceLoad>& loads = {}) const {
     json status = constants_;
+    for (const net::DeviceLoad& load : loads) {
+      status["loads"].push_back(
+          json::array({load.name, load.utilization_text(), load.memory_text(), load.model}));
+    }
     status["draining"] = sessions_.is_draining();
     status["gpu_trouble"] = gpus_.trouble() ? json(*gpus_.trouble()) : json();
     status["sessions"] = describe_sessions(sessions_);

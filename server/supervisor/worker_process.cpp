@@ -88,7 +88,6 @@ kj::Promise<void> WorkerProcess::listen() {
       for (const std::uint32_t position : message.getOrder()) device_order_.push_back(position);
     } else if (message.isFailed()) {
       reason_ = std::string(message.getFailed()).substr(0, kMaxReasonChars);
-      parting_ = Parting::kFailed;
     } else if (message.isEnding()) {
       if (!is_being_killed_) reason_ = std::string(message.getEnding()).substr(0, kMaxReasonChars);
       parting_ = Parting::kEnded;
@@ -97,6 +96,11 @@ kj::Promise<void> WorkerProcess::listen() {
       const auto found = message.getFinding();
       findings_.push_back({std::min(Finding(found.getGrade()), Finding::kFailed),
                            found.getSubject(), found.getText()});
+    } else if (message.isLoads() && !services_.dial) {
+      loads_.clear();
+      for (const auto load : message.getLoads()) loads_.push_back(net::DeviceLoad::read(load));
+      measured_at_ = last_heard_;
+      is_measuring_ = false;
     } else if (services_.dial) {
       heed(message, packet.take_descriptor());
     }
@@ -233,6 +237,14 @@ std::uint64_t WorkerProcess::host_memory_bytes() const {
   return is_running() ? bytes_listed(status, "RssAnon") + bytes_listed(status, "RssShmem") +
                             bytes_listed(status, "VmSwap")
                       : 0;
+}
+
+std::optional<std::vector<net::DeviceLoad>> WorkerProcess::fresh_loads() {
+  constexpr auto kFreshTime = 500ms;
+  if (measured_at_ && std::chrono::steady_clock::now() - *measured_at_ < kFreshTime) return loads_;
+  if (!std::exchange(is_measuring_, true))
+    channel_->send<wire::ToWorker>([](wire::ToWorker::Builder message) { message.setMeasure(); });
+  return std::nullopt;
 }
 
 void WorkerProcess::give_cache(const Descriptor& file, std::uint64_t capacity_bytes) {

@@ -9,6 +9,7 @@
 #include "server/ipc/channel.h"
 #include "server/supervisor/child_process.h"
 #include "shared/base/findings.h"
+#include "shared/net/device_load.h"
 
 namespace teletensor::server {
 
@@ -40,7 +41,7 @@ class WorkerProcess {
     std::optional<std::string> outcome;  // Of a detached one: its failure, or empty for none.
   };
 
-  enum class Parting : std::uint8_t { kNone, kEnded, kFailed, kParked };
+  enum class Parting : std::uint8_t { kNone, kEnded, kParked };
 
   // As the worker last said. Bytes are to and from its client.
   struct Usage {
@@ -70,6 +71,10 @@ class WorkerProcess {
   kj::Promise<std::vector<Found>> self_test();
   // Resolves when the process is gone. If it has crashed or run out of time, the last one says so.
   kj::Promise<std::vector<Found>> findings(std::chrono::seconds limit);
+
+  // The loads of a spare's devices, if it has told them in the last moment. Otherwise this asks it
+  // for them.
+  std::optional<std::vector<net::DeviceLoad>> fresh_loads();
 
   void give_cache(const Descriptor& file, std::uint64_t capacity_bytes);
   void give_parked_session(const Descriptor& file);
@@ -135,6 +140,9 @@ class WorkerProcess {
   bool can_read_key_ = false;
   std::vector<std::uint32_t> device_order_;
   std::vector<Found> findings_;
+  std::vector<net::DeviceLoad> loads_;
+  std::optional<std::chrono::steady_clock::time_point> measured_at_;
+  bool is_measuring_ = false;
   Usage usage_;
   Activity activity_;
   std::chrono::steady_clock::time_point last_heard_;

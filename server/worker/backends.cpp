@@ -24,7 +24,7 @@ bool is_libtorch_required(const std::string& kind) {
 
 }  // namespace
 
-SandboxNeeds load_plugins(const std::vector<DeviceName>& devices,
+SandboxNeeds load_plugins(const std::vector<DeviceName>& devices, const OpLibraries& op_libraries,
                           const std::filesystem::path& kernel_folder) {
   std::optional<SandboxNeeds> needs;
   std::string native = "cpu";
@@ -36,7 +36,12 @@ SandboxNeeds load_plugins(const std::vector<DeviceName>& devices,
   }
   if_loadable("libtorch", [&](Plugin& plugin) { plugin.prepare_worker(kernel_folder); });
   if_loadable(native, [](Plugin& plugin) { plugin.load_libraries(); });
-  return needs.value_or(SandboxNeeds());
+  SandboxNeeds all = needs.value_or(SandboxNeeds());
+  if_loadable("libtorch", [&](Plugin& plugin) {
+    for (const std::filesystem::path& file : plugin.find_op_libraries(op_libraries))
+      all.readable.push_back(file);
+  });
+  return all;
 }
 
 void load_late_libraries(const std::vector<DeviceName>& devices) {
@@ -81,6 +86,13 @@ std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& optio
   throw Error(
       ErrorKind::kUnsupported,
       "it has no PyTorch for its devices, so it serves only the C++ library: ", why_no_libtorch_);
+}
+
+void Backends::load_op_libraries(const OpLibraries& wanted) const {
+  if (libtorch_ != nullptr) return libtorch_->load_op_libraries();
+  if (wanted.listed.empty()) return;
+  throw Error(ErrorKind::kUnsupported, "op_libraries needs PyTorch for the server's devices: ",
+              why_no_libtorch_);
 }
 
 void Backends::use_compiler(GraphCompiler& compiler) const {

@@ -9,7 +9,7 @@ namespace teletensor::server {
 // The first steps of a worker, which come before its sandbox and while it has one thread. They load
 // the plugins for those devices, and return what these need. One that can't be loaded is left for
 // Backends to report.
-SandboxNeeds load_plugins(const std::vector<DeviceName>& devices,
+SandboxNeeds load_plugins(const std::vector<DeviceName>& devices, const OpLibraries& op_libraries,
                           const std::filesystem::path& kernel_folder);
 
 // Has the plugins for those devices open now the libraries that they would open later.
@@ -29,6 +29,8 @@ class Backends {
   // for the native one.
   std::unique_ptr<Backend> make(bool native, const BackendOptions& options) const;
 
+  // Throws if one that is listed can't be loaded.
+  void load_op_libraries(const OpLibraries& wanted) const;
   void use_compiler(GraphCompiler& compiler) const;
 
   // The plugins' own checks, for `doctor`.

@@ -163,6 +163,25 @@ void Interpreter::run(const instruction::Finish& decoded) {
   files_.finish(decoded.file);
 }
 
+template <>
+void Interpreter::run(const instruction::Time& decoded) {
+  timings_.begin(decoded.tag, decoded.device);
+}
+
+template <>
+void Interpreter::run(const instruction::Timings& decoded) {
+  if (decoded.count > kMaxTimings) throw Error(ErrorKind::kProtocol, "there are too many timings");
+  Storage& storage = create(decoded.id, decoded.device, (decoded.count + 1) * sizeof(Timing));
+  runner_.allocate(storage);
+  if (storage.poison) return;
+  storage.poison = runner_.attempt([&] {
+    const std::vector<Timing> timings = timings_.take(decoded.count);
+    backend_.write(*storage.buffer, 0,
+                   {reinterpret_cast<const char*>(timings.data()), storage.size_bytes});
+    storage.written = true;
+  });
+}
+
 void Interpreter::trim_memory() {
   programs_.drop_recordings();
   budget_.trim();
@@ -176,6 +195,7 @@ std::optional<Interpreter::Code> Interpreter::execute(Code code, bool data_is_ca
   code_bytes_ += code.instructions.size();
   while (!instructions.done()) {
     const std::size_t left_bytes = instructions.remaining();
+    const bool is_timed = timings_.is_open();
     const auto decoded = decoder_.next(instructions, payload);
     if (OpCall* const* const op = std::get_if<OpCall*>(&decoded)) {
       run(**op);
@@ -188,6 +208,7 @@ std::optional<Interpreter::Code> Interpreter::execute(Code code, bool data_is_ca
                     payload.get_raw(payload.remaining())};
       }
     }
+    if (is_timed) timings_.end();
     failures_.move_to(code_bytes_ - instructions.remaining() + 1);
   }
   budget_.publish();
@@ -207,6 +228,7 @@ std::string Interpreter::store(std::string_view request) {
 }
 
 Interpreter::Status Interpreter::take_status() {
+  timings_.end();
   return {checks_.first_position() - 1, failures_.take_new_incidents(), runner_.take_warnings()};
 }
 

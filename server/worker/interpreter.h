@@ -6,6 +6,7 @@
 
 #include "server/worker/programs.h"
 #include "server/worker/store_files.h"
+#include "server/worker/timings.h"
 
 namespace teletensor::server {
 
@@ -90,6 +91,7 @@ class Interpreter {
   std::atomic<bool> wants_pause_ = false;
   Programs programs_{parts_, runner_, wants_pause_};
   StoreFiles files_;
+  Timings timings_{backend_};
   bool data_is_cached_ = false;
   std::uint64_t code_bytes_ = 0;  // Of all the batches so far.
 };

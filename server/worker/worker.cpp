@@ -15,8 +15,10 @@
 #include "server/worker/parking.h"
 #include "server/worker/room_request.h"
 #include "server/worker/self_test.h"
+#include "shared/backends/device_figures.h"
 #include "shared/backends/device_list.h"
 #include "shared/collective/wire.h"
+#include "shared/net/device_load.h"
 #include "shared/net/mailbox.h"
 
 namespace teletensor::server {
@@ -38,6 +40,29 @@ void send_finding(Channel& supervisor, Finding grade, const std::string& subject
     finding.setGrade(std::uint8_t(grade));
     finding.setSubject(subject);
     finding.setText(text);
+  });
+}
+
+// A driver that fails here leaves the figures unknown. The health check reports it.
+net::DeviceLoad load_of(const DeviceName& device) {
+  net::DeviceLoad load{concat(device.kind, ":", device.index)};
+  try {
+    Figures figures = measure_device(device);
+    if (figures.contains("utilization")) load.utilization = std::int16_t(figures["utilization"]);
+    load.used_bytes = figures["device_memory_used"];
+    load.total_bytes = figures["device_memory_total"];
+    load.model = device.kind == "cpu"
+                     ? concat("the machine's ", figures["multi_processor_count"], " cores")
+                     : load_plugin(device.kind).describe_device(device.index).description;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return load;
+}
+
+void send_loads(Channel& supervisor, const std::vector<DeviceName>& devices) {
+  supervisor.send<wire::FromWorker>([&](wire::FromWorker::Builder message) {
+    auto loads = message.initLoads(devices.size());
+    for (unsigned i = 0; i < loads.size(); ++i) load_of(devices[i]).write(loads[i]);
   });
 }
 
@@ -87,6 +112,8 @@ class Worker {
                           message.getDialled().getRefusal());
       } else if (message.isNotice()) {
         tell(message.getNotice());
+      } else if (message.isMeasure()) {
+        send_loads(supervisor_, backends_.devices());
       } else if (message.isSelfTest()) {
         tasks_.add(executor_.run([this] {
           run_self_test(backends_, std::bind_front(send_finding, std::ref(supervisor_)));
@@ -417,12 +444,13 @@ void run_worker(const ServerSettings& settings, const SandboxPaths& paths) {
   volunteer_for_oom_killer();
   const auto kernel_folder =
       paths.own_folder.empty() ? std::filesystem::path() : paths.own_folder / kKernelFolder;
-  Sandbox sandbox(settings.isolation, load_plugins(options.devices, kernel_folder), paths);
+  Sandbox sandbox(settings.isolation, load_plugins(options.devices, settings.op_libraries, kernel_folder), paths);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;
   try {
     backends = std::make_unique<Backends>(options);
+    backends->load_op_libraries(settings.op_libraries);
   } catch (const std::exception& error) {
     supervisor.send<wire::FromWorker>(
         [&](wire::FromWorker::Builder message) { message.setFailed(error.what()); });

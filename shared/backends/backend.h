@@ -5,6 +5,7 @@
 // and several may run one kernel at once, except that `aten::` ops are for one thread only.
 #pragma once
 
+#include <chrono>
 #include <complex>
 #include <cstdint>
 #include <exception>
@@ -101,6 +102,14 @@ class Fence {
   virtual ~Fence() = default;
   // Whether the work before it is complete. It never waits.
   virtual bool passed() = 0;
+};
+
+// The time at which a device has come to a point in its work.
+class Timestamp {
+ public:
+  virtual ~Timestamp() = default;
+  // Waits until the device has come to both. They must be of one device.
+  virtual std::chrono::nanoseconds since(Timestamp& earlier) = 0;
 };
 
 // One end's part in something that a node's devices do together.
@@ -223,6 +232,8 @@ class Backend {
   virtual std::unique_ptr<Fence> fence(std::span<const Region> /*regions*/) { return nullptr; }
   // The same for all of the devices.
   virtual std::unique_ptr<Fence> fence_all() { return nullptr; }
+  // After the work so far on that device, or null if work is complete when calls return.
+  virtual std::unique_ptr<Timestamp> timestamp(DeviceId /*device*/) { return nullptr; }
   // For bytes that no unfinished work uses. They wait for the copy, and for nothing before it.
   virtual void write_unordered(Buffer& buffer, std::uint64_t offset_bytes, std::string_view from) {
     write(buffer, offset_bytes, from);

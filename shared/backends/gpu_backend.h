@@ -43,6 +43,7 @@ class Gpu {
   virtual void clear(char* data, std::size_t size_bytes) = 0;
   virtual void synchronize() = 0;
   virtual std::unique_ptr<Fence> fence() = 0;
+  virtual std::unique_ptr<Timestamp> timestamp() = 0;
   virtual std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
                                                           Locate locate) = 0;
 
@@ -104,6 +105,7 @@ class GpuBackend : public Backend {
   void release_cached_memory() override;
   std::unique_ptr<Fence> fence(std::span<const Region> regions) override;
   std::unique_ptr<Fence> fence_all() override;
+  std::unique_ptr<Timestamp> timestamp(DeviceId device) override { return use(device).timestamp(); }
   std::unique_ptr<NodeCollective> node_collective(DeviceId device, std::size_t index,
                                                   std::size_t count) override;
 

@@ -12,10 +12,13 @@ std::string file_name(std::string_view name) { return concat("libteletensor-", n
 
 // With no folder, a file is found through the run path of what this is linked into.
 std::string path_of(std::string_view name) {
-  const char* const folder = std::getenv("TELETENSOR_PLUGIN_PATH");
-  if (folder == nullptr || *folder == 0) return file_name(name);
-  const std::string path = concat(folder, "/", file_name(name));
-  return access(path.c_str(), F_OK) == 0 ? path : file_name(name);
+  const char* const variable = std::getenv("TELETENSOR_PLUGIN_PATH");
+  std::istringstream folders(variable != nullptr ? variable : "");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    std::string path = concat(folder, "/", file_name(name));
+    if (!folder.empty() && access(path.c_str(), F_OK) == 0) return path;
+  }
+  return file_name(name);
 }
 
 Error cannot_load(std::string_view name, std::string_view why) {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "shared/backends/backend.h"
 #include "shared/base/error.h"
@@ -20,7 +21,7 @@ class Gpu;
 class GraphCompiler;
 
 // Raise this with any change to Plugin, to Backend, or to a type that they pass.
-inline constexpr std::uint32_t kPluginVersion = 2;
+inline constexpr std::uint32_t kPluginVersion = 3;
 
 struct DeviceInfo {
   std::string description;         // For `doctor`, such as the model's name.
@@ -29,6 +30,17 @@ struct DeviceInfo {
   // False if the device lacks something that only the plugin's own backend needs. LibTorch may then
   // serve C++ clients too.
   bool suits_backend = true;
+};
+
+// What is known of a device, by the names of torch.cuda's functions and of its device properties,
+// and in their units. `device_memory_total` goes with `device_memory_used`, and `sm_clock` is what
+// the function `clock_rate` gives.
+using Figures = std::map<std::string, std::int64_t, std::less<>>;
+
+// The compiled libraries of PyTorch ops that an operator has listed.
+struct OpLibraries {
+  bool has_defaults = true;         // Those that are loaded wherever they are installed.
+  std::vector<std::string> listed;  // Each is a Python package's name, or an absolute path.
 };
 
 // What a worker must be allowed beyond the folders of the libraries that it has loaded.
@@ -65,6 +77,8 @@ class Plugin {
   virtual std::optional<std::uint64_t> free_memory_bytes(std::uint32_t /*index*/) {
     return std::nullopt;
   }
+  // It must start no work on the device, and leaves out what the driver doesn't tell.
+  virtual Figures measure_device(std::uint32_t /*index*/) { return {}; }
 
   // A worker calls these three as it starts, in this order, while it has one thread.
 
@@ -80,6 +94,13 @@ class Plugin {
   virtual void load_libraries() {}
   // Comes just before the worker gives up its uid, and with that perhaps the way to its libraries.
   virtual void load_late_libraries() {}
+
+  // These two are LibTorch's. The first comes before the sandbox, and gives the files that the
+  // second will load inside it.
+  virtual std::vector<std::filesystem::path> find_op_libraries(const OpLibraries& /*wanted*/) {
+    return {};
+  }
+  virtual void load_op_libraries() {}
 
   // Comes before a worker's session. The compiler lasts for as long as the process.
   virtual void use_compiler(GraphCompiler& /*compiler*/) {}

@@ -208,9 +208,26 @@ struct Finish {
   StorageId file{};
 };
 
+struct Time {
+  static constexpr Format kFormat{.opcode = 4119, .since = 6};
+  auto fields() { return std::tie(tag, device); }
+
+  std::uint64_t tag{};
+  DeviceId device{};
+};
+
+struct Timings {
+  static constexpr Format kFormat{.opcode = 4120, .since = 6};
+  auto fields() { return std::tie(id, device, count); }
+
+  StorageId id{};
+  DeviceId device{};
+  std::uint64_t count{};
+};
+
 using Any = std::variant<Allocate, Free, Write, Revive, Abandon, Define, Forget, Thread, Start,
                          Relative, Trim, ResetPeak, Hold, Recover, Commit, Replay, Program, Drop,
-                         Open, Create, Save, Load, Finish>;
+                         Open, Create, Save, Load, Finish, Time, Timings>;
 
 }  // namespace instruction
 
@@ -221,6 +238,15 @@ inline constexpr std::size_t kMaxSignatureTableBytes = std::size_t{8} << 20;
 
 inline constexpr std::size_t kMaxPrograms = 1024;
 inline constexpr std::size_t kMaxProgramTableBytes = std::size_t{16} << 20;
+
+// What the instruction `timings` writes, once as a heading and then for each `time`.
+struct Timing {
+  std::uint64_t tag = 0;
+  std::int64_t start_ns = 0;
+  std::int64_t duration_ns = 0;
+};
+
+inline constexpr std::size_t kMaxTimings = std::size_t{1} << 20;
 
 // One call's signature and its operands may each be this large.
 inline constexpr std::size_t kMaxCallBytes = std::size_t{1} << 20;

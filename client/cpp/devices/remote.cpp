@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "client/connection/saved_servers.h"
 #include "shared/ops/call_writer.h"
 #include "shared/tensor/shape.h"
 #include "teletensor/limits.h"
@@ -278,14 +279,9 @@ client::Place detail::place_of(const Region& region) {
 }
 
 Device Device::remote(std::string_view link, const RemoteOptions& options) {
-  const char* const fallback = std::getenv("TELETENSOR_SERVER");
-  if (strip_pasted(link).empty() && fallback != nullptr) link = fallback;
-  if (strip_pasted(link).empty()) {
-    throw Error(ErrorKind::kBadLink,
-                "there is no link to connect to; pass the one that `teletensor invite` printed, or "
-                "put it in TELETENSOR_SERVER");
-  }
-  return Sessions::all().find_or_open(net::Link::parse(link), options)->device(options.index);
+  const net::Link found =
+      client::find_link(strip_pasted(link).empty() ? std::nullopt : std::optional(link));
+  return Sessions::all().find_or_open(found, options)->device(options.index);
 }
 
 }  // namespace teletensor

@@ -5,6 +5,7 @@
 #include "client/python/device/forward.h"
 #include "client/python/device/generator.h"
 #include "client/python/device/pinned.h"
+#include "client/python/device/profiling.h"
 #include "client/python/device/python.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/base/split_mix.h"
@@ -40,7 +41,10 @@ void Captured::replay(std::uint64_t times, std::span<const StorageId> inputs,
   std::vector<std::uint64_t> states;
   states.reserve(drawings_.size());
   for (const auto& [generator, draws] : drawings_) states.push_back(skip(generator, draws * times));
-  stream.replay(*program_, times, inputs, outputs, states);
+  {
+    const Launch launch(*device_, "teletensor::replay");
+    stream.replay(*program_, times, inputs, outputs, states);
+  }
   if (outputs.empty()) finish_call(*device_);
 }
 

@@ -12,10 +12,12 @@
 #include "client/python/device/forward.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/pinned.h"
+#include "client/python/device/profiling.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
 #include "client/python/device/stopwatch.h"
 #include "client/python/device/storages.h"
+#include "client/python/device/upload_watch.h"
 #include "shared/backends/libtorch/types.h"
 
 namespace teletensor::device {
@@ -62,6 +64,7 @@ void download(const Tensor& to, const Tensor& from, bool non_blocking,
     return;
   }
   observed(to.dim() == 0 ? "item" : "download", *storage.device, to.nbytes(), [&] {
+    const Launch launch(*storage.device, "Memcpy DtoH");
     if (non_blocking && start_read(to, storage, offset_bytes(from))) return;
     stream_of(from).download(storage.id(Access::kRead), offset_bytes(from),
                              {static_cast<char*>(to.mutable_data_ptr()), to.nbytes()},
@@ -73,9 +76,12 @@ void upload(const Tensor& to, const Tensor& from) {
   const bool keeps = can_keep_values(to);
   const std::uint64_t failures = stream_of(to).failures();
   observed("upload", *storage_of(to).device, from.nbytes(), [&] {
+    const Launch launch(*storage_of(to).device, "Memcpy HtoD");
+    const UploadWatch watch(stream_of(to), from.nbytes());
     stream_of(to).upload(storage_of(to).id(Access::kOverwrite), offset_bytes(to),
                          {static_cast<const char*>(from.const_data_ptr()), from.nbytes()},
                          std::make_shared<c10::Storage>(from.storage()));
+    watch.finish();
   });
   if (keeps) keep_values(to, from, failures);
 }
@@ -223,7 +229,8 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       to.layout() == at::kStrided && from.layout() == at::kStrided && !to.is_quantized() &&
           !from.is_quantized(),
-      "remote devices hold only dense tensors; use to_dense() or dequantize()");
+      "a remote tensor can be copied only to or from one of its own layout; use to_dense() or "
+      "dequantize()");
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (to.is_meta()) return to;
   if (from._is_zerotensor()) return to.zero_();

@@ -7,9 +7,11 @@
 
 #include "client/python/device/exiting.h"
 #include "client/python/device/file_guard.h"
+#include "client/python/device/profiling.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
 #include "client/python/device/stopwatch.h"
+#include "client/python/device/upload_watch.h"
 
 namespace teletensor::device {
 namespace {
@@ -40,9 +42,11 @@ void block(const std::function<bool()>& wait_briefly) {
   }
   if (is_finishing()) return block_while_finishing(wait_briefly);
   before_waiting();
+  const MarkedWait marked;
   Stopwatch::leave_out([&] {
     block_interruptibly([&] {
       limit_wait_for_file();
+      UploadWatch::report_wait();
       return wait_briefly();
     });
   });

@@ -34,6 +34,7 @@ struct Device : std::enable_shared_from_this<Device> {
   c10::DeviceIndex index = 0;
   std::atomic<std::int64_t> retained_bytes = 0;  // By the undo log alone.
   std::atomic<std::int64_t> peak_allocated_bytes = 0;
+  std::atomic<std::int64_t> cap_bytes = INT64_MAX;  // That the program has set for itself.
   PlanCache plans;
   StorageSlots storages;
 };

@@ -46,6 +46,8 @@ EncodedCall::EncodedCall(const Op& op, Arguments arguments, const Device& device
     if (argument.isInt()) numbers.put_fixed(argument.toInt());
     if (argument.isDouble()) numbers.put_fixed(argument.toDouble());
     if (argument.isBool()) numbers.put_uint(argument.toBool() ? 1 : 0);
+    if (!argument.isDoubleList()) continue;
+    for (const double number : argument.toDoubleVector()) numbers.put_fixed(number);
   }
   longer_key_.append(writer_.head()).append(numbers.view());
 }

@@ -7,7 +7,9 @@
 #include "client/python/device/local_ops.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/optimizer_watch.h"
+#include "client/python/device/profiling.h"
 #include "client/python/device/python.h"
+#include "client/python/device/registered_kernels.h"
 #include "client/python/device/rollback.h"
 #include "client/python/device/shapes.h"
 #include "client/python/device/stopwatch.h"
@@ -49,7 +51,10 @@ Returns run(const Op& op, Arguments arguments, Device& device, EncodedCall& call
   Ids ids(
       std::ranges::count_if(plan.outputs, [](const auto& output) { return output.has_value(); }));
   if (plan.output_bytes > 0) make_room(device, plan.output_bytes);
-  device.stream().run(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
+  {
+    const Launch launch(device, op.name);
+    device.stream().run(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
+  }
 
   const StorageId* id = ids.data();
   auto output = plan.outputs.begin();
@@ -71,7 +76,8 @@ Returns run(const Op& op, Arguments arguments, Device& device, EncodedCall& call
 
 // No fewer than the tensors that the op can return.
 std::size_t most_outputs(const Op& op, Arguments arguments) {
-  std::size_t longest = kMaxRank;
+  constexpr std::size_t kLongestLibraryList = 1024;
+  std::size_t longest = libtorch::is_foreign_op(op.name) ? kLongestLibraryList : kMaxRank;
   std::size_t outs = 0;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isTensorList()) longest = std::max(longest, arguments[i].toListRef().size());
@@ -93,7 +99,13 @@ class Answer {
     for (; next_id_ < ids_.size(); ++next_id_) device_.connection->stream().release(ids_[next_id_]);
   }
 
-  c10::IValue next() {
+  c10::IValue next(const c10::TypePtr& type) {
+    if (const auto* const header = std::get_if<ListOf>(&results_.at(next_result_))) {
+      ++next_result_;
+      c10::impl::GenericList list(type->containedType(0));
+      while (list.size() < header->length) list.push_back(next(list.elementType()));
+      return list;
+    }
     return std::visit([this](const auto& result) { return this->value(result); },
                       results_.at(next_result_++));
   }
@@ -106,11 +118,7 @@ class Answer {
     return adopt_tensor(device_, ids_[next_id_++], layout);
   }
 
-  c10::IValue value(ListOf header) {
-    c10::List<at::Tensor> list;
-    while (list.size() < header.length) list.push_back(next().toTensor());
-    return list;
-  }
+  static c10::IValue value(ListOf /*read by next*/) { return {}; }
 
   template <class Number>
   c10::IValue value(Number number) {
@@ -143,17 +151,18 @@ Returns ask(const Op& op, Arguments arguments, Device& device, Plan& plan) {
   Ids ids(most_outputs(op, arguments));
   std::optional<Answer> received;
   observed(op.name, device, 0, [&] {
+    const Launch launch(device, op.name);
     std::vector<Result> results =
         device.stream().ask(plan.signature, call.finish_operands(), {ids.data(), ids.size()});
     received.emplace(device, std::move(results), std::move(ids));
   });
   Answer& answer = *received;  // NOLINT(bugprone-unchecked-optional-access): or it has thrown
   Returns returns =
-      assemble_returns(op, arguments, [&](const c10::Argument&) { return answer.next(); });
+      assemble_returns(op, arguments, [&](const c10::Argument& result) { return answer.next(result.type()); });
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!op.parameters[i].is_out) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& out) {
-      const at::Tensor made = answer.next().toTensor();
+      const at::Tensor made = answer.next(c10::TensorType::get()).toTensor();
       if (out.sizes() != made.sizes()) resize_tensor(out, made.sizes(), made.strides());
       out.copy_(made);
     });
@@ -267,12 +276,18 @@ class ForwardingKernel final : public c10::OperatorKernel {
   std::unique_ptr<Op> op_;
 };
 
+// A kernel in Python runs here, as the ops that it calls. A compiled one is the server's to run.
+void run_custom_op(const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
+  using enum c10::DispatchKey;
+  const c10::DispatchKey key = handle.hasKernelForDispatchKey(CUDA) ? CUDA : CPU;
+  if (!has_python_kernel(handle, key)) return forward(Op(handle), stack);
+  run_guarded_in_python(handle.schema().name(),
+                        [&] { handle.callBoxedForDispatchKey(key, stack); });
+}
+
 // For every other op: the server has the last word on which of ATen's it runs.
 void ask_server(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(handle.schema().name().starts_with("aten::"), handle.operator_name(),
-                              " is a custom extension's op, and a server runs no code of a "
-                              "client's; move its tensors to the CPU and run it there, or use a "
-                              "version of it in plain PyTorch");
+  if (libtorch::is_foreign_op(handle.schema().name())) return run_custom_op(handle, *stack);
   Op op(handle);
   op.data_dependent = true;
   forward(op, *stack);

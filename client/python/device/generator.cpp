@@ -38,15 +38,22 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     TORCH_CHECK(bytes.numel() == sizeof state_,
                 "this is not the state of a remote generator; get one from get_state()");
     std::memcpy(&state_, bytes.data(), sizeof state_);
+    state_.draws = (state_.draws & ~(kLowBits << kHighPlace)) | ((state_.draws >> kHighPlace) & kLowBits);
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof state_}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof state_);
+    const State saved{state_.seed,
+                      (state_.draws & ~kLowBits) | ((state_.draws & kLowBits) << kHighPlace)};
+    std::memcpy(bytes.mutable_data_ptr(), &saved, sizeof saved);
     return bytes.getIntrusivePtr();
   }
 
  private:
+  // CUDA refuses an offset that is not a multiple of 4, so a saved state has those bits elsewhere.
+  static constexpr std::uint64_t kLowBits = 3;
+  static constexpr int kHighPlace = 60;
+
   // Laid out as CUDA's seed and offset, which DTensor edits so that each shard draws its own
   // numbers.
   // Users keep it in their checkpoints, so another version of it would need another size.

@@ -8,6 +8,7 @@
 
 #include <fstream>
 
+#include "client/python/device/bindings.h"
 #include "client/python/device/capturing.h"
 #include "client/python/device/python.h"
 #include "client/python/device/stopwatch.h"

@@ -2,12 +2,8 @@
 // graph's do. It stands behind `torch.remote.Graph` and `torch.accelerator.Graph`.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 namespace teletensor::device {
 
-// Adds the class `Graph`.
-void define_graph(pybind11::module_& module);
 // Makes it the one that `torch.accelerator` uses, where PyTorch has such a thing.
 void register_graph();
 

@@ -1,11 +1,15 @@
 // The extension module `teletensor._C`, and the device's other contacts with Python.
 
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "client/connection/saved_servers.h"
+#include "client/python/device/bindings.h"
 #include "client/python/device/compiled.h"
 #include "client/python/device/devices.h"
 #include "client/python/device/exiting.h"
@@ -114,10 +118,10 @@ std::shared_ptr<Device> at(int index) {
   });
 }
 
-int connect_to(const std::string& link, std::optional<double> silence_limit_s) {
+int connect_to(const std::optional<std::string>& server, std::optional<double> silence_limit_s) {
   std::optional<std::chrono::milliseconds> limit;
   if (silence_limit_s) limit = std::chrono::milliseconds(std::int64_t(*silence_limit_s * 1000));
-  return raising_in_python([&] { return connect(net::Link::parse(link), limit); });
+  return raising_in_python([&] { return connect(client::find_link(server), limit); });
 }
 
 py::tuple stats(int index) {
@@ -130,6 +134,13 @@ std::int64_t architecture(int index) {
   torch::jit::Stack stack = {at(index)->torch_device()};
   forward(kArchitecture, stack);
   return stack[0].toInt();
+}
+
+at::Tensor figures(int index, const std::vector<std::string>& names) {
+  static const Op kFigures("teletensor::figures");
+  torch::jit::Stack stack = {at(index)->torch_device(), names};
+  forward(kFigures, stack);
+  return stack[0].toTensor();
 }
 
 }  // namespace
@@ -171,6 +182,37 @@ void explain_in_python(std::string_view cause, int device, std::uint64_t round_t
   const py::gil_scoped_acquire gil;
   py::module_::import("teletensor._explain")
       .attr("record")(cause, device, round_trips, size_bytes, seconds);
+}
+
+void run_guarded_in_python(const std::string& op, const std::function<void()>& kernel) {
+  const py::gil_scoped_acquire gil;
+  const py::object guard = py::module_::import("teletensor._custom_ops").attr("AddressGuard")(op);
+  guard.attr("__enter__")();
+  const auto leave = c10::make_scope_exit([&] {
+    const py::error_scope kept;
+    guard.attr("__exit__")(py::none(), py::none(), py::none());
+  });
+  kernel();
+}
+
+// The collector doesn't list frozen objects. They stay thawed, since freezing again would also keep
+// a failed step's tensors for ever.
+void for_each_tensor_in_python(const std::function<void(const at::Tensor&)>& visit) {
+  const py::gil_scoped_acquire gil;
+  const py::module_ collector = py::module_::import("gc");
+  collector.attr("unfreeze")();
+  for (const py::handle object : collector.attr("get_objects")()) {
+    if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0)
+      visit(THPVariable_Unpack(object.ptr()));
+  }
+}
+
+std::shared_ptr<py::object> shared_with_any_thread(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* own) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete own;
+          }};
 }
 
 void block_interruptibly(const std::function<bool()>& wait_briefly) {
@@ -245,6 +287,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("send_lines_to", [](int pipe) { lines_pipe = pipe; });
   module.def("stats", stats);
   module.def("architecture", architecture);
+  module.def("figures", figures);
+  module.def("protocol", [](int index) { return at(index)->protocol(); });
+  module.def("cap_memory", [](int index, std::int64_t size_bytes) { at(index)->cap_bytes = size_bytes; });
   module.def("set_blocking", [](bool on) { is_blocking = on; });
   module.def("set_known_values", [](bool on) { uses_known_values = on; });
   module.def("set_stopwatch", [](bool on) { Stopwatch::is_on = on; });
@@ -289,6 +334,7 @@ PYBIND11_MODULE(_C, module) {
   define_compiled(module);
   define_graph(module);
   define_later(module);
+  define_monitoring(module);
   define_program(module);
   define_store(module);
   define_optimizer_watch(module);

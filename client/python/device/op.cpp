@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shared/backends/libtorch/allowlist.h"
 #include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/base/text.h"
@@ -72,6 +73,8 @@ Op::Op(const c10::OperatorHandle& dispatcher_op)
   rearranges = has_trait(name, Trait::kRearranges);
   numbers_set_shapes = has_trait(name, Trait::kNumbersSetShapes);
   exact_on_integers = has_trait(name, Trait::kExactOnIntegers);
+  // Nothing says whether a library's op draws random numbers, or takes a size from a float.
+  if (libtorch::is_foreign_op(name)) seeded = numbers_set_shapes = true;
 }
 
 std::vector<at::Tensor> written_tensors(const Op& op, Arguments arguments) {

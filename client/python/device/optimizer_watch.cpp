@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "client/python/device/bindings.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rollback.h"
 

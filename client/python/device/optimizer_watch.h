@@ -4,16 +4,11 @@
 // op.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 namespace teletensor::device {
 
 // Both are for this thread's steps, and need no GIL. Being thorough takes time in proportion to
 // the number of parameters.
 void observe_optimizers(bool is_thorough);
 void stop_watching_optimizers();
-
-// Adds the class `OptimizerWatch`, which is made as a step begins.
-void define_optimizer_watch(pybind11::module_& module);
 
 }  // namespace teletensor::device

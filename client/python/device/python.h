@@ -1,6 +1,8 @@
 // These are the few things that the device needs from Python. Callers need not hold the GIL.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <functional>
 #include <utility>
 
@@ -25,6 +27,18 @@ std::string locate_in_python();
 // Calls `teletensor._explain.record`.
 void explain_in_python(std::string_view cause, int device, std::uint64_t round_trips,
                        std::uint64_t size_bytes, double seconds);
+
+// Calls `teletensor._uploads.report`.
+void report_upload_in_python(std::uint64_t done_bytes, std::uint64_t size_bytes);
+
+// Calls `teletensor._memory_history.current_stack`.
+std::int64_t stack_in_python();
+
+// Runs an op's kernel that is written in Python, and raises if it asks for a tensor's address.
+void run_guarded_in_python(const std::string& op, const std::function<void()>& kernel);
+
+// Visits every tensor that the collector knows of.
+void for_each_tensor_in_python(const std::function<void(const at::Tensor&)>& visit);
 
 // Throws what PyTorch will show as the Python exception for that kind of error. It first takes back
 // what the program has done since an op that has failed.

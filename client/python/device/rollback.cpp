@@ -1,14 +1,10 @@
 #include "client/python/device/rollback.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include <ranges>
 
 #include "client/python/device/observer.h"
 #include "client/python/device/optimizer_watch.h"
 #include "client/python/device/storages.h"
-
-namespace py = pybind11;
 
 namespace teletensor::device {
 namespace {
@@ -45,23 +41,20 @@ bool is_remote(const c10::Storage& storage) { return find_own_storage(storage) !
 
 // No list of the leaves that have gradients exists, but errors are rare enough to look for them.
 void clear_gradients(const client::Connection* session, std::uint64_t position) {
-  const py::gil_scoped_acquire gil;
+  static std::mutex mutex;
   static std::pair<const client::Connection*, std::uint64_t> last_cleared;
-  if (std::exchange(last_cleared, {session, position}) == std::pair(session, position)) return;
-  // The collector doesn't list frozen objects. They stay thawed, since freezing again would also
-  // keep the failed step's tensors for ever.
-  const py::module_ collector = py::module_::import("gc");
-  collector.attr("unfreeze")();
-  for (const py::handle object : collector.attr("get_objects")()) {
-    if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) == 0)
-      continue;
-    const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-    if (!tensor.defined() || !tensor.is_privateuseone() || !tensor.requires_grad()) continue;
+  if (const std::scoped_lock lock(mutex);
+      std::exchange(last_cleared, {session, position}) == std::pair(session, position))
+    return;
+  for_each_tensor_in_python([&](const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.is_privateuseone() || !tensor.requires_grad()) return;
     at::Tensor& grad = tensor.mutable_grad();
-    if (!grad.defined() || !is_remote(grad.unsafeGetTensorImpl()->unsafe_storage())) continue;
-    const RemoteStorage& storage = remote_storage(grad.storage());
+    if (!grad.defined()) return;
+    const at::Tensor values = grad.is_sparse() ? grad._values() : grad;
+    if (!is_remote(values.unsafeGetTensorImpl()->unsafe_storage())) return;
+    const RemoteStorage& storage = remote_storage(values.storage());
     if (storage.device->connection.get() == session && storage.born_at >= position) grad.reset();
-  }
+  });
 }
 
 void remember_gradients() {
@@ -160,14 +153,6 @@ void trim_undo_log(const Device& device) {
   if (!log.is_full()) return;
   observed("synchronize", device, 0, [&] { device.stream().confirm(); });
   log.update();
-}
-
-std::shared_ptr<py::object> shared_with_any_thread(py::object object) {
-  return {new py::object(std::move(object)), [](py::object* own) {
-            if (Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire gil;
-            delete own;
-          }};
 }
 
 }  // namespace teletensor::device

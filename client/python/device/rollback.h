@@ -3,7 +3,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <pybind11/pybind11.h>
 
 #include "client/python/device/devices.h"
 
@@ -54,8 +53,5 @@ void roll_back();
 // For after each call to the device. It drops what is no longer needed, and waits if too much still
 // is.
 void trim_undo_log(const Device& device);
-
-// A Python object for an undo log's entry, which any thread may drop.
-std::shared_ptr<pybind11::object> shared_with_any_thread(pybind11::object object);
 
 }  // namespace teletensor::device

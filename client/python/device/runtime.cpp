@@ -20,6 +20,7 @@
 #include "client/python/device/pinned.h"
 #include "client/python/device/python.h"
 #include "client/python/device/rnn.h"
+#include "client/python/device/sparse.h"
 #include "client/python/device/storages.h"
 #include "shared/backends/libtorch/device_schema.h"
 
@@ -135,17 +136,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                   torch::jit::Stack* /*stack*/) {
-  const char* const kind = keys.has(c10::DispatchKey::NestedTensor) ? "nested"
-                           : keys.has(c10::DispatchKey::Quantized)  ? "quantized"
-                                                                    : "sparse";
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), " needs a ", kind,
-                              " tensor, and remote devices hold only dense ones; keep it on the "
-                              "CPU, or use a dense tensor, as with Embedding(sparse=False)");
-}
-
 at::Tensor clock_shape(c10::Device /*device*/) { return at::detail::empty_meta({}, at::kDouble); }
+
+at::Tensor figures_shape(c10::Device /*device*/, const std::vector<std::string>& names) {
+  return at::detail::empty_meta({std::ssize(names)}, at::kLong);
+}
 
 }  // namespace
 
@@ -171,15 +166,17 @@ void install() {
   register_normalization(aten, autograd);
   register_rnn(aten, autograd, own);
   register_composites(aten);
+  register_sparse_conversions(aten);
   register_forwarded_ops(aten, library("_", PrivateUse1));
   register_autocast(library("aten", AutocastPrivateUse1), library("_", AutocastPrivateUse1));
   for (const c10::DispatchKey key : {AutogradCUDA, AutogradMPS, AutogradXPU})
     register_local_backward(library("aten", key));
   for (const char* schema : libtorch::kDeviceSchemas) own.def(schema);
   own.impl("clock", Meta, TORCH_FN(clock_shape));
+  own.impl("figures", Meta, TORCH_FN(figures_shape));
   for (const c10::DispatchKey key :
        {SparsePrivateUse1, SparseCsrPrivateUse1, NestedTensorPrivateUse1, QuantizedPrivateUse1})
-    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<refuse_layout>());
+    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<run_or_refuse_layout>());
 }
 
 }  // namespace teletensor::device

@@ -4,6 +4,7 @@
 #include <ATen/TensorIterator.h>
 
 #include "client/python/device/python.h"
+#include "client/python/device/registered_kernels.h"
 #include "client/python/device/shape_corrections.h"
 #include "client/python/device/shape_rules.h"
 #include "client/python/device/unobserved.h"
@@ -11,29 +12,6 @@
 
 namespace teletensor::device {
 namespace {
-
-// `import torch` registers Python shape functions over ATen's C++ ones. The C++ ones are a hundred
-// times faster and are the very code that the real kernels run, but the dispatcher offers no way to
-// reach a kernel that has been overridden. An explicit instantiation may name private members, so
-// this reaches it, and stops compiling if a later PyTorch moves it.
-const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op);
-
-template <class Kernels>
-const c10::KernelFunction* oldest_cpp_meta_kernel(const Kernels& kernels) {
-  const auto meta = kernels.find(c10::DispatchKey::Meta);
-  if (meta == kernels.end()) return nullptr;
-  const c10::impl::AnnotatedKernel& oldest = meta->second.back();
-  return oldest.debug.find(".cpp") != std::string::npos ? &oldest.kernel : nullptr;
-}
-
-template <auto kDefinition, auto kKernels>
-struct DispatcherAccess {
-  friend const c10::KernelFunction* find_cpp_meta_kernel(const c10::OperatorHandle& op) {
-    return oldest_cpp_meta_kernel((op.*kDefinition)->op.*kKernels);
-  }
-};
-template struct DispatcherAccess<&c10::OperatorHandle::operatorDef_,
-                                 &c10::impl::OperatorEntry::kernels_>;
 
 c10::IValue to_meta(const c10::IValue& value) {
   if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_privateuseone()) {
@@ -85,7 +63,10 @@ Plan run_on_meta(const Op& op, Arguments arguments) {
   for (const c10::IValue& argument : arguments) stack.push_back(to_meta(argument));
   const std::vector<at::Tensor> after = written_tensors(op, stack);
   const c10::DispatchKeySet meta(c10::DispatchKey::Meta);
-  const c10::KernelFunction* const kernel = find_cpp_meta_kernel(op.handle);
+  // `import torch` registers Python shape functions over ATen's C++ ones, which are a hundred times
+  // faster and are the very code that the real kernels run.
+  const c10::KernelFunction* const kernel =
+      find_oldest_compiled_kernel(op.handle, c10::DispatchKey::Meta);
   const bool loses_order = kernel == nullptr && op.has_out && op.is_elementwise;
   const torch::jit::Stack inputs = loses_order ? stack : torch::jit::Stack();
   if (kernel != nullptr) {

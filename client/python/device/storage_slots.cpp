@@ -29,4 +29,19 @@ const StorageSlots::Slot* StorageSlots::find(const char* begin, const char* end)
   return nullptr;
 }
 
+std::vector<std::pair<std::uintptr_t, std::int64_t>> StorageSlots::ranges() const {
+  std::vector<std::pair<std::uintptr_t, std::int64_t>> all;
+  for (const Page* const page : pages_) {
+    if (page == nullptr) continue;
+    for (const Slot& slot : *page) {
+      const char* const begin = slot.begin;
+      const char* const end = slot.end;
+      // Another thread may be giving the slot to a new storage.
+      if (begin != nullptr && begin == slot.begin)
+        all.emplace_back(reinterpret_cast<std::uintptr_t>(begin), end - begin);
+    }
+  }
+  return all;
+}
+
 }  // namespace teletensor::device

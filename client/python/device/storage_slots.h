@@ -7,6 +7,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "client/python/device/known_values.h"
 #include "shared/ops/instruction.h"
@@ -62,6 +63,8 @@ class StorageSlots {
   Slot& operator[](StorageId id);
   // The one whose addresses include those, or null. The caller keeps that storage alive.
   const Slot* find(const char* begin, const char* end) const;
+  // The address and the size of each.
+  std::vector<std::pair<std::uintptr_t, std::int64_t>> ranges() const;
 
  private:
   static constexpr std::size_t kPageSlots = 1024;

@@ -2,6 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "client/python/device/memory_events.h"
 #include "client/python/device/observer.h"
 #include "client/python/device/python.h"
 #include "client/python/device/stopwatch.h"
@@ -26,6 +27,8 @@ void free_storage(void* context) {
   const std::shared_ptr<Device> device = slot->storage().device;
   const StorageId id = slot->storage().id(Access::kOverwrite);
   device->account().add(-slot->storage().size_bytes);
+  if (wants_memory_events.load(std::memory_order_relaxed))
+    note_memory(*device, slot->begin, -slot->storage().size_bytes);
   slot->begin.store(nullptr, std::memory_order_release);
   slot->held.reset();
   if (id == StorageId::kEmpty) delete slot;
@@ -52,7 +55,10 @@ c10::DataPtr own(Device& device, StorageId id, std::size_t size_bytes, bool writ
                     device.connection->stream().last_fallible(), written);
   slot.end.store(address + size_bytes, std::memory_order_release);
   slot.begin.store(address, std::memory_order_release);
-  return {address, &slot, free_storage, device.torch_device()};
+  c10::DataPtr data(address, &slot, free_storage, device.torch_device());
+  if (wants_memory_events.load(std::memory_order_relaxed))
+    note_memory(device, address, std::int64_t(size_bytes));
+  return data;
 }
 
 c10::DataPtr own_blank(Device& device, std::size_t size_bytes) {
@@ -181,6 +187,11 @@ c10::Storage allocate_storage(Device& device, std::size_t size_bytes) {
 }
 
 void make_room(Device& device, std::int64_t size_bytes) {
+  if (size_bytes > device.cap_bytes - device.allocated_bytes()) {
+    throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes), " with ",
+                format_bytes(device.allocated_bytes()), " in use, of the ",
+                format_bytes(device.cap_bytes), " that set_per_process_memory_fraction allows");
+  }
   client::UndoLog& log = device.connection->undo_log();
   if (log.is_empty() || device.account().has_room(size_bytes)) return;
   observed("room", device, 0, [&] { device.stream().confirm(); });

@@ -1,4 +1,5 @@
-VERSION: str
-TORCH_VERSION: str
+from pathlib import Path
 
-def check_torch(installed: str | None) -> None: ...
+VERSION: str
+
+def find_build_for(torch: str | None) -> Path: ...

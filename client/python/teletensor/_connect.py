@@ -12,18 +12,22 @@ from teletensor import (
     _backward,
     _choosers,
     _compiling,
+    _custom_ops,
     _exiting,
     _graphs,
+    _layouts,
     _notices,
     _pacing,
     _printing,
+    _profiling,
     _quirks,
     _rollback,
     _saving,
+    _uploads,
     remote,
 )
 from teletensor._pacing import switch
-from teletensor.errors import Error, LinkError
+from teletensor.errors import Error
 
 _install_lock = threading.Lock()
 _installed = threading.Event()
@@ -49,21 +53,15 @@ class Stats:
 def connect(link: str | None = None, *, timeout: float | None = None) -> torch.device:
     """Starts a session and returns the server's first device. Its others take the next indices.
 
-    `link` defaults to $TELETENSOR_SERVER. While a link's session is alive, connecting with it again
-    returns the same device.
+    `link` is a link, or the name that `teletensor login` has given one. It defaults to
+    $TELETENSOR_SERVER, or else to the only server that is saved. While a link's session is alive,
+    connecting with it again returns the same device.
 
     If the link drops, the session reconnects, and calls wait for that as long as the server would
     keep it. With a `timeout` they raise `ServerSilentError` after that many seconds instead. A busy
     server is not silent.
     """
-    if link is None:
-        link = os.environ.get("TELETENSOR_SERVER")
-    if link is None:
-        raise LinkError(
-            "no link was given; pass connect() the one that `teletensor serve` or "
-            "`teletensor invite` printed, or put it in TELETENSOR_SERVER"
-        )
-    if not isinstance(link, str):
+    if not isinstance(link, str | None):
         raise TypeError(f"a link is a str, such as server.link, not a {type(link).__name__}")
     if timeout is not None and not timeout >= 2:
         raise ValueError(
@@ -74,7 +72,8 @@ def connect(link: str | None = None, *, timeout: float | None = None) -> torch.d
     _C.set_known_values(_switch("TELETENSOR_KNOWN_VALUES", default=True))
     switch.turn(on=_switch("TELETENSOR_PACING", default=True))
     remote._follow_cpu_seed()
-    index = _C.connect(link.encode(errors="replace"), timeout and min(timeout, 1e9))
+    given = None if link is None else link.encode(errors="replace")
+    index = _C.connect(given, timeout and min(timeout, 1e9))
     _install()
     return torch.device("remote", index)
 
@@ -119,8 +118,7 @@ def _install() -> None:
         backend_registration.generate_methods_for_privateuse1_backend()
         for part in (_printing, _compiling, _backward, _rollback, _saving, _quirks, _choosers):
             part.install()
-        _graphs.install()
-        _pacing.install()
-        _notices.install()
+        for part in (_custom_ops, _layouts, _profiling, _uploads, _graphs, _pacing, _notices):
+            part.install()
         _exiting.install()
         _installed.set()

@@ -13,6 +13,7 @@ import sysconfig
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -52,6 +53,7 @@ _LIBRARIES = tuple(
 
 _lock = threading.RLock()
 _running: list["Explanation"] = []
+_sync_debug_mode = 0
 _advice = contextvars.ContextVar("advice", default="")
 
 
@@ -104,7 +106,7 @@ class Explanation:
         with _lock:
             if self in _running:
                 _running.remove(self)
-            _C.set_explaining(bool(_running))
+            _follow_demand()
 
     @property
     def costs(self) -> list[Cost]:
@@ -153,7 +155,7 @@ class Explanation:
                         _C.synchronize(device)
                         times.append(time.perf_counter() - start)
             finally:
-                _C.set_explaining(bool(_running))
+                _follow_demand()
             self._round_trip_seconds[device] = min(times)
         return self._round_trip_seconds[device]
 
@@ -164,6 +166,24 @@ def explain() -> Explanation:
     The table goes to standard error at the end of a `with` block, or else of the program.
     """
     return Explanation()
+
+
+def _follow_demand() -> None:
+    _C.set_explaining(bool(_running or _sync_debug_mode))
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """With "warn" or 1, a read or an op that has waited warns. With "error" or 2 it raises."""
+    global _sync_debug_mode
+    modes = ("default", "warn", "error")
+    if debug_mode not in (*modes, 0, 1, 2):
+        raise RuntimeError(f"debug_mode is {debug_mode!r}; give 0, 1, 2, or one of {modes}")
+    _sync_debug_mode = modes.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+    _follow_demand()
+
+
+def get_sync_debug_mode() -> int:
+    return _sync_debug_mode
 
 
 @contextlib.contextmanager
@@ -198,6 +218,11 @@ def record(cause: str, device: int, round_trips: int, size_bytes: int, seconds: 
     """The extension calls this."""
     if not (round_trips or size_bytes):
         return
+    if _sync_debug_mode and round_trips and (cause in ("item", "download") or "::" in cause):
+        message = f"called a synchronizing operation: {cause} has waited for the server"
+        if _sync_debug_mode == 2:
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
     file, line, by_way_of = _blame(sys._getframe())
     key = (file, line, cause, by_way_of, device)
     in_scaler = cause == "item" and _is_scalers_check(sys._getframe())

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.dlpack import DLDeviceType
 
+from teletensor._imports import when_imported
+
 
 def _is_remote(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "remote"
@@ -115,9 +117,41 @@ def _patch_barrier() -> None:
     group.barrier = barrier_anywhere
 
 
+def _patch_hook_check() -> None:
+    """DDP refuses its hooks for bfloat16, by their names, unless this machine has NCCL."""
+    parallel: Any = torch.nn.parallel.DistributedDataParallel
+    check = parallel._check_comm_hook
+
+    def check_for_any_device(self: Any, hook: Any) -> None:
+        if self.device_type == "remote" and callable(hook):
+            hook = functools.wraps(hook)(functools.partial(hook))
+            hook.__name__ = "hook"
+        check(self, hook)
+
+    parallel._check_comm_hook = check_for_any_device
+
+
+def _patch_checkpoint_writer(filesystem: Any) -> None:
+    """It copies to the CPU only from one kind of device, and this machine's own GPU comes first."""
+    loader = filesystem._OverlappingCpuLoader
+    start = loader.__init__
+
+    def start_for_remote(self: Any, resolve_fun: Any, *args: Any, **kwargs: Any) -> None:
+        def resolve(item: object) -> torch.Tensor:
+            tensor: torch.Tensor = resolve_fun(item)
+            return tensor if _is_remote(tensor) else tensor.cpu()
+
+        start(self, resolve, *args, **kwargs)
+
+    loader.__init__ = start_for_remote
+    filesystem._get_available_device_type = lambda: "remote"
+
+
 def install() -> None:
     _patch_dlpack()
     _patch_encoder()
     _patch_chunked_loss()
     if dist.is_available():
         _patch_barrier()
+        _patch_hook_check()
+        when_imported("torch.distributed.checkpoint.filesystem", _patch_checkpoint_writer)

@@ -1,13 +1,15 @@
-"""`teletensor run`: runs a program written for CUDA on the server in $TELETENSOR_SERVER."""
+"""`teletensor run`: runs a program written for CUDA on a server."""
 
 import argparse
 import os
+import re
 import runpy
 import shutil
 import signal
 import sys
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 import teletensor
 from teletensor import _C
@@ -45,8 +47,19 @@ def _become(command: list[str]) -> None:
         sys.exit(f"teletensor: can't start {command[0]!r}: {error.strerror}")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A link in the wrong place would be quoted."""
+        super().error(re.sub(r"[0-9a-fA-F]{16,}(?=@|%40)", "TOKEN", message))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="teletensor run", description=__doc__.partition(": ")[2])
+    parser = _Parser(prog="teletensor run", description=__doc__.partition(": ")[2])
+    parser.add_argument(
+        "--server",
+        metavar="NAME",
+        help="a saved server's name, or a link [$TELETENSOR_SERVER, or the only one that is saved]",
+    )
     parser.add_argument(
         "--explain", action="store_true", help="list the lines that wait, at the end"
     )
@@ -65,12 +78,16 @@ def main() -> None:
         )
     if command and options.explain:
         parser.error("--explain needs a Python script, or a module with -m")
+    if options.server is not None:
+        os.environ["TELETENSOR_SERVER"] = options.server  # For the program's children too.
     try:
-        teletensor.use_as_cuda()
+        teletensor.use_as_cuda(options.server)
     except teletensor.Error as error:
         sys.exit(f"teletensor: {error}")
     _cover_child_processes()
-    sys.argv = sys.argv[sys.argv.index(options.script, 1) :]
+    # argparse drops a "--" that comes first among the script's arguments.
+    count = len(options.arguments) + 1
+    sys.argv = sys.argv[-count if sys.argv[-count] == options.script else -count - 1 :]
     if command:
         _become([*command, *sys.argv[1:]])
     if options.explain:

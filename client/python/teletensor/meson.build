@@ -1,48 +1,66 @@
-python_package += python.extension_module(
-  '_C',
+# These need no header of Python's, so a wheel for several Pythons compiles them once.
+device_library = static_library(
+  'device',
   '../device/attention.cpp',
   '../device/autocast.cpp',
   '../device/capturing.cpp',
   '../device/collective_call.cpp',
-  '../device/compiled.cpp',
   '../device/composites.cpp',
   '../device/copy.cpp',
   '../device/devices.cpp',
   '../device/encoded_call.cpp',
   '../device/event.cpp',
   '../device/exiting.cpp',
-  '../device/file_guard.cpp',
   '../device/forward.cpp',
   '../device/generator.cpp',
-  '../device/graph.cpp',
   '../device/known_values.cpp',
-  '../device/later.cpp',
   '../device/local_backward.cpp',
   '../device/local_ops.cpp',
-  '../device/module.cpp',
+  '../device/memory_events.cpp',
   '../device/normalization.cpp',
   '../device/op.cpp',
   '../device/op_traits.cpp',
-  '../device/optimizer_watch.cpp',
   '../device/pinned.cpp',
-  '../device/process_group.cpp',
-  '../device/program.cpp',
+  '../device/profiling.cpp',
+  '../device/registered_kernels.cpp',
   '../device/rnn.cpp',
   '../device/rollback.cpp',
   '../device/runtime.cpp',
   '../device/shape_corrections.cpp',
   '../device/shape_rules.cpp',
   '../device/shapes.cpp',
+  '../device/sparse.cpp',
   '../device/storage_slots.cpp',
   '../device/storages.cpp',
-  '../device/store.cpp',
   '../device/work.cpp',
   cpp_pch: '../../../tools/precompiled/aten.h',
+  dependencies: [connection, torch_kernels],
+)
+
+bindings_python = python
+if get_option('bindings_python') != ''
+  bindings_python = import('python').find_installation(get_option('bindings_python'), pure: false)
+endif
+python_package += bindings_python.extension_module(
+  '_C',
+  '../device/compiled.cpp',
+  '../device/file_guard.cpp',
+  '../device/graph.cpp',
+  '../device/later.cpp',
+  '../device/module.cpp',
+  '../device/monitoring.cpp',
+  '../device/optimizer_watch.cpp',
+  '../device/process_group.cpp',
+  '../device/program.cpp',
+  '../device/store.cpp',
+  cpp_pch: '../../../tools/precompiled/bindings.h',
+  link_whole: device_library,
   link_args: '-ltorch_python',
   dependencies: [connection, torch_kernels],
   install: true,
-  install_rpath: in_wheel ? '$ORIGIN/../torch/lib' : torch_libdir,
-  subdir: 'teletensor',
+  install_dir: python.get_install_dir() / 'teletensor' / (in_wheel ? torch_folder : ''),
+  install_rpath: in_wheel ? origin / '../../torch/lib' : torch_libdir,
+  install_tag: 'torch',
 )
 
 # The copies make the build folder's package importable as it is.
@@ -53,6 +71,7 @@ foreach source : [
   '_build.pyi',
   '_choosers.py',
   '_connect.py',
+  '_custom_ops.py',
   '_distributed.py',
   '_exiting.py',
   '_explain.py',
@@ -60,14 +79,17 @@ foreach source : [
   '_imports.py',
   '_loading.py',
   '_local_server.py',
+  '_memory_history.py',
   '_notices.py',
   '_printing.py',
+  '_profiling.py',
   '_programs.py',
   '_quirks.py',
   '_reading.py',
   '_rollback.py',
   '_run.py',
   '_saving.py',
+  '_uploads.py',
   'errors.py',
   'py.typed',
   'remote.py',
@@ -77,6 +99,7 @@ foreach source : [
 endforeach
 subdir('_compiling')
 subdir('_cuda')
+subdir('_layouts')
 subdir('_pacing')
 subdir('_startup')
 subdir('_store')

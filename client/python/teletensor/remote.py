@@ -8,16 +8,20 @@ from typing import Any, Self
 import torch
 
 from teletensor import _C
+from teletensor._explain import get_sync_debug_mode as get_sync_debug_mode
+from teletensor._explain import set_sync_debug_mode as set_sync_debug_mode
 from teletensor._graphs import Graph as Graph
 from teletensor._graphs import graph as graph
 from teletensor._graphs import graph_pool_handle as graph_pool_handle
 from teletensor._graphs import is_current_stream_capturing as is_current_stream_capturing
+from teletensor._memory_history import memory_snapshot as memory_snapshot
 
 DeviceLike = torch.device | str | int | None
 
 # Activation checkpointing restores a device's random state only if its module says this.
 _initialized = True
 _cpu_seed: int | None = None
+_memory_fractions: dict[int, float] = {}
 
 
 def index_of(device: DeviceLike) -> int:
@@ -121,10 +125,29 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class DeviceProperties:
+    """What a device doesn't tell has its default. A CPU's multiprocessors are its cores."""
+
     name: str
     major: int
     minor: int
     total_memory: int
+    multi_processor_count: int = 1
+    max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    shared_memory_per_block: int = 0
+    shared_memory_per_block_optin: int = 0
+    shared_memory_per_multiprocessor: int = 0
+    L2_cache_size: int = 0
+    clock_rate: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_domain_id: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
 
     @property
     def gcnArchName(self) -> str:  # noqa: N802
@@ -138,9 +161,62 @@ def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
-    """It costs two round trips. `total_memory` is as in `mem_get_info`."""
+    """It costs three round trips. `total_memory` is as in `mem_get_info`."""
+    others = _figures(device, [field.name for field in dataclasses.fields(DeviceProperties)[4:]])
     major, minor = get_device_capability(device)
-    return DeviceProperties(get_device_name(device), major, minor, mem_get_info(device)[1])
+    return DeviceProperties(get_device_name(device), major, minor, mem_get_info(device)[1], **others)
+
+
+def _figures(device: DeviceLike, names: list[str]) -> dict[str, int]:
+    """Those that the server knows."""
+    index = index_of(device)
+    if _C.protocol(index) < 6:
+        return {}
+    with torch.utils._python_dispatch._disable_current_modes():  # A compiler may be tracing.
+        values = _C.figures(index, names).tolist()
+    return {name: value for name, value in zip(names, values, strict=True) if value >= 0}
+
+
+def _figure(device: DeviceLike, name: str, what: str) -> int:
+    if (value := _figures(device, [name]).get(name)) is None:
+        raise NotImplementedError(
+            f"{get_device_name(device)} doesn't tell its {what}; that takes a GPU, NVML beside its "
+            "driver, and a teletensor there that is as new as this one"
+        )
+    return value
+
+
+def utilization(device: DeviceLike = None) -> int:
+    """The percentage of the last moment in which any program's kernel ran.
+
+    This and the next five cost a round trip. A CPU device gives its machine's figures.
+    """
+    return _figure(device, "utilization", "utilization")
+
+
+def device_memory_used(device: DeviceLike = None) -> int:
+    """In bytes, by every program."""
+    return _figure(device, "device_memory_used", "use of memory")
+
+
+def memory_usage(device: DeviceLike = None) -> int:
+    """The percentage of the last moment in which its memory was being read or written."""
+    return _figure(device, "memory_usage", "memory's utilization")
+
+
+def temperature(device: DeviceLike = None) -> int:
+    """In degrees Celsius."""
+    return _figure(device, "temperature", "temperature")
+
+
+def power_draw(device: DeviceLike = None) -> int:
+    """In milliwatts."""
+    return _figure(device, "power_draw", "power")
+
+
+def clock_rate(device: DeviceLike = None) -> int:
+    """Of its multiprocessors, in MHz."""
+    return _figure(device, "sm_clock", "clock rate")
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -163,6 +239,18 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     The quota covers all of your sessions. It costs a round trip.
     """
     return torch.accelerator.get_memory_info(_connected(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
+    """Limits this process's tensors to that share of the total of `mem_get_info`."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    _C.cap_memory(index_of(device), int(fraction * mem_get_info(device)[1]) if fraction < 1 else 2**62)
+    _memory_fractions[index_of(device)] = fraction
+
+
+def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
+    return _memory_fractions.get(index_of(device), 1.0)
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:

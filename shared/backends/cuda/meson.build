@@ -8,7 +8,7 @@ endif
 nvidia_driver = static_library('nvidia-driver', 'driver/nvidia_driver.cpp', dependencies: core)
 plugins += shared_module(
   'teletensor-cuda',
-  'driver/gpu_memory.cpp',
+  'driver/management.cpp',
   'driver/plugin.cpp',
   link_with: nvidia_driver,
   dependencies: core,

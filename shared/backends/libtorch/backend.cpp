@@ -15,6 +15,7 @@
 #include "shared/backends/libtorch/gpu_backend.h"
 #include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
+#include "shared/backends/libtorch/op_libraries.h"
 #include "shared/backends/libtorch/seed.h"
 #include "shared/backends/libtorch/types.h"
 #include "shared/backends/plugin.h"
@@ -98,10 +99,16 @@ class TorchPlugin final : public Plugin {
     ones.mm(ones).erf();
   }
 
+  std::vector<std::filesystem::path> find_op_libraries(const OpLibraries& wanted) override {
+    return libtorch::find_op_libraries(wanted);
+  }
+  void load_op_libraries() override { libtorch::load_op_libraries(); }
+
   void use_compiler(GraphCompiler& compiler) override { compile_graphs_with(compiler); }
 
   // A CPU server needs none of these libraries, so there a fault is only a warning.
   void run_checks(const std::string& kind, const ReportFinding& report) override {
+    check_op_libraries(report);
     if (!has_kernels_for("cuda")) return;
     const std::string subject = "PyTorch's GPU libraries";
     try {

@@ -1,11 +1,12 @@
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
 #include <chrono>
 
+#include "shared/backends/device_figures.h"
 #include "shared/backends/libtorch/device_schema.h"
-#include "shared/backends/plugin.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -21,12 +22,22 @@ std::int64_t architecture(c10::Device device) {
   return device.is_cpu() ? 0 : load_plugin("cuda").describe_device(device.index()).architecture;
 }
 
+at::Tensor figures(c10::Device device, const std::vector<std::string>& names) {
+  const Figures known = measure_device(
+      device.is_cpu() ? DeviceName{"cpu"} : DeviceName{"cuda", std::uint32_t(device.index())});
+  std::vector<std::int64_t> values;
+  values.reserve(names.size());
+  for (const std::string& name : names) values.push_back(known.contains(name) ? known.at(name) : -1);
+  return at::tensor(values, at::kLong).to(device);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(teletensor, library) {
   for (const char* schema : kDeviceSchemas) library.def(schema);
   library.impl("clock", c10::DispatchKey::CompositeExplicitAutograd, read_clock);
   library.impl("architecture", c10::DispatchKey::CompositeExplicitAutograd, architecture);
+  library.impl("figures", c10::DispatchKey::CompositeExplicitAutograd, figures);
 }
 
 }  // namespace teletensor::libtorch

@@ -10,6 +10,8 @@ inline constexpr std::array kDeviceSchemas = {
     "teletensor::clock(Device device) -> Tensor",
     // 86 for sm_86, or 0 for a CPU.
     "teletensor::architecture(Device device) -> int",
+    // For each name, that one of the device's Figures as an int64, or -1 if it is unknown.
+    "teletensor::figures(Device device, str[] names) -> Tensor",
 };
 
 }  // namespace teletensor::libtorch

@@ -16,6 +16,7 @@
 #include "shared/backends/libtorch/batch_norm.h"
 #include "shared/backends/libtorch/core_kernel.h"
 #include "shared/backends/libtorch/foreach.h"
+#include "shared/backends/libtorch/op_libraries.h"
 #include "shared/backends/libtorch/portable_kernels.h"
 #include "shared/backends/libtorch/schema_digest.h"
 #include "shared/backends/libtorch/seed.h"
@@ -30,8 +31,13 @@ namespace {
 
 constexpr const char* kSameVersion =
     "use the same version of PyTorch on both machines, or run this op on the CPU";
-constexpr const char* kMispredicted =
-    "; that is a fault in teletensor, so please report it, and meanwhile run this op on the CPU";
+
+const char* blame_for_shapes(const Signature& signature) {
+  return is_foreign_op(signature.op)
+             ? "; the op's fake implementation, which gives its shapes, is wrong"
+             : "; that is a fault in teletensor, so please report it, and meanwhile run this op on "
+               "the CPU";
+}
 
 c10::OperatorHandle find_op(const std::string& full_name) {
   const std::size_t dot = std::min(full_name.find('.'), full_name.size());
@@ -41,7 +47,10 @@ c10::OperatorHandle find_op(const std::string& full_name) {
   const auto returns_view = [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   };
-  if (!is_allowed(name.name) || (op && std::ranges::any_of(op->schema().returns(), returns_view))) {
+  const bool is_foreign = is_foreign_op(name.name);
+  if (is_foreign && (!op || !is_library_op(name.name))) throw missing_library_op(name.name);
+  if ((!is_foreign && !is_allowed(name.name)) ||
+      (op && std::ranges::any_of(op->schema().returns(), returns_view))) {
     throw Error(ErrorKind::kUnsupported,
                 "a server does not run this op; move its tensors to the CPU and run it there");
   }
@@ -90,12 +99,12 @@ bool same_order(const at::Tensor& tensor, const Layout& layout) {
   return true;
 }
 
-void check_matches(const at::Tensor& tensor, const Layout& expected) {
+void check_matches(const at::Tensor& tensor, const Layout& expected, const Signature& signature) {
   if (!tensor.defined() || tensor.layout() != at::kStrided ||
       tensor.scalar_type() != to_aten(expected.dtype()) ||
       tensor.sizes() != at::IntArrayRef(expected.sizes())) {
     throw Error(ErrorKind::kRuntime, "the client expected a result of ", expected, " but got ",
-                tensor.defined() ? concat(result_layout(tensor)) : "none", kMispredicted);
+                tensor.defined() ? concat(result_layout(tensor)) : "none", blame_for_shapes(signature));
   }
 }
 
@@ -132,6 +141,7 @@ const c10::KernelFunction* find_own_kernel(const std::string& op, c10::Device de
 // A capture fails for a kernel that waits for the GPU, but it doesn't notice one that keeps state
 // on the host: a library's plans and staging, or the graph behind our own ops' state tensors.
 bool keeps_host_state(const Signature& signature) {
+  if (is_foreign_op(signature.op)) return true;  // For all that we know.
   if (signature.op == "teletensor::attention")
     return signature.outputs.size() != 2 || signature.outputs[1].has_value();
   return std::ranges::any_of(
@@ -157,6 +167,7 @@ class TorchKernel final : public Kernel {
     const auto& parameters = op_.schema().arguments();
     if (parameters.size() != signature.arguments.size() ||
         (signature.schema_digest && signature.schema_digest != digest_of(op_.schema()))) {
+      if (is_foreign_op(signature.op)) throw missing_library_op(signature.op, concat(op_.schema()));
       throw Error(ErrorKind::kUnsupported, "on the server this op is ", op_.schema(),
                   ", from PyTorch " TORCH_VERSION "; ", kSameVersion);
     }
@@ -352,8 +363,8 @@ class TorchKernel final : public Kernel {
   }
 
   // Some kernels give an `out` tensor the strides that they prefer.
-  static void restore_layout(const Mutated& mutated) {
-    check_matches(mutated.tensor, *mutated.layout);
+  void restore_layout(const Mutated& mutated) const {
+    check_matches(mutated.tensor, *mutated.layout, signature_);
     if (same_order(mutated.tensor, *mutated.layout)) return;
     view_of(mutated.tensor.storage(), *mutated.layout, mutated.offset)
         .copy_(mutated.tensor.clone());
@@ -367,9 +378,9 @@ class TorchKernel final : public Kernel {
     if (frame.next_output != signature_.outputs.size()) throw wrong_output_count();
   }
 
-  static Error wrong_output_count() {
+  Error wrong_output_count() const {
     return Error(ErrorKind::kRuntime, "the client expected another number of results",
-                 kMispredicted);
+                 blame_for_shapes(signature_));
   }
 
   void collect(const c10::IValue& value, Frame& frame) const {
@@ -410,7 +421,7 @@ class TorchKernel final : public Kernel {
 
   // Takes over the result's memory if it is already what the client declared, or else copies it.
   void adopt(const at::Tensor& tensor, const Layout& layout, Call& call) const {
-    check_matches(tensor, layout);
+    check_matches(tensor, layout, signature_);
     // Memory that is already a buffer, of an input or of an earlier output, is not resizable.
     const bool usable = tensor.has_storage() && tensor.device() == device_ &&
                         (tensor.storage().resizable() || tensor.storage().use_count() == 1) &&

@@ -1,15 +1,21 @@
-have_torch = import('python').find_installation(
-  get_option('python'),
-  modules: 'torch',
-  required: get_option('libtorch'),
-).found()
+have_torch = false
 torch_has_cuda = false
+if not get_option('libtorch').require(python.found(), error_message: 'there is no Python').allowed()
+  subdir_done()
+endif
+found = run_command(python, files('find_torch.py'), get_option('torch'), check: false)
+have_torch = get_option('libtorch').require(found.returncode() == 0, error_message: found.stderr()).allowed()
 if not have_torch
   subdir_done()
 endif
 
-found = run_command(python, files('find_torch.py'), check: true).stdout().splitlines()
+found = found.stdout().splitlines()
 torch_version = found[0]
+# A wheel has such a folder for each minor version, with all that is built against that one.
+torch_folder = 'torch@0@_@1@'.format(torch_version.split('.')[0], torch_version.split('.')[1])
+if in_wheel
+  program_rpath += ':' + origin / '..' / torch_folder
+endif
 torch_libdir = found[2]
 torch_rpath = in_wheel ? [] : ['-Wl,-rpath,' + torch_libdir]
 torch_has_cuda = have_cuda and fs.exists(torch_libdir / 'libtorch_cuda.so')
@@ -66,6 +72,7 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'gpu_libraries.cpp',
     'kept_graph.cpp',
     'kernel.cpp',
+    'op_libraries.cpp',
     'packed.cpp',
     'rnn.cpp',
     'triangles.cpp',
@@ -79,7 +86,8 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     dependencies: [torch_kernels, host_backend, torch_has_cuda ? cuda_headers : []],
     build_rpath: in_wheel ? '' : '$ORIGIN/../cuda',
     install: true,
-    install_dir: plugin_dir,
-    install_rpath: '$ORIGIN:' + (in_wheel ? '$ORIGIN/../../torch/lib' : torch_libdir),
+    install_dir: in_wheel ? python.get_install_dir() / 'teletensor' / torch_folder : plugin_dir,
+    install_rpath: in_wheel ? '$ORIGIN/../bin:$ORIGIN/../../torch/lib' : '$ORIGIN:' + torch_libdir,
+    install_tag: 'torch',
   )
 endif

@@ -248,6 +248,21 @@ void repeat_interleave(ValueGuard& guard) {
   guard.argument("repeats") = at::where(is_positive.logical_and(adds_up), repeats, all_of_first);
 }
 
+// The first column of torchvision's regions says which image each is in.
+void regions_of_images(ValueGuard& guard) {
+  const Tensor regions = guard.tensor("rois");
+  if (regions.dim() != 2 || regions.numel() == 0 || !regions.is_floating_point()) return;
+  const std::int64_t images =
+      guard.has("batch_size") ? guard.argument("batch_size").toInt() : guard.tensor("input").size(0);
+  const auto complaint = [images](const Scalar& image) {
+    return Error(kIndex, "a box is in image ", image.toDouble(), ", but the batch has ", images);
+  };
+  if (images == 0) throw complaint(0);
+  const Tensor harmless = regions.clone();
+  harmless.select(1, 0).copy_(guard.within(regions.select(1, 0), indices_into(images), complaint));
+  guard.argument("rois") = harmless;
+}
+
 void assertion(ValueGuard& guard) {
   const Tensor self = guard.tensor("self");
   if (self.numel() != 1) return;
@@ -305,6 +320,8 @@ ValueRule find_value_rule(const c10::FunctionSchema& schema) {
   };
   std::string_view name = schema.name();
   if (name == "teletensor::run_compiled") return guard_compiled_graph;
+  if (name.starts_with("torchvision::") && schema.argumentIndexWithName("rois"))
+    return regions_of_images;
   if (!name.starts_with("aten::")) return nullptr;
   name.remove_prefix(std::string_view("aten::").size());
   if (name.ends_with('_')) name.remove_suffix(1);

@@ -1,4 +1,5 @@
 simulated_driver = shared_library('cuda', 'driver.cpp', dependencies: cuda_headers, soversion: '1')
+shared_library('nvidia-ml', 'management.cpp', dependencies: cuda_headers, soversion: '1')
 
 simulated_plugin = shared_module(
   'teletensor-cuda-kernels',

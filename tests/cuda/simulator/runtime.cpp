@@ -138,6 +138,8 @@ struct CUevent_st {
   std::shared_ptr<Queue> queue;
   std::uint64_t count = 0;
   bool was_asked = false;
+  // Of a timed event. It is set when its stream comes to it.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 // It keeps all that is freed until it is trimmed.
@@ -261,8 +263,10 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return status_of(queue_of(stream)->tasks.empty());
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = new CUevent_st;
+  if ((flags & cudaEventDisableTiming) == 0)
+    (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
   return cudaSuccess;
 }
 
@@ -273,6 +277,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
   const auto held = lock();
   require(capture_of(stream) == nullptr, "an event of a capture can't be waited for");
   event->queue = queue_of(stream);
@@ -293,6 +298,14 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     if (const cudaError_t status = cudaEventQuery(event); status != cudaErrorNotReady)
       return status;
   }
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const auto held = lock();
+  if (!start->time || !end->time || start->gpu != end->gpu) return cudaErrorInvalidResourceHandle;
+  if (start->queue->done < start->count || end->queue->done < end->count) return cudaErrorNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  return machine().sticky;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {

@@ -124,7 +124,8 @@ class TELETENSOR_API Device {
   static Device libtorch(std::string_view where = "cpu");
   // A device of any backend that is installed as libteletensor-NAME.so.
   static Device plugin(std::string_view name, unsigned index = 0);
-  // Connects to a server. An empty link stands for $TELETENSOR_SERVER.
+  // Connects to a server, by its link or by the name that `teletensor login` has given it. An empty
+  // one stands for $TELETENSOR_SERVER, or else for the only server that is saved.
   static Device remote(std::string_view link = {}, const RemoteOptions& options = {});
   // Records ops and runs none; see teletensor/capture.h. Each call starts a new recording.
   static Device capture();

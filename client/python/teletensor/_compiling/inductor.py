@@ -15,7 +15,7 @@ from torch._inductor.utils import ValueWithLineMap
 from torch._inductor.virtualized import V
 
 from teletensor import remote
-from teletensor._compiling import running, splitting, vocabulary
+from teletensor._compiling import flex, running, splitting, vocabulary
 
 aten: Any = torch.ops.aten
 
@@ -36,6 +36,7 @@ class _TakeGraph(CustomGraphModulePass):
         output = graph.output_node()
         if "user_visible_output_idxs" not in output.meta:
             return  # It is a branch or a loop's body, which goes with the graph around it.
+        flex.write_out(module)
         module.meta[splitting.SOURCE_KEY] = _split(module)
         results: Any = output.args[0]
         output.args = ((None,) * len(results),)

@@ -3,6 +3,7 @@ foreach source : [
   '__init__.py',
   'attention.py',
   'encoding.py',
+  'flex.py',
   'inductor.py',
   'running.py',
   'splitting.py',

@@ -7,7 +7,7 @@ import torch
 
 from teletensor import _C, remote
 from teletensor._connect import connect
-from teletensor._cuda import arguments, features, module
+from teletensor._cuda import arguments, features, module, refusals, script, tensor_types
 
 _lock = threading.Lock()
 _patched = threading.Event()
@@ -38,9 +38,8 @@ def patch() -> None:
         if not _patched.is_set():
             _patched.set()
             _C.answer_to_cuda()
-            arguments.patch()
-            module.patch()
-            features.patch()
+            for part in (arguments, module, refusals, tensor_types, features, script):
+                part.patch()
     _forget_earlier_answers()
 
 

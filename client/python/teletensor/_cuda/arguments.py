@@ -20,8 +20,8 @@ _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted
     empty_strided eye full full_like hamming_window hann_window kaiser_window linspace logspace
     normal ones ones_like rand rand_like randint randint_like randn randn_like randperm range
-    scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices triu_indices zeros
-    zeros_like
+    scalar_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
+    tensor tril_indices triu_indices zeros zeros_like
 """
 _METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 
@@ -107,7 +107,10 @@ def patch() -> None:
         wrap(torch.fft, name)
     for name in _METHODS.split():
         wrap(torch.Tensor, name)
+    for name in ("nested_tensor", "as_nested_tensor"):
+        wrap(torch.nested, name)
     wrap(torch.Tensor, "to", 1)
+    wrap(torch.storage, "_to", 1)
     wrap(_device.DeviceContext, "__init__", 1)
     wrap(torch.autocast, "__init__", 1)
     for name in ("custom_fwd", "custom_bwd"):
@@ -130,6 +133,8 @@ def patch() -> None:
     tensor.cuda = _cuda
     tensor.is_cuda = property(lambda self: self.device.type == "remote")
     tensor.__cuda_array_interface__ = property(_array_interface)
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        storage.is_cuda = tensor.is_cuda  # type: ignore[assignment, method-assign]
     lazy: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     lazy._allowed_methods = [*lazy._allowed_methods, tensor.to, tensor.cuda]
     torch.serialization.register_package(19, _tag_as_cuda, _restore)

@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from teletensor._cuda.arguments import renamed, require_connection
+from teletensor._cuda.arguments import renamed, require_connection, wrap
+from teletensor._custom_ops import cast_under_autocast
+from teletensor._imports import when_imported
 
 
 @functools.cache
@@ -64,11 +66,38 @@ def _refuse_triton(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _patch_autocast_rules() -> None:
+    """A custom op's rule for CUDA holds for the server too."""
+    register, definition = torch.library.register_autocast, torch.library.CustomOpDef
+    register_own = definition.register_autocast
+
+    def register_for_op(op: Any, device_type: str, cast_inputs: Any, /, **kwargs: Any) -> Any:
+        result = register(op, device_type, cast_inputs, **kwargs)
+        if device_type == "cuda" and not isinstance(op, definition):
+            overload = torch._library.utils.lookup_op(op) if isinstance(op, str) else op
+            cast_under_autocast(overload, cast_inputs)
+        return result
+
+    def register_for_definition(self: Any, device_type: str, cast_inputs: torch.dtype) -> Any:
+        result = register_own(self, device_type, cast_inputs)
+        if device_type == "cuda":
+            cast_under_autocast(self._opoverload, cast_inputs)
+        return result
+
+    vars(torch.library)["register_autocast"] = register_for_op
+    definition.register_autocast = register_for_definition  # type: ignore[method-assign]
+
+
 def patch() -> None:
     vars(torch.backends.mps)["is_available"] = vars(torch.mps)["is_available"] = _no_mps
     _patch_data_parallel()
+    _patch_autocast_rules()
     if dist.is_available():
         vars(dist)["init_process_group"] = _in_place_of_nccl(dist.init_process_group, 0)
         vars(dist)["new_group"] = _in_place_of_nccl(dist.new_group, 2)
+        vars(dist)["is_nccl_available"] = lambda: True
+        when_imported(
+            "torch.distributed.device_mesh", lambda module: wrap(module.DeviceMesh, "__init__", 1)
+        )
     if importlib.util.find_spec("triton"):
         importlib.import_module("triton.runtime.jit").JITFunction.run = _refuse_triton

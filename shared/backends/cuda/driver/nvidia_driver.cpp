@@ -18,6 +18,26 @@ constexpr int kUnknownError = 999;
 constexpr int kMajorAttribute = 75;
 constexpr int kMinorAttribute = 76;
 constexpr int kMemoryPoolsAttribute = 115;
+// The attributes that are among PyTorch's device properties.
+constexpr auto kProperties = std::to_array<std::pair<const char*, int>>({
+    {"max_threads_per_block", 1},
+    {"shared_memory_per_block", 8},
+    {"warp_size", 10},
+    {"clock_rate", 13},
+    {"multi_processor_count", 16},
+    {"is_integrated", 18},
+    {"pci_bus_id", 33},
+    {"pci_device_id", 34},
+    {"memory_clock_rate", 36},
+    {"memory_bus_width", 37},
+    {"L2_cache_size", 38},
+    {"max_threads_per_multi_processor", 39},
+    {"pci_domain_id", 50},
+    {"shared_memory_per_multiprocessor", 81},
+    {"regs_per_multiprocessor", 82},
+    {"is_multi_gpu_board", 84},
+    {"shared_memory_per_block_optin", 97},
+});
 
 void* library() {
   static void* const kLibrary = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
@@ -62,6 +82,10 @@ GpuInfo describe_gpu(int index) {
   int pools = 0;
   gpu.has_memory_pools =
       call("cuDeviceGetAttribute", &pools, kMemoryPoolsAttribute, device) == 0 && pools != 0;
+  for (const auto& [property, attribute] : kProperties) {
+    if (int value = 0; call("cuDeviceGetAttribute", &value, attribute, device) == 0)
+      gpu.properties[property] = value;
+  }
   return gpu;
 }
 

@@ -2,7 +2,7 @@
 // needs the CUDA toolkit or makes a context on a GPU.
 #pragma once
 
-#include "shared/backends/backend.h"
+#include "shared/backends/plugin.h"
 
 namespace teletensor {
 
@@ -12,6 +12,7 @@ struct GpuInfo {
   std::uint64_t memory_bytes = 0;
   int architecture = 0;           // 86 for sm_86.
   bool has_memory_pools = false;  // Some virtual GPUs lack them.
+  Figures properties;
 };
 
 struct NvidiaDriver {

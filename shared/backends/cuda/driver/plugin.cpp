@@ -6,7 +6,7 @@
 
 #include <cstdlib>
 
-#include "shared/backends/cuda/driver/gpu_memory.h"
+#include "shared/backends/cuda/driver/management.h"
 
 namespace teletensor::cuda {
 namespace {
@@ -55,6 +55,13 @@ class CudaPlugin final : public Plugin {
 
   std::optional<std::uint64_t> free_memory_bytes(std::uint32_t index) override {
     return free_gpu_bytes(require_gpu(index));
+  }
+
+  Figures measure_device(std::uint32_t index) override {
+    const GpuInfo& gpu = require_gpu(index);
+    Figures figures = measure_gpu(gpu);
+    figures.insert(gpu.properties.begin(), gpu.properties.end());
+    return figures;
   }
 
   std::optional<SandboxNeeds> prepare_worker(const fs::path& kernel_folder) override {

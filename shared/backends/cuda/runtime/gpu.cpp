@@ -20,6 +20,20 @@ class EventFence final : public Fence {
   Event event_;
 };
 
+class EventTimestamp final : public Timestamp {
+ public:
+  EventTimestamp(int gpu, cudaStream_t stream) : gpu_(gpu), event_(stream, /*is_timed=*/true) {}
+
+  std::chrono::nanoseconds since(Timestamp& earlier) override {
+    const OnGpu current(gpu_);
+    return event_.since(static_cast<EventTimestamp&>(earlier).event_);
+  }
+
+ private:
+  int gpu_;
+  Event event_;
+};
+
 class SlotReadback final : public Readback {
  public:
   SlotReadback(const CudaGpu& gpu, PinnedSlots::Slot slot, std::size_t size_bytes)
@@ -88,6 +102,11 @@ void CudaGpu::synchronize() {
 }
 
 std::unique_ptr<Fence> CudaGpu::fence() { return std::make_unique<EventFence>(*this); }
+
+std::unique_ptr<Timestamp> CudaGpu::timestamp() {
+  const OnGpu current(index_);
+  return std::make_unique<EventTimestamp>(index_, stream_);
+}
 
 std::unique_ptr<NodeCollective> CudaGpu::node_collective(std::size_t index, std::size_t count,
                                                          Locate locate) {

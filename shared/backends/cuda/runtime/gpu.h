@@ -26,6 +26,7 @@ class CudaGpu : public Gpu {
   void clear(char* data, std::size_t size_bytes) override;
   void synchronize() override;
   std::unique_ptr<Fence> fence() override;
+  std::unique_ptr<Timestamp> timestamp() override;
   std::unique_ptr<NodeCollective> node_collective(std::size_t index, std::size_t count,
                                                   Locate locate) override;
   std::unique_ptr<Readback> read_soon(const char* from, std::size_t size_bytes) override;

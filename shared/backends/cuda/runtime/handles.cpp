@@ -47,11 +47,20 @@ Pinned allocate_pinned(std::size_t size_bytes) {
   return Pinned(static_cast<char*>(memory));
 }
 
-Event::Event(cudaStream_t stream) {
+Event::Event(cudaStream_t stream, bool is_timed) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "make an event");
   event_.reset(event);
   check(cudaEventRecord(event, stream), "record an event");
+}
+
+std::chrono::nanoseconds Event::since(const Event& earlier) const {
+  earlier.wait();
+  wait();
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()), "time an op");
+  return std::chrono::round<std::chrono::nanoseconds>(
+      std::chrono::duration<double, std::milli>(milliseconds));
 }
 
 }  // namespace teletensor::cuda

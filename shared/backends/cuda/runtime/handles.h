@@ -48,10 +48,12 @@ Pinned allocate_pinned(std::size_t size_bytes);
 // The point that a stream of the current GPU has been given work up to.
 class Event {
  public:
-  explicit Event(cudaStream_t stream);
+  explicit Event(cudaStream_t stream, bool is_timed = false);
 
   bool passed() const { return is_ready(cudaEventQuery(event_.get())); }
   void wait() const { check(cudaEventSynchronize(event_.get()), "run an op"); }
+  // Waits for both, which must be timed.
+  std::chrono::nanoseconds since(const Event& earlier) const;
   // Makes the later work of a stream, on any GPU, wait for it.
   void hold(cudaStream_t other) const {
     check(cudaStreamWaitEvent(other, event_.get(), cudaEventWaitDefault), "order two streams");
