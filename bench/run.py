@@ -18,6 +18,7 @@ import crowding
 import graphs
 import loading
 import pacing
+import profiles
 import ranks
 import storing
 import teletensor
@@ -146,7 +147,7 @@ def load(_bench: Bench) -> Iterator[Row]:
             yield compared(f"GPT-2 as {dtype}: to its largest tensor", "MiB", pairs, "<= 1.5")
 
 
-NEED_TRANSFORMERS = ("train", "generate", "launches", "graphs", "compiled", "waits")
+NEED_TRANSFORMERS = ("train", "generate", "launches", "graphs", "compiled", "waits", "profile")
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
@@ -170,7 +171,7 @@ BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
         crowd,
         load,
     )
-}
+} | {"profile": profiles.profile_steps}
 
 
 def main() -> int:

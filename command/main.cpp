@@ -176,8 +176,9 @@ class CommandLine {
   }
 
   void add_cache() {
-    CLI::App& cache =
-        *app_.add_subcommand("cache", "Manage the cache of weights")->group(kGroup)->require_subcommand(1);
+    CLI::App& cache = *app_.add_subcommand("cache", "Manage the cache of weights")
+                           ->group(kGroup)
+                           ->require_subcommand(1);
     cache.add_option("--state", state_)->group("");
     CLI::App& adding =
         command(cache, "add", "Fill it from safetensors files on this machine", [this] {

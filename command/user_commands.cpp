@@ -60,9 +60,10 @@ std::optional<bool> UserCommands::run() const {
 net::Link UserCommands::link() const { return client::find_link(server_); }
 
 void UserCommands::add_login(CLI::App& app) {
-  CLI::App& login = add(app, "login", "Save a link under a name, or list the saved servers", [this] {
-    name_.empty() ? client::print_saved_servers() : client::log_in(name_, server_, replaces_);
-  });
+  CLI::App& login =
+      add(app, "login", "Save a link under a name, or list the saved servers", [this] {
+        name_.empty() ? client::print_saved_servers() : client::log_in(name_, server_, replaces_);
+      });
   login.add_option("NAME", name_, "Such as lab");
   login.add_option("LINK", server_, "[read from standard input]");
   login.add_flag("--force", replaces_, "Replace the link that the name has");
@@ -99,8 +100,9 @@ void UserCommands::add_store(CLI::App& app) {
   put.add_option("FILE", path_)->required();
   put.add_option("NAME", name_, "[the file's, without its extension]");
 
-  CLI::App& get = add_on_server(store, "get", "Fetch an entry, as a safetensors file",
-                                [this] { client::get_from_store(link(), name_, path_, replaces_); });
+  CLI::App& get = add_on_server(store, "get", "Fetch an entry, as a safetensors file", [this] {
+    client::get_from_store(link(), name_, path_, replaces_);
+  });
   get.add_option("NAME", name_)->required();
   get.add_option("FILE", path_, "A file or a folder [NAME.safetensors]");
   get.add_flag("--force", replaces_, "Replace the file if it exists");
@@ -110,11 +112,11 @@ void UserCommands::add_store(CLI::App& app) {
       .add_option("NAME", names_)
       ->required();
 
-  CLI::App& pull =
-      add_on_server(app, "pull", "Have a server fetch a model from its hub into your store", [this] {
+  CLI::App& pull = add_on_server(
+      app, "pull", "Have a server fetch a model from its hub into your store", [this] {
         const std::string token = sends_token_ ? hub_token() : "";
-        client::pull_model(
-            link(), {std::string(strip_pasted(name_)), std::string(strip_pasted(revision_)), token});
+        client::pull_model(link(), {std::string(strip_pasted(name_)),
+                                    std::string(strip_pasted(revision_)), token});
       });
   pull.add_option("REPOSITORY", name_, "Such as distilbert/distilgpt2")->required();
   pull.add_option("--revision", revision_, "A branch, a tag or a commit [main]")

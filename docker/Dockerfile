@@ -9,8 +9,11 @@
 ARG BASE=debian:13-slim
 # For the target compiling: cuda or cpu.
 ARG KIND=cuda
-# For the target wgpu, since Debian has no WebGPU library and conda-forge has one.
+# conda-forge has a WebGPU library, which Debian lacks, and a Highway that is new enough.
 ARG MICROMAMBA=mambaorg/micromamba:2
+
+# hadolint ignore=DL3006
+FROM ${MICROMAMBA} AS micromamba
 
 FROM ${BASE} AS compilers
 # Versions are left to the base's release, so that a rebuild gets its fixes.
@@ -22,16 +25,26 @@ RUN apt-get update && apt-get install --yes --no-install-recommends \
 ENV PATH=/opt/teletensor/bin:$PATH
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/teletensor && pip install --no-cache-dir meson-python ninja patchelf wheel
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+RUN micromamba create --yes --no-deps --root-prefix /mamba --prefix /opt/teletensor/forge \
+      --channel conda-forge 'onednn=*=omp*' 'libhwy>=1.3' wgpu-native=27 webgpu-headers \
+    && mkdir /opt/teletensor/licenses \
+    && find /mamba -path '*/info/licenses' -execdir sh -c \
+      'cp -r licenses "/opt/teletensor/licenses/$(basename "${PWD%/info}")"' \; \
+    && rm -rf /mamba
+ENV LDFLAGS="-L/opt/teletensor/forge/lib -Wl,-rpath,/opt/teletensor/forge/lib" \
+    CPPFLAGS="-isystem /opt/teletensor/forge/include" PKG_CONFIG_PATH=/opt/teletensor/forge/lib/pkgconfig
 WORKDIR /source
 
 FROM compilers AS toolchain
-ARG TORCH=2.13
+ARG TORCH=2.16
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir "torch==${TORCH}.*" numpy
+RUN pip install --no-cache-dir "torch==${TORCH}.*" torchvision numpy
 
 FROM toolchain AS cpu-build
 COPY . .
 RUN pip install --no-cache-dir --no-build-isolation --config-settings=setup-args=-Dcuda=disabled \
+      --config-settings=setup-args=-Dcpu=enabled --config-settings=setup-args=-Dwgpu=disabled \
       --config-settings=compile-args="-j$(nproc)" . \
     && python docker/gather.py /gathered
 
@@ -43,23 +56,15 @@ RUN pip install --no-cache-dir "torch==$(python -c 'import torch; print(torch.__
       "cuda-toolkit[nvcc,cccl,crt,nvvm]"
 COPY . .
 RUN pip install --no-cache-dir --no-build-isolation --config-settings=setup-args=-Dcuda=enabled \
+      --config-settings=setup-args=-Dcpu=enabled --config-settings=setup-args=-Dwgpu=disabled \
       --config-settings=setup-args="-Dgpu_architectures=${GPU_ARCHITECTURES}" \
       --config-settings=compile-args="-j$(nproc)" . \
     && python docker/gather.py /gathered
 
-# hadolint ignore=DL3006
-FROM ${MICROMAMBA} AS micromamba
-
 # It serves only C++ clients, and so needs no torch.
 FROM compilers AS wgpu-build
-COPY --from=micromamba /bin/micromamba /usr/local/bin/
-RUN micromamba create --yes --no-deps --root-prefix /mamba --prefix /opt/teletensor/webgpu \
-      --channel conda-forge wgpu-native=27 webgpu-headers \
-    && mkdir /opt/teletensor/licenses \
-    && find /mamba -path '*/wgpu-native-*/info/licenses' -exec cp -r {} /opt/teletensor/licenses/wgpu-native \;
 COPY . .
-RUN LDFLAGS="-L/opt/teletensor/webgpu/lib -Wl,-rpath,/opt/teletensor/webgpu/lib" \
-      CPPFLAGS="-isystem /opt/teletensor/webgpu/include" meson setup /build -Dwheel=true \
+RUN meson setup /build -Dwheel=true \
       -Dpython=/opt/teletensor/bin/python -Dpython.install_env=venv \
       -Dwgpu=enabled -Dlibtorch=disabled -Dcpu=disabled -Dcuda=disabled \
     && ninja -C /build -j"$(nproc)" install \

@@ -54,7 +54,9 @@ def gather_versions(installer: str, torches: list[str], pythons: list[str]) -> d
     """For the build backend. The first of each is the environment's own, which is its default."""
     others = [str(wheel_inputs.other_python(installer, version)) for version in pythons[1:]]
     return {
-        "TELETENSOR_WHEEL_TORCHES": ",".join(["", *map(str, map(wheel_inputs.other_torch, torches[1:]))]),
+        "TELETENSOR_WHEEL_TORCHES": ",".join(
+            ["", *map(str, map(wheel_inputs.other_torch, torches[1:]))]
+        ),
         "TELETENSOR_WHEEL_PYTHONS": ",".join(["", *others]),
     }
 

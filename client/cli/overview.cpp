@@ -24,8 +24,9 @@ std::string describe_devices(const net::Link& link, const Overview& overview) {
                     format_bytes(device.own_bytes), device.model});
   }
   return concat("on ", link.endpoint, " you have ",
-                overview.quota_bytes == 0 ? "no quota"
-                                          : "a quota of " + format_bytes(overview.quota_bytes) + " a device",
+                overview.quota_bytes == 0
+                    ? "no quota"
+                    : "a quota of " + format_bytes(overview.quota_bytes) + " a device",
                 "\n", format_section(rows));
 }
 
@@ -56,12 +57,13 @@ json to_json(const net::Link& link, const Overview& overview) {
               {"devices", json::array()},
               {"sessions", json::array()}};
   for (const net::DeviceLoad& device : overview.devices) {
-    all["devices"].push_back({{"name", device.name},
-                              {"model", device.model},
-                              {"utilization", if_known(device.utilization >= 0, device.utilization)},
-                              {"used_bytes", if_known(device.total_bytes > 0, device.used_bytes)},
-                              {"total_bytes", if_known(device.total_bytes > 0, device.total_bytes)},
-                              {"own_bytes", device.own_bytes}});
+    all["devices"].push_back(
+        {{"name", device.name},
+         {"model", device.model},
+         {"utilization", if_known(device.utilization >= 0, device.utilization)},
+         {"used_bytes", if_known(device.total_bytes > 0, device.used_bytes)},
+         {"total_bytes", if_known(device.total_bytes > 0, device.total_bytes)},
+         {"own_bytes", device.own_bytes}});
   }
   for (const SessionSummary& session : overview.sessions) {
     all["sessions"].push_back({{"id", session.id},

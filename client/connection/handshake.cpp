@@ -128,7 +128,8 @@ class Handshake {
   Overview overview() {
     const auto request = [](wire::Gate::Client gate) { return gate.overviewRequest(); };
     return ask_gate<Overview>("", kDialTime, request, [](const auto& response) {
-      Overview found{{}, read_sessions(response.getSessions()), response.getQuotaBytes(), Clock::now()};
+      Overview found{
+          {}, read_sessions(response.getSessions()), response.getQuotaBytes(), Clock::now()};
       for (const auto device : response.getDevices())
         found.devices.push_back(net::DeviceLoad::read(device));
       return found;

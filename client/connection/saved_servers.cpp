@@ -5,6 +5,7 @@
 
 #include "shared/base/settings.h"
 #include "shared/files/file.h"
+#include "shared/net/redaction.h"
 
 namespace teletensor::client {
 namespace {
@@ -106,8 +107,8 @@ net::Link saved_link(const std::string& name) {
     if (const auto link = settings.parsed("link", net::Link::parse)) return *link;
     throw file.malformed("it has no link");
   } catch (const Error& error) {
-    throw Error(ErrorKind::kBadLink, error.what(), "; `teletensor login --force ", name,
-                " LINK` writes it anew");
+    throw Error(ErrorKind::kBadLink, net::without_tokens(error.what()),
+                "; `teletensor login --force ", name, " LINK` writes it anew");
   }
 }
 

@@ -157,8 +157,8 @@ class Stream {
   // It never blocks or throws.
   void trim_memory();
 
-  // Waits. It gives what the server has timed since the last call; see Timed. The starts are by this
-  // machine's system clock, to within half of a round trip.
+  // Waits. It gives what the server has timed since the last call; see Timed. The starts are by
+  // this machine's system clock, to within half of a round trip.
   std::vector<Timing> take_timings();
 
   // For an instruction that can't fail and has no reply. A server that is too old never sees it.

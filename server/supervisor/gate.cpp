@@ -74,8 +74,10 @@ class Gate::Server final : public wire::Gate::Server {
       }
     };
     try {
-      const std::string user = user_with(
-          request.getToken(), "the rendezvous does not accept the token in global_address").name;
+      const std::string user =
+          user_with(request.getToken(),
+                    "the rendezvous does not accept the token in global_address")
+              .name;
       const std::chrono::milliseconds timeout = wire::read_timeout(request.getTimeoutMs());
       let_stay(timeout);
       return connection_.meeting
@@ -133,8 +135,8 @@ class Gate::Server final : public wire::Gate::Server {
       const User user = user_with(context.getParams().getToken(), kRefusedToken);
       let_stay(kHandshakeTime);
       return connection_.meeting.wrap(gate_.sessions_.measure())
-          .then([context, user, &sessions = gate_.sessions_](
-                    const std::vector<net::DeviceLoad>& loads) mutable {
+          .then([context, user,
+                 &sessions = gate_.sessions_](const std::vector<net::DeviceLoad>& loads) mutable {
             auto out = context.getResults();
             const std::vector<net::DeviceLoad> own = sessions.share_of(user, loads);
             auto devices = out.initDevices(own.size());

@@ -55,7 +55,8 @@ std::vector<SessionView> Sessions::views() const {
   for (const SessionRecord* const record : all()) {
     views.push_back({record->id, record->user, record->peer, record->age(),
                      record->memory().total_bytes(), 0, state_of(*record),
-                     describe_progress(record->worker->activity()), /*has_worker=*/true, record->worker->usage()});
+                     describe_progress(record->worker->activity()), /*has_worker=*/true,
+                     record->worker->usage()});
   }
   for (const auto& [id, record] : parked_.by_id()) {
     if (std::ranges::count(views, id, &SessionView::id) == 0) views.push_back(view_of(record));

@@ -91,8 +91,8 @@ std::unique_ptr<Backend> Backends::make(bool native, const BackendOptions& optio
 void Backends::load_op_libraries(const OpLibraries& wanted) const {
   if (libtorch_ != nullptr) return libtorch_->load_op_libraries();
   if (wanted.listed.empty()) return;
-  throw Error(ErrorKind::kUnsupported, "op_libraries needs PyTorch for the server's devices: ",
-              why_no_libtorch_);
+  throw Error(ErrorKind::kUnsupported,
+              "op_libraries needs PyTorch for the server's devices: ", why_no_libtorch_);
 }
 
 void Backends::use_compiler(GraphCompiler& compiler) const {

@@ -444,7 +444,8 @@ void run_worker(const ServerSettings& settings, const SandboxPaths& paths) {
   volunteer_for_oom_killer();
   const auto kernel_folder =
       paths.own_folder.empty() ? std::filesystem::path() : paths.own_folder / kKernelFolder;
-  Sandbox sandbox(settings.isolation, load_plugins(options.devices, settings.op_libraries, kernel_folder), paths);
+  Sandbox sandbox(settings.isolation,
+                  load_plugins(options.devices, settings.op_libraries, kernel_folder), paths);
   net::EventLoop loop;
   Channel supervisor(loop, Descriptor(kWorkerChannelDescriptor));
   std::unique_ptr<Backends> backends;

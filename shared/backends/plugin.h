@@ -121,8 +121,9 @@ class Plugin {
   static Error no_gpus() { return Error(ErrorKind::kUnsupported, "this backend has no GPUs"); }
 };
 
-// These load a plugin for the life of the process. They look in the folder $TELETENSOR_PLUGIN_PATH
-// first, and then beside the program. The first gives null if there is no such file.
+// These load a plugin for the life of the process. They look in the folders that
+// $TELETENSOR_PLUGIN_PATH lists, with colons between them, and then beside the program. The first
+// gives null if there is no such file.
 Plugin* find_plugin(std::string_view name);
 Plugin& load_plugin(std::string_view name);
 

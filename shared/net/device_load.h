@@ -1,4 +1,5 @@
-// A DeviceLoad says how busy one of a server's devices is, as the schema's struct of that name does.
+// A DeviceLoad says how busy one of a server's devices is, as the schema's struct of that name
+// does.
 #pragma once
 
 #include "schema/teletensor.capnp.h"

@@ -37,7 +37,7 @@ def checkout_as_image(target):
 
 
 def why_no_buildah():
-    missing = [name for name in ("buildah", "debootstrap") if not shutil.which(name)]
+    missing = [name for name in ("buildah", "debootstrap", "micromamba") if not shutil.which(name)]
     if missing:
         return f"without a Docker engine this needs {' and '.join(missing)}"
     return None if os.geteuid() == 0 else "without a Docker engine, only root can build the images"
@@ -80,8 +80,7 @@ class Buildah(contextlib.ExitStack):
 
     def build(self, target):
         self.make_base()
-        if target == "wgpu":
-            self.make_micromamba()
+        self.make_micromamba()
         name = f"localhost/teletensor:{target}"
         self(
             *("build", "--isolation=chroot", "--format=docker", "--layers", "--pull-never"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -18,8 +17,8 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def image():
-    if images.why_no_buildah() or not shutil.which("micromamba"):
-        pytest.skip("needs buildah, debootstrap, micromamba and root")
+    if reason := images.why_no_buildah():
+        pytest.skip(reason)
     with images.Buildah() as buildah:
         yield buildah.build("wgpu")
 

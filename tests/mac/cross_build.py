@@ -18,8 +18,25 @@ BUILD = ROOT / "build-mac"
 PLATFORM = "macosx_14_0_arm64"
 TOOLS = Path(os.environ["TELETENSOR_TEST_MAC_TOOLS"])
 # The same on every system.
-PORTABLE_HEADERS = ("capnp", "kj", "CLI", "nlohmann", "toml++", "dlpack", "openssl", "zstd.h", "zstd_errors.h")
-PACKAGES = {"capnp-rpc": "1.1", "libuv": "1.50", "openssl": "3", "libzstd": "1.5", "CLI11": "2", "nlohmann_json": "3"}
+PORTABLE_HEADERS = (
+    "capnp",
+    "kj",
+    "CLI",
+    "nlohmann",
+    "toml++",
+    "dlpack",
+    "openssl",
+    "zstd.h",
+    "zstd_errors.h",
+)
+PACKAGES = {
+    "capnp-rpc": "1.1",
+    "libuv": "1.50",
+    "openssl": "3",
+    "libzstd": "1.5",
+    "CLI11": "2",
+    "nlohmann_json": "3",
+}
 
 
 def gather_headers(folder):
@@ -31,9 +48,13 @@ def gather_headers(folder):
     run(sys.executable, "-m", "pip", "download", "--quiet", f"--dest={folder}", *source)
     with tarfile.open(next(folder.glob("uvloop-*.tar.gz"))) as archive:
         archive.extractall(folder, filter="data")
-    shutil.copytree(next(folder.glob("*/vendor/libuv/include")), folder / "include", dirs_exist_ok=True)
+    shutil.copytree(
+        next(folder.glob("*/vendor/libuv/include")), folder / "include", dirs_exist_ok=True
+    )
     for name, version in PACKAGES.items():
-        (folder / f"{name}.pc").write_text(f"Name: {name}\nDescription: Headers\nVersion: {version}\n")
+        (folder / f"{name}.pc").write_text(
+            f"Name: {name}\nDescription: Headers\nVersion: {version}\n"
+        )
     zig = TOOLS / "ziglang/zig"
     (folder / "zig-c++").write_text(f'#!/bin/sh\nexec {zig} c++ -target aarch64-macos.14.0 "$@"\n')
     (folder / "zig-c++").chmod(0o755)

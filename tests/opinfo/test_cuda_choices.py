@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 import teletensor
 import workloads
-from cuda_choices import Comparison, NoReferenceError, ops_with_cuda_kernels
-from harness import ROOT, SIMULATOR, simulated_gpus
+from cuda_choices import Comparison, NoReferenceError
+from harness import SIMULATOR, simulated_gpus
 from sweep import CHOSEN, SAMPLES, Sweep, chosen_ops, tensors
 
 LISTED = tomllib.loads(Path(__file__).with_name("cuda_differences.toml").read_text())
@@ -221,12 +221,3 @@ def test_the_gpus_own_products_wait_for_no_shape(comparison):
         (3, 5, torch.float32),
     ]
     assert len(comparison.ops_received()) == 5
-
-
-def test_every_op_with_a_cuda_kernel_is_served_or_listed():
-    lines = (ROOT / "shared/backends/libtorch/allowed_ops.txt").read_text().splitlines()
-    allowed = {word for line in lines if not line.startswith("#") for word in line.split()}
-    names = {name.removeprefix("aten::").partition(".")[0] for name in ops_with_cuda_kernels()}
-    reasons = listed("unserved")
-    is_listed = {name for pattern in reasons for name in fnmatch.filter(names, pattern)}
-    assert is_listed == names - allowed

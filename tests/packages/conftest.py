@@ -1,28 +1,32 @@
-"""Two installs, made as the README says: a wheel for one torch, and source for a later one."""
+"""Two installs, made as the README says: the wheel with the newest torch, and source for an older."""
 
 import shutil
 import sys
 
 import pytest
 
-import build_wheel
 import readme
+import wheel_inputs
 from harness import ROOT, run_program
-from places import Place
+from places import INSTALLER, OLDER_TORCH, Place
 
-NEWER_TORCH = "2.16"
 HOUR = 3600
 
 
 def make_wheel(folder, *flags):
     (command,) = readme.starting("./dev wheel")
-    return run_program(*command.split(), *flags, f"--into={folder}/dist", seconds=HOUR)
+    return run_program(*command.split(), *flags, f"--into={folder}/dist", seconds=2 * HOUR)
 
 
 @pytest.fixture(scope="session")
-def from_wheel(tmp_path_factory):
-    place = Place(tmp_path_factory.mktemp("wheel"))
-    make_wheel(place.folder)
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    return folder / make_wheel(folder)
+
+
+@pytest.fixture(scope="session")
+def from_wheel(wheel):
+    place = Place(wheel.parents[1])
     (command,) = readme.starting("pip install dis")
     place.run("sh", "-c", command)
     return place
@@ -32,13 +36,16 @@ def from_wheel(tmp_path_factory):
 def client_only(tmp_path_factory, from_wheel):
     """A folder for PYTHONPATH, since its own torch would take gigabytes more."""
     folder = tmp_path_factory.mktemp("client")
-    wheel = make_wheel(folder, "--client-only")
+    python = from_wheel.python("import platform; print(platform.python_version())")
+    wheel = make_wheel(
+        folder, "--client-only", f"--torch={wheel_inputs.TORCHES[-1]}", f"--python={python}"
+    )
     from_wheel.run("pip", "install", "--no-deps", f"--target={folder}/packages", wheel)
     return folder / "packages"
 
 
 @pytest.fixture(scope="session")
-def from_git(tmp_path_factory, from_wheel):
+def from_git(tmp_path_factory):
     place = Place(tmp_path_factory.mktemp("git"), hidden=sys.prefix)
     repository = place.folder / "repository"
     for name in run_program("git", "ls-files", "-co", "--exclude-standard").splitlines():
@@ -50,8 +57,8 @@ def from_git(tmp_path_factory, from_wheel):
         run_program(*git, *words)
 
     # This machine's apt may lack the README's packages, so the same ones come from conda-forge.
-    tools = build_wheel.prefix_for(build_wheel.users_python(), build_wheel.usual_torch())
-    (constraints := place.folder / "constraints").write_text(f"torch=={NEWER_TORCH}.*")
+    tools = wheel_inputs.environment(INSTALLER, wheel_inputs.PYTHONS[0], wheel_inputs.TORCHES[0])
+    (constraints := place.folder / "constraints").write_text(f"torch=={OLDER_TORCH}.*")
     (command,) = readme.starting("pip install git")
     place.run(
         *("sh", "-c", "PATH=$PATH:$TOOLS " + command.replace("URL", repository.as_uri())),

@@ -6,15 +6,25 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 DEV_CACHE = Path(os.environ["TELETENSOR_DEV_CACHE"])
+INSTALLER = os.environ["TELETENSOR_TEST_INSTALLER"]
+# Three minor versions before the wheel's newest, and one that the wheel doesn't fit.
+OLDER_TORCH = "2.13"
 USERS_PATH = ":".join(
     folder
     for folder in os.environ["PATH"].split(":")
     if not folder.startswith((sys.prefix, str(ROOT)))
 )
 _DEV_VARIABLES = ("CONDA_PREFIX", "PYTHON", "PKG_CONFIG_PATH", "CCACHE", "TELETENSOR", "LD_")
+
+
+def make_python(folder, version):
+    """One that is not in ./dev's cache."""
+    words = "create", "--yes", "--channel=conda-forge", f"--prefix={folder}/python"
+    run_program(INSTALLER, *words, f"python={version}", seconds=600)
+    return folder / "python/bin/python"
 
 
 class Place:

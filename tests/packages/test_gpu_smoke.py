@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import build_wheel
 import readme
 from gpu_smoke.steps import STEPS
 from harness import run_program
-from places import Place
+from places import USERS_PATH, Place, make_python
 
 pytestmark = pytest.mark.timeout(600, func_only=True)
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")).resolve()
@@ -27,13 +26,10 @@ def machine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smoke")
     (command,) = readme.starting("./dev gpu-smoke")
     run_program(*command.split(), f"--into={folder}/smoke", seconds=3600)
-    installer = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    create = [installer, "create", "--yes", "--channel=conda-forge", f"--prefix={folder}/python"]
-    run_program(*create, "python=3.12", seconds=600)
-    place = Place(folder, python=folder / "python/bin/python")
+    place = Place(folder, python=make_python(folder, "3.12"))
     place.run("pip", "install", "torch==2.11.*", "transformers")
     for name in ("gcc", "g++", "cc", "c++"):
-        if program := shutil.which(name, path=build_wheel.users_path()):
+        if program := shutil.which(name, path=USERS_PATH):
             place.enter += ["--ro-bind", "/dev/null", Path(program).resolve()]
     # The toolkit's libraries would stand in for any of PyTorch's that a worker can't find.
     place.enter += ["--unshare-net", "--tmpfs", TOOLKIT]

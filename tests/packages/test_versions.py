@@ -44,7 +44,7 @@ def link_to(place, state):
 
 @pytest.mark.parametrize("client", ["2.13", "2.16"])
 def test_training_matches_the_clients_cpu(from_wheel, from_git, client, tmp_path):
-    laptop, box = (from_wheel, from_git) if client == "2.13" else (from_git, from_wheel)
+    laptop, box = (from_wheel, from_git) if client == "2.16" else (from_git, from_wheel)
     with link_to(box, tmp_path) as link:
         assert laptop.python(textwrap.dedent(TRAINING), TELETENSOR_SERVER=link) == f"{client} True"
 
@@ -59,8 +59,8 @@ def test_an_op_that_the_server_lacks_is_refused_alone(from_wheel, from_git, tmp_
             print(error)
         print(torch.linalg.cholesky(x).tolist())
     """
-    with link_to(from_git, tmp_path) as link:
-        output = from_wheel.python(textwrap.dedent(source), TELETENSOR_SERVER=link)
+    with link_to(from_wheel, tmp_path) as link:
+        output = from_git.python(textwrap.dedent(source), TELETENSOR_SERVER=link)
     assert "aten::cholesky" in output
     assert "PyTorch 2.16" in output
     assert output.endswith("[[2.0, 0.0], [0.0, 2.0]]")

@@ -268,7 +268,7 @@ Tensor Tensor::transpose(std::int64_t first, std::int64_t second) const {
 }
 
 Tensor Tensor::expand(Shape shape) const {
-  for (std::int64_t back = 1; back <= std::min(rank(), std::ssize(shape)); ++back) {
+  for (std::int64_t back = 1; back <= std::min<std::int64_t>(rank(), std::ssize(shape)); ++back) {
     if (shape[shape.size() - back] == -1) shape[shape.size() - back] = size(-back);
   }
   if (shape == this->shape()) return *this;

@@ -157,8 +157,8 @@ Returns ask(const Op& op, Arguments arguments, Device& device, Plan& plan) {
     received.emplace(device, std::move(results), std::move(ids));
   });
   Answer& answer = *received;  // NOLINT(bugprone-unchecked-optional-access): or it has thrown
-  Returns returns =
-      assemble_returns(op, arguments, [&](const c10::Argument& result) { return answer.next(result.type()); });
+  Returns returns = assemble_returns(
+      op, arguments, [&](const c10::Argument& result) { return answer.next(result.type()); });
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!op.parameters[i].is_out) continue;
     for_each_tensor(arguments[i], [&](const at::Tensor& out) {

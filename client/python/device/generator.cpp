@@ -38,7 +38,8 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     TORCH_CHECK(bytes.numel() == sizeof state_,
                 "this is not the state of a remote generator; get one from get_state()");
     std::memcpy(&state_, bytes.data(), sizeof state_);
-    state_.draws = (state_.draws & ~(kLowBits << kHighPlace)) | ((state_.draws >> kHighPlace) & kLowBits);
+    state_.draws =
+        (state_.draws & ~(kLowBits << kHighPlace)) | ((state_.draws >> kHighPlace) & kLowBits);
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {

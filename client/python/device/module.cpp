@@ -289,7 +289,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("architecture", architecture);
   module.def("figures", figures);
   module.def("protocol", [](int index) { return at(index)->protocol(); });
-  module.def("cap_memory", [](int index, std::int64_t size_bytes) { at(index)->cap_bytes = size_bytes; });
+  module.def("cap_memory",
+             [](int index, std::int64_t size_bytes) { at(index)->cap_bytes = size_bytes; });
   module.def("set_blocking", [](bool on) { is_blocking = on; });
   module.def("set_known_values", [](bool on) { uses_known_values = on; });
   module.def("set_stopwatch", [](bool on) { Stopwatch::is_on = on; });

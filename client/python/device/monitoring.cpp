@@ -23,8 +23,8 @@ py::list finish_profile_for_python() {
 py::list memory_history_for_python() {
   py::list rows;
   for (const MemoryEvent& event : memory_history()) {
-    rows.append(
-        py::make_tuple(event.device, event.address, event.change_bytes, event.time_us, event.stack));
+    rows.append(py::make_tuple(event.device, event.address, event.change_bytes, event.time_us,
+                               event.stack));
   }
   return rows;
 }

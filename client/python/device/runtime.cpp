@@ -166,7 +166,8 @@ void install() {
   register_normalization(aten, autograd);
   register_rnn(aten, autograd, own);
   register_composites(aten);
-  register_sparse_conversions(aten);
+  register_sparse_kernels(aten, library("aten", SparsePrivateUse1),
+                          library("aten", SparseCsrPrivateUse1));
   register_forwarded_ops(aten, library("_", PrivateUse1));
   register_autocast(library("aten", AutocastPrivateUse1), library("_", AutocastPrivateUse1));
   for (const c10::DispatchKey key : {AutogradCUDA, AutogradMPS, AutogradXPU})

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "client/python/device/file_guard.h"
+#include "client/python/device/forward.h"
 #include "client/python/device/rollback.h"
 #include "shared/base/settings.h"
 
@@ -19,10 +20,10 @@ constexpr const char* kOfValues =
     "isposinf log1p neg rad2deg relu round sgn sign signbit sin sinh sqrt tan tanh trunc "
     "threshold_backward conj_physical zero";
 constexpr const char* kOfStructure =
-    "_nnz _to_dense _to_sparse _to_sparse_csc _to_sparse_csr clone copy dense_dim empty empty_like "
+    "_nnz _to_dense _to_sparse clone copy dense_dim empty empty_like "
     "is_pinned resize_as_sparse sparse_dim sum values";
 constexpr const char* kOnlyCoo =
-    "_coalesced _dimI _dimV _indices _sparse_coo_tensor_with_dims "
+    "_to_sparse_csc _to_sparse_csr _coalesced _dimI _dimV _indices _sparse_coo_tensor_with_dims "
     "_sparse_coo_tensor_with_dims_and_tensors _values any cat copy_sparse_to_sparse div indices "
     "is_coalesced nan_to_num narrow_copy native_norm norm permute pow sparse_resize "
     "sparse_resize_and_clear sub unsqueeze zeros";
@@ -46,6 +47,14 @@ void run_as_on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
   op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
 }
 
+// With its flag `sparse`, the CPU's kernel is made of dense ops and a sparse tensor's constructor.
+void embedding_bag_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const Op kDense(op);
+  const int flag = op.schema().argumentIndexWithName("sparse").value_or(0);
+  const bool is_sparse = torch::jit::peek(*stack, flag, op.schema().arguments().size()).toBool();
+  is_sparse ? run_as_on_the_cpu(op, stack) : forward(kDense, *stack);
+}
+
 }  // namespace
 
 void run_or_refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -61,7 +70,8 @@ void run_or_refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet key
   const c10::DispatchKey on_cpu = is_compressed ? SparseCsrCPU : SparseCPU;
   TORCH_CHECK_NOT_IMPLEMENTED(
       op.hasKernelForDispatchKey(on_cpu) && has_generic_kernel(op.schema().name(), is_compressed),
-      op.operator_name(), " is not among the ops that a sparse remote tensor has; use to_dense(), "
+      op.operator_name(),
+      " is not among the ops that a sparse remote tensor has; use to_dense(), "
       "or run it on the CPU");
   // Such an op may replace the tensor's parts, which a failure could not take back.
   if (op.schema().is_mutable()) {
@@ -71,10 +81,30 @@ void run_or_refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet key
   op.callBoxedForDispatchKey(on_cpu, *stack);
 }
 
-void register_sparse_conversions(torch::Library& aten) {
+void register_sparse_kernels(torch::Library& dense, torch::Library& coo,
+                             torch::Library& compressed) {
+  using enum c10::DispatchKey;
+  dense.impl("_embedding_bag_backward",
+             torch::CppFunction::makeFromBoxedFunction<embedding_bag_backward>());
+  // An op's kernel for all backends comes before a backend's fallback, and would refuse the layout.
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || !(op->hasKernelForDispatchKey(CompositeExplicitAutograd) ||
+                 op->hasKernelForDispatchKey(CompositeExplicitAutogradNonFunctional)))
+      continue;
+    for (const bool is_compressed : {false, true}) {
+      if (!op->hasKernelForDispatchKey(is_compressed ? SparseCsrCPU : SparseCPU) ||
+          !has_generic_kernel(name.name, is_compressed))
+        continue;
+      (is_compressed ? compressed : coo)
+          .impl(c10::toString(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunction<run_or_refuse_layout>());
+    }
+  }
   for (const char* const name :
        {"_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc"})
-    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<run_as_on_the_cpu>());
+    dense.impl(name, torch::CppFunction::makeFromBoxedFunction<run_as_on_the_cpu>());
 }
 
 }  // namespace teletensor::device

@@ -11,7 +11,9 @@ namespace teletensor::device {
 void run_or_refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           torch::jit::Stack* stack);
 
-// For the ops that make a sparse tensor from a dense one.
-void register_sparse_conversions(torch::Library& aten);
+// For the ops that make a sparse tensor from a dense one, and those that a fallback would never
+// see.
+void register_sparse_kernels(torch::Library& dense, torch::Library& coo,
+                             torch::Library& compressed);
 
 }  // namespace teletensor::device

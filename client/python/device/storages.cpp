@@ -188,8 +188,8 @@ c10::Storage allocate_storage(Device& device, std::size_t size_bytes) {
 
 void make_room(Device& device, std::int64_t size_bytes) {
   if (size_bytes > device.cap_bytes - device.allocated_bytes()) {
-    throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes), " with ",
-                format_bytes(device.allocated_bytes()), " in use, of the ",
+    throw Error(ErrorKind::kOutOfMemory, "out of memory: asked for ", format_bytes(size_bytes),
+                " with ", format_bytes(device.allocated_bytes()), " in use, of the ",
                 format_bytes(device.cap_bytes), " that set_per_process_memory_fraction allows");
   }
   client::UndoLog& log = device.connection->undo_log();

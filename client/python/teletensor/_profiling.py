@@ -57,7 +57,7 @@ def _lined_up(
 
 
 def _find_launchers(events: list[FunctionEvent]) -> dict[int, FunctionEvent]:
-    """By tag, the innermost event around each launch. The events are in the order of their starts."""
+    """By tag, the innermost event around each launch. The events come in the order of starts."""
     launchers = {}
     stacks: dict[int, list[FunctionEvent]] = collections.defaultdict(list)
     for event in events:
@@ -126,7 +126,7 @@ def _start_object(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         kwargs = {key: each for key, each in kwargs.items() if key != "use_cuda"}
         kwargs |= {"use_device": None, "use_cpu": True}
     original(self, *args, **kwargs)
-    self._follows_servers, self._server_work = device is not None, []
+    self._follows_servers, self._is_remote, self._server_work = device is not None, is_ours, []
     if is_ours:
         self.use_device = device
 
@@ -142,6 +142,16 @@ def _start_trace(original: Any, self: Any) -> None:
     _C.report_memory_to_profiler(self.profile_memory)
 
 
+def _stop_recording(original: Any, self: Any, *exception: object) -> None:
+    """PyTorch would first wait for the current device, and go on recording if that raised."""
+    device = self.use_device
+    self._hidden_device, self.use_device = device, None if self._is_remote else device
+    try:
+        original(self, *exception)
+    finally:
+        self.use_device = device
+
+
 def _stop_trace(original: Any, self: Any, *exception: object) -> Any:
     if not (self.enabled and getattr(self, "_follows_servers", False)):
         return original(self, *exception)
@@ -150,7 +160,7 @@ def _stop_trace(original: Any, self: Any, *exception: object) -> Any:
     try:
         self._server_work = list(map(_Work._make, _C.finish_profile()))
     finally:
-        original(self, *exception)
+        _stop_recording(original, self, *exception)
     if len(self._server_work) == _MOST_LAUNCHES:
         message = f"the profile has the server's times for only its first {_MOST_LAUNCHES:,} ops"
         warnings.warn(message, stacklevel=1)
@@ -158,8 +168,10 @@ def _stop_trace(original: Any, self: Any, *exception: object) -> Any:
 
 
 def _parse_results(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    events = original(self, *args, **kwargs)
-    return _with_server_events(self, events) if getattr(self, "_follows_servers", False) else events
+    if not getattr(self, "_follows_servers", False):
+        return original(self, *args, **kwargs)
+    self.use_device = self._hidden_device  # A profile that accumulates is parsed as it stops.
+    return _with_server_events(self, original(self, *args, **kwargs))
 
 
 def _export_trace(original: Any, self: Any, path: Any, *args: Any, **kwargs: Any) -> None:

@@ -164,7 +164,9 @@ def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     """It costs three round trips. `total_memory` is as in `mem_get_info`."""
     others = _figures(device, [field.name for field in dataclasses.fields(DeviceProperties)[4:]])
     major, minor = get_device_capability(device)
-    return DeviceProperties(get_device_name(device), major, minor, mem_get_info(device)[1], **others)
+    return DeviceProperties(
+        get_device_name(device), major, minor, mem_get_info(device)[1], **others
+    )
 
 
 def _figures(device: DeviceLike, names: list[str]) -> dict[str, int]:
@@ -245,7 +247,9 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
     """Limits this process's tensors to that share of the total of `mem_get_info`."""
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-    _C.cap_memory(index_of(device), int(fraction * mem_get_info(device)[1]) if fraction < 1 else 2**62)
+    _C.cap_memory(
+        index_of(device), int(fraction * mem_get_info(device)[1]) if fraction < 1 else 2**62
+    )
     _memory_fractions[index_of(device)] = fraction
 
 

@@ -27,7 +27,8 @@ at::Tensor figures(c10::Device device, const std::vector<std::string>& names) {
       device.is_cpu() ? DeviceName{"cpu"} : DeviceName{"cuda", std::uint32_t(device.index())});
   std::vector<std::int64_t> values;
   values.reserve(names.size());
-  for (const std::string& name : names) values.push_back(known.contains(name) ? known.at(name) : -1);
+  for (const std::string& name : names)
+    values.push_back(known.contains(name) ? known.at(name) : -1);
   return at::tensor(values, at::kLong).to(device);
 }
 

@@ -104,7 +104,8 @@ void check_matches(const at::Tensor& tensor, const Layout& expected, const Signa
       tensor.scalar_type() != to_aten(expected.dtype()) ||
       tensor.sizes() != at::IntArrayRef(expected.sizes())) {
     throw Error(ErrorKind::kRuntime, "the client expected a result of ", expected, " but got ",
-                tensor.defined() ? concat(result_layout(tensor)) : "none", blame_for_shapes(signature));
+                tensor.defined() ? concat(result_layout(tensor)) : "none",
+                blame_for_shapes(signature));
   }
 }
 

@@ -28,8 +28,8 @@ std::vector<Library>& libraries() {
   return *all;
 }
 
-// The folder that has the package `torch`. conda keeps PyTorch's libraries in its own `lib`, with the
-// folder of packages below that.
+// The folder that has the package `torch`. conda keeps PyTorch's libraries in its own `lib`, with
+// the folder of packages below that.
 fs::path package_folder() {
   Dl_info found{};
   dladdr(reinterpret_cast<void*>(&c10::Dispatcher::realSingleton), &found);
@@ -156,17 +156,18 @@ Error missing_library_op(std::string_view name, std::string_view other_schema) {
   });
   if (library == libraries().end() || !library->failure.empty()) {
     return Error(ErrorKind::kUnsupported, "the server has not loaded the op library ",
-                 printable(space), "; its operator must install that there and list it in the "
+                 printable(space),
+                 "; its operator must install that there and list it in the "
                  "setting op_libraries, and `teletensor doctor` there shows those that load. "
                  "Otherwise run this op on the CPU");
   }
-  return Error(ErrorKind::kUnsupported, "the server has ",
-               library->version.empty() ? "another version" : "version " + library->version,
-               " of the op library ", space,
-               other_schema.empty() ? ", which lacks this op"
-                                    : concat(", where this op is ", other_schema),
-               "; install that version here, or have its operator put yours in the setting "
-               "op_libraries");
+  return Error(
+      ErrorKind::kUnsupported, "the server has ",
+      library->version.empty() ? "another version" : "version " + library->version,
+      " of the op library ", space,
+      other_schema.empty() ? ", which lacks this op" : concat(", where this op is ", other_schema),
+      "; install that version here, or have its operator put yours in the setting "
+      "op_libraries");
 }
 
 }  // namespace teletensor::libtorch

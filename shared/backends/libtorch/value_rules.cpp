@@ -252,8 +252,8 @@ void repeat_interleave(ValueGuard& guard) {
 void regions_of_images(ValueGuard& guard) {
   const Tensor regions = guard.tensor("rois");
   if (regions.dim() != 2 || regions.numel() == 0 || !regions.is_floating_point()) return;
-  const std::int64_t images =
-      guard.has("batch_size") ? guard.argument("batch_size").toInt() : guard.tensor("input").size(0);
+  const std::int64_t images = guard.has("batch_size") ? guard.argument("batch_size").toInt()
+                                                      : guard.tensor("input").size(0);
   const auto complaint = [images](const Scalar& image) {
     return Error(kIndex, "a box is in image ", image.toDouble(), ", but the batch has ", images);
   };

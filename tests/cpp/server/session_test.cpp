@@ -164,11 +164,17 @@ TEST_F(BadCall, AnUnknownIdFails) {
 
 TEST_F(BadCall, OpsOffTheAllowlistAreRefused) {
   for (const char* op :
-       {"aten::from_file", "aten::save", "aten::_print", "prim::Print",
-        "aten::_sparse_coo_tensor_unsafe", "aten::_sparse_csr_tensor_unsafe",
-        "aten::_nested_view_from_buffer", "aten::as_strided", "aten::_reshape_alias_copy",
-        "aten::set_.source_Storage", "aten::resize_", "aten::_unsafe_view"}) {
+       {"aten::from_file", "aten::save", "aten::_print", "aten::_sparse_coo_tensor_unsafe",
+        "aten::_sparse_csr_tensor_unsafe", "aten::_nested_view_from_buffer", "aten::as_strided",
+        "aten::_reshape_alias_copy", "aten::set_.source_Storage", "aten::resize_",
+        "aten::_unsafe_view"}) {
     expect_error(ErrorKind::kUnsupported, "does not run this op",
+                 [&] { own.read(own.run(op, own.bytes, 4, 1, 0)); });
+  }
+  // LibTorch defines these itself, and torchvision keeps the last apart from its own ops.
+  for (const char* op : {"prim::Print", "c10d::broadcast_", "quantized::add",
+                         "profiler::_record_function_enter", "image::write_file"}) {
+    expect_error(ErrorKind::kUnsupported, "has not loaded the op library",
                  [&] { own.read(own.run(op, own.bytes, 4, 1, 0)); });
   }
 }

@@ -1,5 +1,6 @@
-// Stands in for libnvidia-ml.so.1. It starts only if SIMULATED_UTILIZATION is set. That is the first
-// GPU's, each next one is a point busier, and other programs use a quarter of each one's memory.
+// Stands in for libnvidia-ml.so.1. It starts only if SIMULATED_UTILIZATION is set. That is the
+// first GPU's, each next one is a point busier, and other programs use a quarter of each one's
+// memory.
 #include <array>
 #include <cstdlib>
 #include <string_view>

@@ -277,7 +277,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
+  if (event->time)
+    enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
   const auto held = lock();
   require(capture_of(stream) == nullptr, "an event of a capture can't be waited for");
   event->queue = queue_of(stream);

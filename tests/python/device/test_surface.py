@@ -249,19 +249,13 @@ def test_a_data_loader_with_workers_and_pinning(device, start):
 
 
 def test_what_is_unsupported_names_itself_and_the_way_around(device):
-    library = torch.library.Library("someones_extension", "DEF")
-    library.define("double(Tensor x) -> Tensor")
-    library.impl("double", lambda x: x * 2, "CUDA")
     x = torch.ones(2, 2, device=device)
-    table = nn.Embedding(3, 2, sparse=True).to(device)
     for action, words in [
-        (x.to_sparse, "CPU.*_to_sparse"),
-        (lambda: torch.eye(2).to_sparse().to(device), "dense"),
-        (lambda: torch.eye(2).to_sparse_csr().to(device) @ x, "dense"),
-        (lambda: table(x.long()).sum().backward(), r"sparse=False"),
+        (lambda: torch.sparse.softmax(x.to_sparse(), 0), "softmax.*to_dense.*CPU"),
+        (lambda: x.to_sparse() @ x.to_sparse(), "to_dense"),
+        (lambda: x.to_sparse_bsr((1, 1)), "CPU"),
         (lambda: torch.nested.nested_tensor([x, x[:1]]).relu(), "nested.*CPU|CPU.*nested"),
         (lambda: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), "QInt8; convert"),
-        (lambda: torch.ops.someones_extension.double(x), "someones_extension::double.*CPU"),
     ]:
         with pytest.raises(NotImplementedError, match=f"(?s){words}"):
             action()

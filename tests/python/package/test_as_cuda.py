@@ -83,7 +83,7 @@ def test_each_way_to_name_a_gpu(shared_server):
         assert torch.cuda.get_device_properties("cuda").major >= 7
         print(torch.cuda.device_count(), teletensor.stats().ops > 10)
         try:
-            torch.cuda.cudart()
+            torch.cuda._lazy_init()
         except NotImplementedError as error:
             print(error)
     """

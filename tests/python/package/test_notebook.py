@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import command
+from harness import command, through_relay
 
 manager = pytest.importorskip("jupyter_client.manager")
 
@@ -16,7 +16,9 @@ def kernel():
         printed = []
 
         def on_output(message):
-            printed.append(message["content"].get("text", ""))
+            content = message["content"]
+            shown = content.get("data", {}).get("text/html")
+            printed.append(f"{shown}\n" if shown else content.get("text", ""))
             if interrupt and "started" in printed[-1]:
                 owner.interrupt_kernel()
 
@@ -40,3 +42,14 @@ def test_a_session_outlives_an_interrupt_and_an_ended_one_is_replaced(server, ke
     assert kernel(f"{connect}; print(torch.ones(2, device=device).sum().item())") == "remote:0\n2.0"
     with_table = "with teletensor.explain():\n    torch.ones(1, device=device).item()"
     assert ":2: torch.ones(1, device=device).item()" in kernel(with_table)
+
+
+def test_only_a_long_upload_has_a_progress_bar(server, kernel):
+    _, link = through_relay(server.link, mbit=200)
+    assert kernel(f"import torch, teletensor; device = teletensor.connect({link!r})") == ""
+    assert kernel("_ = torch.rand(1000).to(device).sum().item()") == ""
+    model = "torch.nn.Sequential(*(torch.nn.Linear(2500, 2500, bias=False) for _ in range(4)))"
+    *earlier, last = kernel(f"_ = {model}.to(device)").splitlines()
+    assert "of 100 MB" in earlier[0]
+    assert "s left" in earlier[0]
+    assert last.startswith('<progress value="100000000" max="100000000">')

@@ -88,10 +88,16 @@ def _patch_autocast_rules() -> None:
     definition.register_autocast = register_for_definition  # type: ignore[method-assign]
 
 
+def _allow_cuda_as_device_map(pipelines: Any) -> None:
+    """diffusers takes only the name of PyTorch's accelerator, which is `remote`."""
+    getattr(pipelines, "SUPPORTED_DEVICE_MAP", []).append("cuda")
+
+
 def patch() -> None:
     vars(torch.backends.mps)["is_available"] = vars(torch.mps)["is_available"] = _no_mps
     _patch_data_parallel()
     _patch_autocast_rules()
+    when_imported("diffusers.pipelines.pipeline_utils", _allow_cuda_as_device_map)
     if dist.is_available():
         vars(dist)["init_process_group"] = _in_place_of_nccl(dist.init_process_group, 0)
         vars(dist)["new_group"] = _in_place_of_nccl(dist.new_group, 2)

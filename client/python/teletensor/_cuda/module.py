@@ -27,8 +27,8 @@ _WITHOUT = """
 # There is nothing for these to do, or to count.
 _IDLE = "ipc_collect reset_accumulated_host_memory_stats reset_peak_host_memory_stats"
 _EMPTY = "host_memory_stats host_memory_stats_as_nested_dict"
-# Libraries test these for features. They are the CUDA that servers are built with, and the first NCCL
-# to have all of the reductions that the backend "teletensor" has.
+# Libraries test these for features. They are the CUDA that servers are built with, and the first
+# NCCL to have all of the reductions that the backend "teletensor" has.
 _CUDA_VERSION = "13.0"
 _NCCL_VERSION = (2, 11, 0)
 
@@ -128,7 +128,13 @@ def patch() -> None:
     names |= {"Stream": _Stream, "Event": _Event, "device": _Device, "init": require_connection}
     names |= {"is_available": lambda: True, "device_of": lambda tensor: _Device(tensor.device)}
     names["CUDAGraph"] = remote.Graph
-    for owner in (torch.cuda, torch.cuda.graphs, torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
+    for owner in (
+        torch.cuda,
+        torch.cuda.graphs,
+        torch.cuda.memory,
+        torch.cuda.random,
+        torch.cuda.streams,
+    ):
         vars(owner).update({name: names[name] for name in names.keys() & vars(owner).keys()})
     vars(torch.cuda.nvtx).update(
         dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _nothing),

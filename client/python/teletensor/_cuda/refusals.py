@@ -8,7 +8,7 @@ import torch
 _STORAGES = "BFloat16 Bool Byte Char ComplexDouble ComplexFloat Double Float Half Int Long Short"
 
 REASONS = {
-    "it deals in CUDA's own handles, which are in the server's process; stay with tensors and ops": """
+    "it deals in CUDA's handles, which are in the server's process; stay with tensors and ops": """
         CudaError ExternalStream check_error cudart current_blas_handle current_solver_handle
         get_stream_from_external
     """,
@@ -16,7 +16,7 @@ REASONS = {
         CUDAPluggableAllocator MemPool caching_allocator_alloc caching_allocator_delete
         caching_allocator_disabled caching_allocator_enable change_current_allocator use_mem_pool
     """,
-    "a server runs no code of a client's; use torch.compile, or one of the server's op libraries": """
+    "a server runs no code of a client's; use torch.compile, or an op library on the server": """
         _compile_kernel jiterator._create_jit_fn jiterator._create_multi_output_jit_fn
     """,
     "how a server shares and tunes its GPUs is up to its operator; leave this call out": """
@@ -63,10 +63,14 @@ def patch() -> None:
     for reason, names in REASONS.items():
         for name in names.split():
             *path, last = name.split(".")
-            owner = functools.reduce(lambda module, part: getattr(module, part, None), path, torch.cuda)
+            owner = functools.reduce(
+                lambda module, part: getattr(module, part, None), path, torch.cuda
+            )
             if (original := getattr(owner, last, None)) is None:  # This torch has no such name.
                 continue
-            stand_in = _stand_in(original, f"torch.cuda.{name} can't work on a server's GPU: {reason}")
+            stand_in = _stand_in(
+                original, f"torch.cuda.{name} can't work on a server's GPU: {reason}"
+            )
             for module in (owner, torch.cuda.memory):
                 if getattr(module, last, None) is original:
                     setattr(module, last, stand_in)

@@ -65,17 +65,19 @@ def _patch_loading() -> None:
     vars(torch.jit)["load"] = load_anywhere
 
 
-def _patch_saving() -> None:
+def _patch_saving(kind: Any) -> None:
+    write = kind.save_to_buffer
+
     def save_to_buffer(self: Any, *args: Any, **kwargs: Any) -> bytes:
-        return _rename_devices(self._c.save_to_buffer(*args, **kwargs), "remote", "cuda")
+        return _rename_devices(write(self, *args, **kwargs), "remote", "cuda")
 
-    def save(self: Any, f: str | os.PathLike[str], **kwargs: Any) -> None:
-        Path(f).write_bytes(save_to_buffer(self, **kwargs))
+    def save(self: Any, f: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        Path(f).write_bytes(save_to_buffer(self, *args, **kwargs))
 
-    module: Any = torch.jit.RecursiveScriptModule
-    module.save, module.save_to_buffer = save, save_to_buffer
+    kind.save, kind.save_to_buffer = save, save_to_buffer
 
 
 def patch() -> None:
     _patch_loading()
-    _patch_saving()
+    for kind in (torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction):
+        _patch_saving(kind)

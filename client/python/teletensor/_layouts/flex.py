@@ -34,7 +34,9 @@ def _shifted(function: Any, position: int, block: slice) -> Callable[..., Any] |
     """Its argument at that position is a query's index, which now counts from the block's start."""
     if function is None:
         return None
-    return lambda *args: function(*args[:position], args[position] + block.start, *args[position + 1 :])
+    return lambda *args: function(
+        *args[:position], args[position] + block.start, *args[position + 1 :]
+    )
 
 
 def forward(
@@ -51,8 +53,19 @@ def forward(
     return _reference()._permute_strides(out, query.stride()), *statistics
 
 
+def _marked(captured: tuple[Any, ...], joint: Any) -> tuple[Any, ...]:
+    """The plain ops give a gradient only where `requires_grad` is set, and a compiler clears that."""
+    gradients = joint.graph.output_node().args[0][5:]
+    return tuple(
+        each.detach().requires_grad_(gradient is not None) if isinstance(each, Tensor) else each
+        for each, gradient in zip(captured, gradients, strict=True)
+    )
+
+
 def backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Any, ...]:
     by_query, (score_mod, joint, mask, *others) = arguments[:4], arguments[4:]
+    if len(others) > 2:
+        others[2] = _marked(others[2], joint)
     for_queries, sums = [], None
     for block in blocks_of(query, key):
         for_query, for_key, for_value, for_captured = _reference().sdpa_dense_backward(
@@ -65,13 +78,18 @@ def backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tupl
         terms = [for_key, for_value, *for_captured]
         sums = terms if sums is None else list(map(_add_widely, sums, terms))
     assert sums is not None
-    totals = [total if total is None else total.to(term.dtype) for total, term in zip(sums, terms, strict=True)]
+    totals = [
+        total if total is None else total.to(term.dtype)
+        for total, term in zip(sums, terms, strict=True)
+    ]
     for_query = _reference()._permute_strides(torch.cat(for_queries, 2), query.stride())
     return for_query, totals[0], totals[1], tuple(totals[2:])
 
 
 def _add_widely(total: Tensor | None, term: Tensor) -> Tensor | None:
-    return None if total is None else total.to(torch.promote_types(term.dtype, torch.float32)) + term
+    return (
+        None if total is None else total.to(torch.promote_types(term.dtype, torch.float32)) + term
+    )
 
 
 def _under_autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:

@@ -93,7 +93,11 @@ def patch_attention(ops: Any) -> None:
 
     @functools.wraps(attend)
     def attend_anywhere(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if query.device.type != "remote" or query.dim() != 4 or getattr(query, "_ragged_idx", 0) != 2:
+        if (
+            query.device.type != "remote"
+            or query.dim() != 4
+            or getattr(query, "_ragged_idx", 0) != 2
+        ):
             return attend(query, key, value, *args, **kwargs)
         validate(query, key, value, args[0] if args else kwargs.get("attn_mask"))
         return _attend_padded(query, key, value, *args, **kwargs)

@@ -1,6 +1,7 @@
-"""The kernels of sparse COO and CSR tensors that PyTorch writes for each device. See device/sparse.h.
+"""The kernels of sparse COO and CSR tensors that PyTorch writes for each device.
 
-They are made of dense ops, so a server checks their indices as it does any others.
+They are made of dense ops, so a server checks their indices as it does any others. See
+device/sparse.h for the rest.
 """
 
 import functools
@@ -85,7 +86,9 @@ def _add_to_dense(dense: Tensor, other: Tensor, alpha: Any) -> Tensor:
 def _add(x: Tensor, other: Tensor, *, alpha: Any = 1) -> Tensor:
     if _is_dense(other):
         if x.is_sparse or not isinstance(other, Tensor):
-            raise RuntimeError("add(sparse, dense) is not supported. Use add(dense, sparse) instead.")
+            raise RuntimeError(
+                "add(sparse, dense) is not supported. Use add(dense, sparse) instead."
+            )
         return _add(other * alpha, x)
     _check_sizes("add", x, other)
     dtype = torch.promote_types(x.dtype, other.dtype)
@@ -124,7 +127,9 @@ def _add_in_place(x: Tensor, other: Tensor, *, alpha: Any = 1) -> Tensor:
 def _values_at(x: Tensor, mask: Tensor) -> Tensor:
     """The values of `x` at the indices of a COO tensor."""
     if _is_dense(x):
-        return x[tuple(mask._indices())] if mask.sparse_dim() else x.expand_as(mask._values()).clone()
+        return (
+            x[tuple(mask._indices())] if mask.sparse_dim() else x.expand_as(mask._values()).clone()
+        )
     x = _as_coo(x).coalesce()
     if x._nnz() == 0:
         return torch.zeros_like(mask._values(), dtype=x.dtype)
@@ -160,7 +165,9 @@ def _to_coordinates(
 ) -> Tensor:
     """With batches, each coordinate starts with those of its batch."""
     places = torch.arange(columns.shape[-1], dtype=starts.dtype, device=starts.device)
-    rows = torch.searchsorted(starts.contiguous(), places.expand_as(columns).contiguous(), right=True)
+    rows = torch.searchsorted(
+        starts.contiguous(), places.expand_as(columns).contiguous(), right=True
+    )
     axes = (torch.arange(size, device=starts.device) for size in columns.shape)
     batches = torch.meshgrid(*axes, indexing="ij")[:-1]
     pair = [columns, rows - 1] if transpose else [rows - 1, columns]
@@ -214,7 +221,9 @@ def _matmul(x: Tensor, other: Tensor) -> Tensor:
             "a remote device doesn't multiply two sparse tensors; use to_dense() on one of them"
         )
     if x.dim() != 2 or other.dim() != 2 or (other if _is_dense(x) else x).dense_dim() > 0:
-        raise RuntimeError(f"mm: expected matrices, but got {list(x.shape)} and {list(other.shape)}")
+        raise RuntimeError(
+            f"mm: expected matrices, but got {list(x.shape)} and {list(other.shape)}"
+        )
     if x.shape[1] != other.shape[0] or x.dtype != other.dtype:
         raise RuntimeError(
             f"mm: a {x.dtype} {list(x.shape)} and a {other.dtype} {list(other.shape)} cannot be "
@@ -223,7 +232,9 @@ def _matmul(x: Tensor, other: Tensor) -> Tensor:
     return _product(other.t(), x.t()).t().contiguous() if _is_dense(x) else _product(x, other)
 
 
-def _add_product(bias: Tensor, x: Tensor, other: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _add_product(
+    bias: Tensor, x: Tensor, other: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
     product = (x @ other if _is_dense(x) and _is_dense(other) else _matmul(x, other)).mul_(alpha)
     return product if beta == 0 else product.add_(bias, alpha=beta)
 
@@ -234,6 +245,16 @@ def _sampled_product(
     *batches, rows, columns = (coo := _as_coo(pattern))._indices()
     values = (x[(*batches, rows)] * other.mT[(*batches, columns)]).sum(-1).mul_(alpha)
     return _with_values(pattern, values if beta == 0 else values.add_(coo._values(), alpha=beta))
+
+
+def _recompress(layout: torch.layout, x: Tensor, dense_dim: int | None = None) -> Tensor:
+    return x.to_sparse().to_sparse(layout=layout, dense_dim=dense_dim)
+
+
+def _convert_compressed(x: Tensor, *, layout: torch.layout | None = None, **sizes: Any) -> Tensor:
+    """The CPU's kernel from one compressed layout to another reads memory."""
+    coo = aten._to_sparse.sparse_dim(x, 2)
+    return coo if layout in (None, torch.sparse_coo) else coo.to_sparse(layout=layout, **sizes)
 
 
 def _into_out(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -253,6 +274,10 @@ def register(library: torch.library.Library) -> None:
     dense("_validate_compressed_sparse_indices", _validate_compressed)
     library.impl("_coalesce", _coalesce, "SparsePrivateUse1")
     library.impl("sparse_sampled_addmm", _sampled_product, "SparseCsrPrivateUse1")
+    library.impl("_to_sparse", _convert_compressed, "SparseCsrPrivateUse1")
+    for name, layout in (("csr", torch.sparse_csr), ("csc", torch.sparse_csc)):
+        convert = functools.partial(_recompress, layout)
+        library.impl(f"_to_sparse_{name}", convert, "SparseCsrPrivateUse1")
     library.impl("mul.Scalar", _multiply, "SparseCsrPrivateUse1")
     library.impl("mul_.Scalar", _in_place(_multiply), "SparseCsrPrivateUse1")
     kernels: dict[str, Callable[..., Tensor]] = {

@@ -49,7 +49,8 @@ Pinned allocate_pinned(std::size_t size_bytes) {
 
 Event::Event(cudaStream_t stream, bool is_timed) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "make an event");
+  check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming),
+        "make an event");
   event_.reset(event);
   check(cudaEventRecord(event, stream), "record an event");
 }
