@@ -49,6 +49,16 @@ def test_workers_are_confined_and_servers_reach_their_peers(lab):
     assert re.findall(r"ok +peer (\w+)", report) == list(SERVERS)
 
 
+def test_a_server_has_torchvisions_ops_and_the_tuned_cpu_backend(lab):
+    script = """
+        import torch, torchvision, teletensor
+        boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 9, 9]]).to(teletensor.connect())
+        print(torchvision.ops.nms(boxes, boxes[:, 3], 0.5).tolist())
+    """
+    assert finish(lab.client(script)) == "[2, 1]"
+    assert "the cpu backend: it has oneDNN" in finish(lab.cluster.run("server1", "doctor"))
+
+
 def test_inference_and_training_match_the_clients_cpu(lab):
     script = """
         import copy, torch, teletensor

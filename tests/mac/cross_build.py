@@ -4,6 +4,7 @@ It links against the libraries of PyTorch's own Mac wheel. Of the other librarie
 headers, so their symbols are left for the loader.
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -53,14 +54,12 @@ def gather_headers(folder):
     )
     for name, version in PACKAGES.items():
         (folder / f"{name}.pc").write_text(
-            f"Name: {name}\nDescription: Headers\nVersion: {version}\n"
+            f"includedir={folder}/include\nName: {name}\nDescription: Headers\nVersion: {version}\n"
         )
-    zig = TOOLS / "ziglang/zig"
-    (folder / "zig-c++").write_text(f'#!/bin/sh\nexec {zig} c++ -target aarch64-macos.14.0 "$@"\n')
-    (folder / "zig-c++").chmod(0o755)
+    compiler, zig = Path(__file__).with_name("zig-c++"), TOOLS / "ziglang/zig"
     (folder / "cross.ini").write_text(f"""
 [binaries]
-cpp = '{folder}/zig-c++'
+cpp = '{compiler}'
 ar = ['{zig}', 'ar']
 pkg-config = 'pkg-config'
 [properties]
@@ -77,11 +76,15 @@ endian = 'little'
 
 def build_for(torch_version):
     """Returns the folder of that torch."""
-    headers = wheel_inputs.cached(f"{TOOLS.name}-mac", gather_headers)
+    key = hashlib.sha256(bytes(TOOLS) + bytes(ROOT) + Path(__file__).read_bytes()).hexdigest()[:12]
+    headers = wheel_inputs.cached(f"mac-headers-{key}", gather_headers)
     torch = wheel_inputs.other_torch(torch_version, PLATFORM)
     variables = {name: value for name, value in os.environ.items() if name != "PKG_CONFIG_PATH"}
     options = ["-Dlibtorch=enabled", "-Dcpu=disabled", "-Dwgpu=disabled", f"-Dtorch={torch}"]
     options += ["-Doptimization=0", "-Dwerror=true", "-Db_lundef=false", "-Db_pch=false"]
+    if not (BUILD / headers.name).exists():
+        shutil.rmtree(BUILD, ignore_errors=True)
+        (BUILD / headers.name).mkdir(parents=True)
     for command in (
         ["meson", "setup", "--reconfigure", f"--cross-file={headers}/cross.ini", *options, BUILD],
         ["ninja", "-C", BUILD, f"-j{os.cpu_count()}", "-k0"],

@@ -1,5 +1,7 @@
 """The client, cross-compiled for arm64 macOS. Nothing that is built here can be run here."""
 
+import atexit
+import functools
 import re
 import subprocess
 import sys
@@ -15,10 +17,8 @@ sys.path.append(str(TOOLS))
 
 import lief  # noqa: E402
 
-# The libraries of which the build has had only the headers.
-HEADERS_ONLY = re.compile(
-    r"_?Py|uv_|ZSTD_|(SSL|TLS|BIO|EVP|X509\w*|PEM|ERR|RAND|CRYPTO|OPENSSL|ASN1|BN|[di]2[di])_"
-)
+# The build has had only the headers of these, of Cap'n Proto and of Python.
+C_LIBRARIES = ("uv", "ssl", "crypto", "zstd")
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +26,22 @@ def torch_folder():
     return build_for(wheel_inputs.TORCHES[-1])
 
 
+@functools.cache
+def parsed(path):
+    """It must outlive every part of it."""
+    return lief.MachO.parse(str(path))
+
+
+atexit.register(parsed.cache_clear)
+
+
+def read(path):
+    return parsed(path).at(0)
+
+
 def left_to_the_loader(path):
     """The symbols that the linker has found in no library, macOS's own included."""
-    bindings = lief.MachO.parse(str(path)).at(0).bindings
+    bindings = read(path).bindings
     return {each.symbol.name[1:] for each in bindings if each.library_ordinal == -2}
 
 
@@ -46,8 +59,8 @@ def extension():
 def test_pytorchs_mac_wheel_has_each_symbol_that_the_extension_needs(torch_folder):
     exported = set()
     for path in torch_folder.glob("lib/*.dylib"):
-        exported |= {each.name for each in lief.MachO.parse(str(path)).at(0).exported_symbols}
-    binary = lief.MachO.parse(str(extension())).at(0)
+        exported |= {each.name for each in read(path).exported_symbols}
+    binary = read(extension())
     own = {each.name for each in binary.symbols if each.value != 0}
     needed = demangled(
         sorted({each.symbol.name[1:] for each in binary.bindings if each.symbol.name not in own})
@@ -62,22 +75,26 @@ def test_pytorchs_mac_wheel_has_each_symbol_that_the_extension_needs(torch_folde
 
 
 def test_all_else_is_macoss_own_or_a_portable_librarys(torch_folder):
+    portable = set()
+    for name in C_LIBRARIES:
+        library = lief.ELF.parse(f"{sys.prefix}/lib/lib{name}.so")
+        portable |= {each.name for each in library.exported_symbols}
     programs = [BUILD / "command/client_only/teletensor", BUILD / "client/cpp/libteletensor.dylib"]
     for path in (extension(), *programs):
-        header = lief.MachO.parse(str(path)).at(0).header
+        header = read(path).header
         assert header.cpu_type == lief.MachO.Header.CPU_TYPE.ARM64
         names = demangled(sorted(left_to_the_loader(path))).values()
-        assert "uv_run" in names
+        assert "SSL_new" in names
         others = [
             name
             for name in names
-            if not (HEADERS_ONLY.match(name) or re.search(r"\b(kj|capnp)::", name))
+            if not (name in portable or re.search(r"^_?Py|\b(kj|capnp)::", name))
         ]
         assert others == [], path
 
 
 def test_run_paths_are_written_as_macos_reads_them(torch_folder):
-    library = lief.MachO.parse(str(BUILD / "client/cpp/libteletensor.dylib")).at(0)
+    library = read(BUILD / "client/cpp/libteletensor.dylib")
     paths = [each.path for each in library.rpaths]
     assert any(path.startswith("@loader_path") for path in paths)
     assert not any("ORIGIN" in path for path in paths)

@@ -54,6 +54,7 @@ def test_the_wheel_says_what_it_fits_and_has_types_licences_and_each_backend(fro
         name for name in ("libtorch_cuda.so", "libnccl", "libdnnl") if name not in listing
     ] == []
     assert "not found" not in listing
+    assert "the cpu backend: it has oneDNN" in from_wheel.run("teletensor", "doctor")
 
 
 def test_its_server_loads_pypis_torchvision(from_wheel):

@@ -35,11 +35,14 @@ class Place:
         command = ["teletensor", *words, f"--state={self.folder / 'state'}"]
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
-    def connect(self, *limits: str) -> Any:
+    def invite(self, *limits: str) -> str:
         """Each step has a user of its own."""
+        return self.teletensor("invite", f"step-{os.getpid()}", *limits)
+
+    def connect(self, *limits: str) -> Any:
         import teletensor
 
-        return teletensor.connect(self.teletensor("invite", f"step-{os.getpid()}", *limits))
+        return teletensor.connect(self.invite(*limits))
 
 
 def require(condition: object, what: str) -> None:

@@ -19,7 +19,7 @@ from gpu_smoke.workloads import WORKLOADS
 # The most of the whole time that one step may take.
 STEP_SHARE = 0.4
 # However long a step takes, each later one keeps this much.
-KEPT_SECONDS = 8
+KEPT_SECONDS = 6
 
 
 @contextlib.contextmanager

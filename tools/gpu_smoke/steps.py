@@ -12,8 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpu_smoke.extras import layouts, vision
 from gpu_smoke.place import PACKAGE_ROOT, Place, require
 from gpu_smoke.storing import parking, store
+from gpu_smoke.watching import figures, profiler
 from gpu_smoke.workloads import WORKLOADS, Outcome, make_gpt2, median_seconds
 
 QUOTA_BYTES = 512 << 20
@@ -391,5 +393,6 @@ STEPS: dict[str, Callable[[Place], str]] = {
     **{step.__name__: step for step in (install, doctor, serve, native)},
     **{workload.__name__: beside_native(workload) for workload in WORKLOADS},
     **{step.__name__: step for step in (ranks, memory, index, programs, store, parking, paced)},
+    **{step.__name__: step for step in (figures, profiler, layouts, vision)},
     **{step.__name__: step for step in (own_gpu, conformance, wgpu, compiled)},
 }

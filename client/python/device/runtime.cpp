@@ -71,9 +71,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
-    auto* const recorded = raising_in_python([&] {
-      return new Event(device_at(stream.device_index()), flag == c10::EventFlag::BACKEND_DEFAULT);
-    });
+    const bool is_timed = (unsigned(flag) & 1U) != 0;  // The bit's name depends on torch's version.
+    auto* const recorded =
+        raising_in_python([&] { return new Event(device_at(stream.device_index()), is_timed); });
     delete static_cast<Event*>(std::exchange(*event, recorded));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {

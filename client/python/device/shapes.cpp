@@ -108,6 +108,7 @@ Plan plan_from(const Op& op, Arguments arguments, const torch::jit::Stack& resul
 }  // namespace
 
 Plan infer(const Op& op, Arguments arguments, const Device& device) {
+  const at::DisableRecordFunctionGuard unseen;  // A profile would count these ops as the program's.
   if (op.data_dependent) return {.route = Plan::Route::kAsk};
   try {
     if (const auto results = apply_shape_rule(op, arguments, device))

@@ -1,5 +1,6 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Runs a function once a module has been imported, or around that, without importing it."""
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -19,13 +20,19 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        with self._finder.around():
+            self._loader.exec_module(module)
         self._finder.action(module)
 
 
 class _Finder:
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self.name, self.action, self.is_searching = name, action, False
+    def __init__(
+        self,
+        name: str,
+        action: Callable[[Any], None] = lambda module: None,
+        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self.name, self.action, self.around, self.is_searching = name, action, around, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self.name or self.is_searching:
@@ -45,3 +52,9 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
         action(module)
     else:
         sys.meta_path.insert(0, _Finder(name, action))
+
+
+def while_importing(
+    name: str, around: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    sys.meta_path.insert(0, _Finder(name, around=around))

@@ -73,10 +73,25 @@ def _find_launchers(events: list[FunctionEvent]) -> dict[int, FunctionEvent]:
     return launchers
 
 
+def _without_repeats(events: list[FunctionEvent], launchers: set[int]) -> list[FunctionEvent]:
+    """The client may run an op again inside itself, and PyTorch would keep only that one's kernels."""
+    kept: list[FunctionEvent] = []
+    latest: dict[tuple[int, str], FunctionEvent] = {}
+    for event in events:
+        outer = latest.get((event.thread, event.name))
+        if id(event) in launchers:
+            latest[event.thread, event.name] = event
+        elif outer and event.time_range.end <= outer.time_range.end:
+            continue
+        kept.append(event)
+    return kept
+
+
 def _with_server_events(profile: Any, events: list[FunctionEvent]) -> list[FunctionEvent]:
     launchers = _find_launchers(events)
     launched = {each.sequence_nr: each.time_range.start for each in events if each.name == _LAUNCH}
     events = [each for each in events if each.name != _LAUNCH]
+    events = _without_repeats(events, set(map(id, launchers.values())))
     kind = DeviceType.CUDA if profile.use_device == "cuda" else DeviceType.PrivateUse1
     base_ns = profile.kineto_results.trace_start_ns()
     for work, start in _lined_up(profile._server_work, launched, base_ns):

@@ -1,5 +1,6 @@
 // The cpu backend: the host backend with threads, a caching allocator, and tuned routines.
 
+#include <dnnl.h>
 #include <omp.h>
 
 #include "shared/backends/cpu/routines.h"
@@ -39,6 +40,12 @@ class CpuBackend final : public host::HostBackend {
 struct CpuPlugin final : Plugin {
   std::unique_ptr<Backend> make_backend(const BackendOptions& options) override {
     return std::make_unique<CpuBackend>(options);
+  }
+
+  void run_checks(const std::string& /*kind*/, const ReportFinding& report) override {
+    const dnnl_version_t& version = *dnnl_version();
+    report(Finding::kOk, "the cpu backend",
+           concat("it has oneDNN ", version.major, ".", version.minor));
   }
 };
 

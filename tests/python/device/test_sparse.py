@@ -119,7 +119,7 @@ CALLS = {
     "zeros": torch.zeros_like,
     "fill": lambda x: x.fill_(2),
     "resize": lambda x: x.resize_(7, 4),
-    "sum": lambda x: x.sum(0, keepdim=True),
+    "sum": lambda x: x.sum(0) if x.is_sparse else x.sum(),
     "copy": lambda x: torch.empty_like(x).copy_(x),
     "clone": lambda x: x.clone().double(),
 }

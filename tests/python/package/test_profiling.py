@@ -1,5 +1,6 @@
 """`torch.profiler`, and snapshots of memory. The benchmark `profile` has the times."""
 
+import itertools
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import teletensor
-from harness import cost_of, run_script, through_relay
+from harness import SIMULATOR, cost_of, run_script, simulated_gpus, through_relay
 
 BOTH = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
 
@@ -139,3 +140,37 @@ def test_cudas_profiler_and_snapshots(shared_server, tmp_path):
         print(*(each["action"] for each in snapshot["device_traces"][0] if each["action"] in ("alloc", "free_completed")))
     """
     assert run_script(script, shared_server.link) == "alloc" + " alloc free_completed" * 2
+
+
+def test_an_op_whose_values_the_client_also_works_out_counts_once(shared_server, monkeypatch):
+    monkeypatch.delenv("TELETENSOR_KNOWN_VALUES")
+    script = """
+        import torch, teletensor
+        x = torch.arange(4, device=teletensor.connect())
+        with torch.profiler.profile() as profiler:
+            x.cumsum(0)
+        print([each.device_time_total > 0 for each in profiler.events() if each.name == "aten::cumsum"])
+    """
+    assert run_script(script, shared_server.link) == "[True]"
+
+
+@pytest.mark.skipif(not SIMULATOR.exists(), reason="this build has no CUDA")
+def test_a_gpu_is_timed_by_events_beyond_those_that_a_worker_leaves_unread(monkeypatch):
+    for name, value in simulated_gpus(gpus=2).items():
+        monkeypatch.setenv(name, value)
+    with teletensor.local_server("cuda:0,1") as server:
+        first = teletensor.connect(server.link).index
+        tensors = [torch.ones(2, device=f"remote:{first + each}") for each in range(2)]
+        assert torch.remote.get_device_properties(first).multi_processor_count == 24
+        with profile(activities=BOTH) as profiler:
+            for x in tensors * 1500:
+                x.neg_()
+    for x in tensors:
+        spans = [
+            each.time_range
+            for each in profiler.events()
+            if each.name == "aten::neg_ on the server" and each.device_index == x.device.index
+        ]
+        assert len(spans) == 1500
+        # CUDA gives each difference as a float of milliseconds.
+        assert all(a.start <= a.end <= b.start + 1 for a, b in itertools.pairwise(spans))

@@ -14,7 +14,7 @@ from torch._inductor.scheduler import BaseScheduling
 from torch._inductor.utils import ValueWithLineMap
 from torch._inductor.virtualized import V
 
-from teletensor import remote
+from teletensor import _layouts, remote
 from teletensor._compiling import flex, running, splitting, vocabulary
 
 aten: Any = torch.ops.aten
@@ -52,7 +52,7 @@ class _TakeGraph(CustomGraphModulePass):
 
     def uuid(self) -> bytes:
         files = sorted(path for path in Path(__file__).parent.iterdir() if path.is_file())
-        return get_hash_for_files(tuple(map(str, files)))
+        return get_hash_for_files((*map(str, files), _layouts.flex.__file__))
 
 
 class _Interface(DeviceInterface):

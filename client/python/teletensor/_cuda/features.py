@@ -1,8 +1,9 @@
 """The parts of PyTorch that would take a local GPU for granted."""
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from teletensor._cuda.arguments import renamed, require_connection, wrap
 from teletensor._custom_ops import cast_under_autocast
-from teletensor._imports import when_imported
+from teletensor._imports import when_imported, while_importing
 
 
 @functools.cache
@@ -93,7 +94,19 @@ def _allow_cuda_as_device_map(pipelines: Any) -> None:
     getattr(pipelines, "SUPPORTED_DEVICE_MAP", []).append("cuda")
 
 
+@contextlib.contextmanager
+def _without_cuda() -> Iterator[None]:
+    """For a library that would load its CUDA kernels here, and has plain ops in their place."""
+    is_available = torch.cuda.is_available
+    vars(torch.cuda)["is_available"] = lambda: False
+    try:
+        yield
+    finally:
+        vars(torch.cuda)["is_available"] = is_available
+
+
 def patch() -> None:
+    while_importing("bitsandbytes", _without_cuda)
     vars(torch.backends.mps)["is_available"] = vars(torch.mps)["is_available"] = _no_mps
     _patch_data_parallel()
     _patch_autocast_rules()
