@@ -1,4 +1,4 @@
-"""A training step under `torch.profiler`: what that costs, and whether it ranks ops as native does."""
+"""A training step under `torch.profiler`: its cost, and its ranking of ops beside native's."""
 
 import collections
 import contextlib

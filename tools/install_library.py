@@ -1,6 +1,6 @@
 """Installs the C++ library, its backends and a server without PyTorch, with all that they need.
 
-They are built as a wheel is, so a program for them needs only GCC 12 or later, and nothing of ./dev.
+They are built as a wheel is, so a program needs only GCC 12 or later, and nothing of ./dev.
 """
 
 import argparse

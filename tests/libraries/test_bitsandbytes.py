@@ -1,4 +1,4 @@
-"""bitsandbytes defines its ops in Python, and those for any device run as the ops that they call."""
+"""bitsandbytes defines its ops in Python, and those for any device run as plain ops."""
 
 import os
 

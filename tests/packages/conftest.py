@@ -1,4 +1,4 @@
-"""Two installs, made as the README says: the wheel with the newest torch, and source for an older."""
+"""Two installs, made as the README says: the wheel with a new torch, and source with an old one."""
 
 import shutil
 import sys

@@ -1,4 +1,4 @@
-"""`./dev install`, and then the guide's commands with the system's compiler and nothing of ./dev."""
+"""`./dev install`, and the guide's commands with the system's compiler and nothing of ./dev."""
 
 import re
 

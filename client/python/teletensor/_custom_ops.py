@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from teletensor._imports import when_imported
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 # Under CUDA's autocast these compute in float32.
 _VISION_OPS = "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d"
 

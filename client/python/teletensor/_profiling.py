@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import DeviceType, ProfilerActivity
+from torch._C._autograd import DeviceType
+from torch._C._profiler import ProfilerActivity
 from torch.autograd.profiler_util import FunctionEvent
 
 import teletensor
@@ -74,7 +75,7 @@ def _find_launchers(events: list[FunctionEvent]) -> dict[int, FunctionEvent]:
 
 
 def _without_repeats(events: list[FunctionEvent], launchers: set[int]) -> list[FunctionEvent]:
-    """The client may run an op again inside itself, and PyTorch would keep only that one's kernels."""
+    """An op may run again inside itself here, and PyTorch would keep only that one's kernels."""
     kept: list[FunctionEvent] = []
     latest: dict[tuple[int, str], FunctionEvent] = {}
     for event in events:
@@ -100,11 +101,18 @@ def _with_server_events(profile: Any, events: list[FunctionEvent]) -> list[Funct
             launcher.append_kernel(work.name, work.device, duration)
         events.append(
             FunctionEvent(
-                *(work.tag, work.name),
-                **{"thread": 0, "start_us": start, "end_us": start + duration},
-                **{"use_device": profile.use_device, "device_type": kind},
-                **{"device_index": work.device, "device_resource_id": 0},
-                **{"trace_name": work.name, "stack": [], "input_shapes": []},
+                id=work.tag,
+                name=work.name,
+                trace_name=work.name,
+                thread=0,
+                start_us=start,
+                end_us=start + duration,
+                use_device=profile.use_device,
+                device_type=kind,
+                device_index=work.device,
+                device_resource_id=0,
+                stack=[],
+                input_shapes=[],
             )
         )
     return sorted(events, key=lambda each: (each.time_range.start, -each.time_range.end))

@@ -60,7 +60,8 @@ def devices():
     cuda.set_device(0)
     assert (cuda.can_device_access_peer(0, 1), cuda.can_device_access_peer(0, 0)) == (True, False)
     x[x.long() << 20]
-    pytest.raises(IndexError, cuda.synchronize)
+    with pytest.raises(IndexError):
+        cuda.synchronize()
 
 
 @covers("""get_device_name get_device_capability get_device_properties get_arch_list

@@ -25,9 +25,11 @@ def test_torchscript_files_name_cuda_both_ways(shared_server, tmp_path):
         x = torch.ones(2, device="cuda")
         loaded = torch.jit.load("{tmp_path}/cpu.pt", map_location="cuda")
         torch.jit.save(loaded, "{tmp_path}/cuda.pt")
-        torch.jit.trace(lambda x: x + torch.ones(2, device="cuda"), x).save("{tmp_path}/function.pt")
+        function = torch.jit.trace(lambda x: x + torch.ones(2, device="cuda"), x)
+        function.save("{tmp_path}/function.pt")
+        function = torch.jit.load("{tmp_path}/function.pt")
         again = torch.jit.load("{tmp_path}/cuda.pt")
-        print(again.weight.device, again(x).item(), torch.jit.load("{tmp_path}/function.pt")(x)[0].item())
+        print(again.weight.device, again(x).item(), function(x)[0].item())
     """
     where, value, two = run_script(script, shared_server.link).split()
     assert (where, two) == ("remote:0", "2.0")
@@ -49,9 +51,11 @@ def test_meshes_checkpoints_and_storages_take_cudas_name(shared_server, tmp_path
         from torch.distributed import checkpoint, device_mesh, fsdp
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
-        dist.init_process_group("cpu:gloo,cuda:nccl", "file://{tmp_path}/store", rank=0, world_size=1)
+        store = "file://{tmp_path}/store"
+        dist.init_process_group("cpu:gloo,cuda:nccl", store, rank=0, world_size=1)
         mesh = device_mesh.init_device_mesh("cuda", (1,))
-        saved, *others = (fsdp.fully_shard(torch.nn.Linear(3, 2).cuda(), mesh=mesh) for _ in range(3))
+        layers = [torch.nn.Linear(3, 2).cuda() for _ in range(3)]
+        saved, *others = (fsdp.fully_shard(layer, mesh=mesh) for layer in layers)
         checkpoint.save(saved.state_dict(), checkpoint_id="{tmp_path}/0")
         checkpoint.async_save(saved.state_dict(), checkpoint_id="{tmp_path}/1").result()
         for number, other in enumerate(others):

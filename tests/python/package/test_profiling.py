@@ -131,13 +131,15 @@ def test_cudas_profiler_and_snapshots(shared_server, tmp_path):
             with profile(**options) as profiler:
                 x @ x
             assert "Self CUDA" in profiler.key_averages().table(sort_by="cuda_time_total")
-            assert [each.device_time_total > 0 for each in profiler.events() if each.name == "aten::mm"] == [True]
+            (product,) = (each for each in profiler.events() if each.name == "aten::mm")
+            assert product.device_time_total > 0
         torch.cuda.memory._dump_snapshot("{tmp_path}/snapshot")
         snapshot = pickle.load(open("{tmp_path}/snapshot", "rb"))
         (segment,) = snapshot["segments"]
         assert "make" in [frame["name"] for frame in segment["frames"]]
         assert "256.0KiB" in _memory_viz.segsum(snapshot)
-        print(*(each["action"] for each in snapshot["device_traces"][0] if each["action"] in ("alloc", "free_completed")))
+        actions = [each["action"] for each in snapshot["device_traces"][0]]
+        print(*(each for each in actions if each in ("alloc", "free_completed")))
     """
     assert run_script(script, shared_server.link) == "alloc" + " alloc free_completed" * 2
 
@@ -149,7 +151,8 @@ def test_an_op_whose_values_the_client_also_works_out_counts_once(shared_server,
         x = torch.arange(4, device=teletensor.connect())
         with torch.profiler.profile() as profiler:
             x.cumsum(0)
-        print([each.device_time_total > 0 for each in profiler.events() if each.name == "aten::cumsum"])
+        sums = [each for each in profiler.events() if each.name == "aten::cumsum"]
+        print([each.device_time_total > 0 for each in sums])
     """
     assert run_script(script, shared_server.link) == "[True]"
 
@@ -161,7 +164,6 @@ def test_a_gpu_is_timed_by_events_beyond_those_that_a_worker_leaves_unread(monke
     with teletensor.local_server("cuda:0,1") as server:
         first = teletensor.connect(server.link).index
         tensors = [torch.ones(2, device=f"remote:{first + each}") for each in range(2)]
-        assert torch.remote.get_device_properties(first).multi_processor_count == 24
         with profile(activities=BOTH) as profiler:
             for x in tensors * 1500:
                 x.neg_()

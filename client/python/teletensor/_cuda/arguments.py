@@ -134,7 +134,7 @@ def patch() -> None:
     tensor.is_cuda = property(lambda self: self.device.type == "remote")
     tensor.__cuda_array_interface__ = property(_array_interface)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
-        storage.is_cuda = tensor.is_cuda  # type: ignore[assignment, method-assign]
+        storage.is_cuda = tensor.is_cuda  # type: ignore[method-assign]
     lazy: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     lazy._allowed_methods = [*lazy._allowed_methods, tensor.to, tensor.cuda]
     torch.serialization.register_package(19, _tag_as_cuda, _restore)

@@ -69,7 +69,7 @@ def _refuse_triton(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _patch_autocast_rules() -> None:
     """A custom op's rule for CUDA holds for the server too."""
-    register, definition = torch.library.register_autocast, torch.library.CustomOpDef
+    register, definition = torch.library.register_autocast, torch._library.custom_ops.CustomOpDef
     register_own = definition.register_autocast
 
     def register_for_op(op: Any, device_type: str, cast_inputs: Any, /, **kwargs: Any) -> Any:

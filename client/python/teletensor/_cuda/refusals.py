@@ -1,6 +1,5 @@
 """The names of `torch.cuda` that can't work on a server's GPU, each with the reason."""
 
-import functools
 from typing import Any, NoReturn
 
 import torch
@@ -62,10 +61,8 @@ def _stand_in(original: Any, refusal: str) -> Any:
 def patch() -> None:
     for reason, names in REASONS.items():
         for name in names.split():
-            *path, last = name.split(".")
-            owner = functools.reduce(
-                lambda module, part: getattr(module, part, None), path, torch.cuda
-            )
+            inner, _, last = name.rpartition(".")
+            owner = getattr(torch.cuda, inner, None) if inner else torch.cuda
             if (original := getattr(owner, last, None)) is None:  # This torch has no such name.
                 continue
             stand_in = _stand_in(

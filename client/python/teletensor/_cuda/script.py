@@ -79,5 +79,5 @@ def _patch_saving(kind: Any) -> None:
 
 def patch() -> None:
     _patch_loading()
-    for kind in (torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction):
+    for kind in (torch.jit._script.RecursiveScriptModule, torch.jit.ScriptFunction):
         _patch_saving(kind)

@@ -15,7 +15,7 @@ from torch import Tensor
 # A block has about this many scores, each of which takes some tens of bytes on the way.
 BLOCK_SCORES = 1 << 25
 _FEWEST_QUERIES = 16
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 def _reference() -> Any:
@@ -54,7 +54,7 @@ def forward(
 
 
 def _marked(captured: tuple[Any, ...], joint: Any) -> tuple[Any, ...]:
-    """The plain ops give a gradient only where `requires_grad` is set, and a compiler clears that."""
+    """The plain ops give a gradient only with `requires_grad`, which a compiler clears."""
     gradients = joint.graph.output_node().args[0][5:]
     return tuple(
         each.detach().requires_grad_(gradient is not None) if isinstance(each, Tensor) else each

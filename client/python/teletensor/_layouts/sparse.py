@@ -253,7 +253,7 @@ def _recompress(layout: torch.layout, x: Tensor, dense_dim: int | None = None) -
 
 def _convert_compressed(x: Tensor, *, layout: torch.layout | None = None, **sizes: Any) -> Tensor:
     """The CPU's kernel from one compressed layout to another reads memory."""
-    coo = aten._to_sparse.sparse_dim(x, 2)
+    coo: Tensor = aten._to_sparse.sparse_dim(x, 2)
     return coo if layout in (None, torch.sparse_coo) else coo.to_sparse(layout=layout, **sizes)
 
 
