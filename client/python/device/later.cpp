@@ -40,6 +40,8 @@ class Read {
     TORCH_CHECK_TYPE(tensor.is_privateuseone() && !tensor.key_set().has(c10::DispatchKey::Python),
                      "only a plain remote tensor can be read later; for a DTensor, pass the result "
                      "of to_local() or full_tensor()");
+    TORCH_CHECK_TYPE(tensor.layout() == at::kStrided,
+                     "only a dense tensor can be read later; pass its to_dense(), or its values()");
     const Unobserved unobserved;
     at::Tensor dense = tensor.resolve_conj().resolve_neg();
     if (!dense.is_non_overlapping_and_dense()) dense = dense.contiguous();

@@ -7,13 +7,17 @@ namespace {
 using Kernels = std::list<c10::impl::AnnotatedKernel>;
 const Kernels* kernels_of(const c10::OperatorHandle& op, c10::DispatchKey key);
 
+template <class KernelsByKey>
+const Kernels* find_in(const KernelsByKey& by_key, c10::DispatchKey key) {
+  const auto found = by_key.find(key);
+  return found != by_key.end() ? &found->second : nullptr;
+}
+
 // An explicit instantiation may name private members.
 template <auto kDefinition, auto kKernels>
 struct DispatcherAccess {
   friend const Kernels* kernels_of(const c10::OperatorHandle& op, c10::DispatchKey key) {
-    const auto& by_key = (op.*kDefinition)->op.*kKernels;
-    const auto found = by_key.find(key);
-    return found != by_key.end() ? &found->second : nullptr;
+    return find_in((op.*kDefinition)->op.*kKernels, key);
   }
 };
 template struct DispatcherAccess<&c10::OperatorHandle::operatorDef_,

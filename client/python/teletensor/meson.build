@@ -37,11 +37,13 @@ device_library = static_library(
   dependencies: [connection, torch_kernels],
 )
 
-bindings_python = python
-if get_option('bindings_python') != ''
-  bindings_python = import('python').find_installation(get_option('bindings_python'), pure: false)
-endif
-python_package += bindings_python.extension_module(
+# Meson's own search would give meson-python's Python, whichever it is asked for.
+bindings_python = run_command(
+  get_option('bindings_python') != '' ? get_option('bindings_python') : python,
+  '-c', 'import sysconfig as s; print(s.get_path("include"), s.get_config_var("EXT_SUFFIX")[1:], sep="\\n")',
+  check: true,
+).stdout().splitlines()
+python_package += shared_module(
   '_C',
   '../device/compiled.cpp',
   '../device/file_guard.cpp',
@@ -54,6 +56,9 @@ python_package += bindings_python.extension_module(
   '../device/program.cpp',
   '../device/store.cpp',
   cpp_pch: '../../../tools/precompiled/bindings.h',
+  cpp_args: '-isystem' + bindings_python[0],
+  name_prefix: '',
+  name_suffix: bindings_python[1],
   link_whole: device_library,
   link_args: '-ltorch_python',
   dependencies: [connection, torch_kernels],

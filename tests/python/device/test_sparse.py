@@ -94,6 +94,11 @@ def test_arithmetic(device, name):
     same_on_both(device, BINARY[name], torch.zeros(5, 4).to_sparse(), matrix(2).to_sparse(), dense)
 
 
+def test_a_batch_of_csr_matrices_is_scaled(device):
+    batch = torch.stack([matrix(1), matrix(1) * 2]).to_sparse_csr()
+    same_on_both(device, lambda x: x * 3, batch)
+
+
 def listed(name):
     source = (ROOT / "client/python/device/sparse.cpp").read_text()
     return "".join(
@@ -191,6 +196,8 @@ def test_it_prints_saves_and_comes_home_in_a_nest(device, layout):
     assert re.sub(r"\s|,\s+device='[\w:]+'", "", str(made)) == re.sub(r"\s", "", str(local))
     torch.save(made, file := io.BytesIO())
     file.seek(0)
+    with pytest.raises(TypeError, match="to_dense"):
+        teletensor.later(made)
     loaded = torch.load(file)
     assert loaded.device == made.device
     torch.testing.assert_close(teletensor.to_cpu({"x": loaded}), {"x": local})

@@ -32,10 +32,14 @@ def _as_coo(x: Tensor) -> Tensor:
 def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
     if pattern.is_sparse:
         return _coo(pattern._indices().clone(), values, pattern.shape, pattern.is_coalesced())
-    if pattern.layout != torch.sparse_csr or pattern.dim() != 2:
+    if pattern.layout != torch.sparse_csr:
         coo = pattern.to_sparse()
         return _with_values(coo, values).to_sparse(layout=pattern.layout)
-    parts = pattern.crow_indices().clone(), pattern.col_indices().clone(), values
+    parts = (
+        pattern.crow_indices().clone(),
+        pattern.col_indices().clone(),
+        values.view(pattern.values().shape),
+    )
     made: Tensor = aten._sparse_csr_tensor_unsafe(
         *parts, pattern.shape, dtype=values.dtype, device=values.device
     )
