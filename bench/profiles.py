@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -37,14 +39,19 @@ def _seconds(train: Callable[[], None], *activities: ProfilerActivity) -> float:
         return time.perf_counter() - start
 
 
+def _op_of(name: str) -> str:
+    """Each kind of device has a name of its own for the kernel of attention."""
+    return re.sub(r"aten::_scaled_dot_product_.*?(_backward)?$", r"attention\1", name)
+
+
 def _dearest(profiler: profile, names: set[str], *, on_cpu: bool) -> list[str]:
     """By the time in the outermost of the named ops, since a kernel on the CPU calls other ops."""
     totals: dict[str, float] = collections.defaultdict(float)
     due = [event for event in profiler.events() if event.cpu_parent is None]
     while due:
         event = due.pop()
-        if event.name in names:
-            totals[event.name] += event.cpu_time_total if on_cpu else event.device_time_total
+        if (op := _op_of(event.name)) in names:
+            totals[op] += event.cpu_time_total if on_cpu else event.device_time_total
         else:
             due += event.cpu_children
     return sorted(totals, key=totals.__getitem__, reverse=True)[:DEAREST]
@@ -69,10 +76,10 @@ def profile_steps(bench: Bench) -> Iterator[Row]:
             yield compared(f"GPT {width} wide, a step: profiled to plain", "ms", pairs, "< 1.1")
         with profile(activities=both) as ours:
             train()
-    names = {event.name for event in ours.events() if event.kernels}
+    names = {_op_of(event.name) for event in ours.events() if event.kernels}
     found = _dearest(ours, names, on_cpu=False)
     expected = _dearest(theirs, names, on_cpu=NATIVE == "cpu")
-    print(found, expected)
+    print(f"ours: {found}\nnative: {expected}", file=sys.stderr)
     yield Row(
         "its five dearest ops that are among native's",
         "",

@@ -27,6 +27,7 @@ def _prepare_torch() -> None:
     except ImportError as error:
         sys.exit(f"teletensor: {error}")
     _set_path("TELETENSOR_PLUGIN_PATH", os.environ.get("TELETENSOR_PLUGIN_PATH"), build)
+    os.environ["TELETENSOR_TORCH_VERSION"] = str(version)  # Its compiler must have the same.
     folder = Path(str(torch and torch.origin)).parent
     if folder.parent != _PACKAGE.parent:
         folders = [folder / "lib", *folder.parent.glob("nvidia/*/lib")]
@@ -37,7 +38,8 @@ def main() -> None:
     words = sys.argv[1:]
     if words[:1] == ["run"]:
         os.execv(sys.executable, [sys.executable, "-P", "-m", "teletensor._run", *words[1:]])
-    if words[:1] in (["serve"], ["doctor"]) and not any("://" in word for word in words):
+    has_link = any("teletensor://" in word for word in words)
+    if words[:1] == ["serve"] or (words[:1] == ["doctor"] and not has_link):
         _prepare_torch()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
         signal.signal(number, signal.SIG_DFL)

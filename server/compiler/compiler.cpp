@@ -14,6 +14,12 @@
 namespace teletensor::server {
 namespace {
 
+// A wheel fits several, and its command says which one is installed.
+std::string torch_version() {
+  const char* const installed = std::getenv("TELETENSOR_TORCH_VERSION");
+  return std::string(installed != nullptr ? installed : built_for_torch());
+}
+
 using Clock = std::chrono::steady_clock;
 
 // A helper takes seconds to start, and a program's graphs come in quick succession.
@@ -76,8 +82,7 @@ class Compiler {
     // Another of the user's sessions may have had the same graph.
     if (std::optional<Message> kept = cache_.find(key)) return *std::move(kept);
     if (!helper_) helper_.emplace(options_, [this] { throw_if_abandoned(); });
-    Message product =
-        helper_->ask({"compile", options_.kind, std::string(built_for_torch()), job[1], job[2]});
+    Message product = helper_->ask({"compile", options_.kind, torch_version(), job[1], job[2]});
     if (product.size() == kProductParts) cache_.keep(key, product);
     return product;
   }
@@ -120,8 +125,7 @@ void run_compiler(const HelperOptions& options, const GraphCache& cache) {
 
 std::string describe_compiler(const HelperOptions& options) {
   require_enabled(options.settings);
-  const Message answer =
-      Helper(options, [] {}).ask({"check", options.kind, std::string(built_for_torch())});
+  const Message answer = Helper(options, [] {}).ask({"check", options.kind, torch_version()});
   if (answer.size() == 1) throw Error(ErrorKind::kRuntime, answer[0]);
   return answer.at(1);
 }

@@ -54,7 +54,19 @@ def test_the_wheel_says_what_it_fits_and_has_types_licences_and_each_backend(fro
         name for name in ("libtorch_cuda.so", "libnccl", "libdnnl") if name not in listing
     ] == []
     assert "not found" not in listing
-    assert "the cpu backend: it has oneDNN" in from_wheel.run("teletensor", "doctor")
+    findings = from_wheel.run("teletensor", "doctor")
+    assert "the cpu backend: it has oneDNN" in findings
+    assert "warning" not in findings
+
+
+def test_its_server_compiles_with_the_torch_that_is_installed(from_wheel):
+    source = """
+import warnings, torch, teletensor
+warnings.filterwarnings("error", ".*no speed")
+device = teletensor.connect(teletensor.local_server(hub="https://hub.example").link)
+print(torch.compile(lambda x: (x * 2 + 1).sum())(torch.ones(3, device=device)).item())
+"""
+    assert from_wheel.python(source) == "9.0"
 
 
 def test_its_server_loads_pypis_torchvision(from_wheel):

@@ -17,7 +17,7 @@ Pool = tuple[int, int]
 class Graph:
     """As `torch.cuda.CUDAGraph`. Pools and error modes are accepted, and change nothing."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 0) -> None:
         self._graph = _C.Graph()
 
     def capture_begin(
@@ -63,7 +63,7 @@ class graph:  # noqa: N801  # named as in torch.cuda
         pool: Pool | None = None,
         stream: torch.Stream | None = None,
         capture_error_mode: str = "global",
-        **checks: bool,
+        **checks: object,
     ) -> None:
         self._graph, self._pool = cuda_graph or Graph(), pool
 

@@ -16,6 +16,7 @@
 namespace teletensor::libtorch {
 namespace {
 
+constexpr const char* kDriver = "libcuda.so.1";
 constexpr const char* kRemedy =
     "reinstall PyTorch with all of its dependencies, or add the library's folder to "
     "LD_LIBRARY_PATH";
@@ -82,11 +83,18 @@ void load_runtime_compiler() { load(builtins_name()); }
 std::string load_gpu_libraries() {
   std::set<std::string> names = parts_of_cudnn();
   names.insert({compiler_name(), builtins_name(), "libtorch_cuda_linalg.so"});
-  // This one is linked to the driver.
-  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr) names.insert("libcaffe2_nvrtc.so");
+  names.insert("libcaffe2_nvrtc.so");
+  // Some are linked to the driver, which a machine without GPUs lacks.
+  const bool has_driver = dlopen(kDriver, RTLD_LAZY | RTLD_LOCAL) != nullptr;
   std::string list;
   for (const std::string& name : names) {
-    load(name);
+    try {
+      load(name);
+    } catch (const Error& error) {
+      if (has_driver || std::string_view(error.what()).find(kDriver) == std::string_view::npos)
+        throw;
+      continue;
+    }
     list += (list.empty() ? "" : ", ") + name;
   }
   compile_kernel();

@@ -105,7 +105,7 @@ def test_another_version_is_named(lab_server):
         ("absent", "absent/_C*.so; install that package beside torch"),
         ("/absent/libops.so", "No such file or directory; check the path"),
         ("libops.so", "neither a package's name nor an absolute path"),
-        (str(Path(sys.prefix, "lib/libzstd.so")), "defines no op of its own"),
+        (str(Path(torch.__file__).parent / "lib/libc10.so"), "defines no op of its own"),
     ],
 )
 def test_a_library_that_cant_be_loaded_stops_the_server(tmp_path, listed, words):
@@ -116,7 +116,7 @@ def test_a_library_that_cant_be_loaded_stops_the_server(tmp_path, listed, words)
 
 
 def test_torchvision_is_on_by_default_and_can_be_turned_off(tmp_path):
-    version = torchvision.__version__
+    version = torchvision.__version__.partition("+")[0]
     assert (
         f"op library torchvision: version {version}"
         in command("doctor", "--state", tmp_path).stdout

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("known_values")
 
 def by_legacy_format(value):
     torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=False)
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bfloat16])

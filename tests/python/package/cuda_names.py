@@ -166,6 +166,9 @@ def streams():
     end.synchronize()
     assert start.elapsed_time(end) > 0
     assert doubled[0].item() == 2
+    if hasattr(cuda, "execute_on_streams"):
+        checked.add("execute_on_streams")
+        assert cuda.execute_on_streams([other], torch.sum, [x])[0].item() == len(x)
 
 
 @covers(
@@ -177,6 +180,10 @@ def graphs():
         assert cuda.is_current_stream_capturing()
         total += 2
     graph.replay(), graph.replay()
+    if hasattr(cuda, "graph_annotations"):
+        checked.add("graph_annotations")
+        with cuda.graph(cuda.CUDAGraph()), cuda.graph_annotations.mark_kernels("unseen"):
+            total.neg()
     assert total.item() == 4
     square = cuda.make_graphed_callables(torch.square, (total.clone().requires_grad_(),))
     three = torch.full((1,), 3.0, device="cuda", requires_grad=True)

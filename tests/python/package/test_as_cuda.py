@@ -97,7 +97,7 @@ def test_spawned_ranks_that_ask_for_nccl_train_together(tmp_path):
         textwrap.dedent("""
             import sys, torch, torch.distributed as dist
 
-            @torch.jit.script
+            @getattr(torch.jit, "script", lambda function: function)  # 2.16 has none.
             def inputs(value: float, like):
                 return torch.full((1, 1), value, device=like.device)
 

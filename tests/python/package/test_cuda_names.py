@@ -4,6 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 import teletensor
@@ -16,6 +17,7 @@ def test_each_public_name_of_torch_cuda_works_or_gives_its_reason():
         assert run_program(sys.executable, script, link=server.link) == "[]"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
 def test_torchscript_files_name_cuda_both_ways(shared_server, tmp_path):
     torch.manual_seed(0)
     torch.jit.trace(layer := torch.nn.Linear(2, 1), torch.ones(2)).save(tmp_path / "cpu.pt")

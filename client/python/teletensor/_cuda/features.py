@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -67,6 +66,15 @@ def _refuse_triton(kernel: Any, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _patch_triton(jit: Any) -> None:
+    jit.JITFunction.run = _refuse_triton
+
+
+def _hide_triton(config: Any) -> None:
+    """Inductor would otherwise ask Triton about this machine's GPU."""
+    config.triton_disable_device_detection = True
+
+
 def _patch_autocast_rules() -> None:
     """A custom op's rule for CUDA holds for the server too."""
     register, definition = torch.library.register_autocast, torch._library.custom_ops.CustomOpDef
@@ -118,5 +126,5 @@ def patch() -> None:
         when_imported(
             "torch.distributed.device_mesh", lambda module: wrap(module.DeviceMesh, "__init__", 1)
         )
-    if importlib.util.find_spec("triton"):
-        importlib.import_module("triton.runtime.jit").JITFunction.run = _refuse_triton
+    when_imported("triton.runtime.jit", _patch_triton)
+    when_imported("torch._inductor.config", _hide_triton)

@@ -9,11 +9,12 @@ _STORAGES = "BFloat16 Bool Byte Char ComplexDouble ComplexFloat Double Float Hal
 REASONS = {
     "it deals in CUDA's handles, which are in the server's process; stay with tensors and ops": """
         CudaError ExternalStream check_error cudart current_blas_handle current_solver_handle
-        get_stream_from_external
+        get_stream_from_external export_dot export_graph_data
     """,
     "the server's allocator is its own; to bound it, use set_per_process_memory_fraction": """
         CUDAPluggableAllocator MemPool caching_allocator_alloc caching_allocator_delete
         caching_allocator_disabled caching_allocator_enable change_current_allocator use_mem_pool
+        HostMemPool LocalizedAllocator
     """,
     "a server runs no code of a client's; use torch.compile, or an op library on the server": """
         _compile_kernel jiterator._create_jit_fn jiterator._create_multi_output_jit_fn

@@ -78,6 +78,8 @@ def _patch_saving(kind: Any) -> None:
 
 
 def patch() -> None:
+    if not hasattr(torch.jit, "load"):  # PyTorch 2.16 has no such files.
+        return
     _patch_loading()
     for kind in (torch.jit._script.RecursiveScriptModule, torch.jit.ScriptFunction):
         _patch_saving(kind)

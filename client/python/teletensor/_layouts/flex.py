@@ -115,5 +115,6 @@ def patch(module: Any) -> None:
     ops = _reference()
     ops.flex_attention.py_impl(torch._C.DispatchKey.PrivateUse1)(forward)
     ops.flex_attention_backward.py_impl(torch._C.DispatchKey.PrivateUse1)(backward)
-    ops.flex_attention.py_impl(_AUTOCAST)(_under_autocast)
-    ops.flex_attention_backward.py_impl(_AUTOCAST)(_without_autocast)
+    if _AUTOCAST not in ops.flex_attention.py_kernels:  # Newer versions have their own.
+        ops.flex_attention.py_impl(_AUTOCAST)(_under_autocast)
+        ops.flex_attention_backward.py_impl(_AUTOCAST)(_without_autocast)
