@@ -20,3 +20,5 @@ def test_its_loops_are_paced_and_give_the_stock_results(version, tmp_path, monke
     found = run_program(sys.executable, "-c", "import transformers as t; print(t.__version__)")
     assert found.startswith(f"{version}.")
     run_program(sys.executable, "-m", "pytest", *TESTS, "-k", "not lightning", seconds=900)
+    choosers = "tests/python/package/test_choosers.py"
+    run_program(sys.executable, "-m", "pytest", choosers, "-k", "device_map", seconds=300)

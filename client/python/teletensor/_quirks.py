@@ -147,7 +147,19 @@ def _patch_checkpoint_writer(filesystem: Any) -> None:
     filesystem._get_available_device_type = lambda: "remote"
 
 
+def _patch_hub_kernels(module: Any) -> None:
+    """transformers looks on its hub for a device's kernels, and refuses an unknown device."""
+    if (kernelize := getattr(module, "_kernels_kernelize", None)) is None:
+        return
+
+    def kernelize_unless_remote(model: Any, **options: Any) -> Any:
+        return model if options.get("device") == "remote" else kernelize(model, **options)
+
+    module._kernels_kernelize = kernelize_unless_remote
+
+
 def install() -> None:
+    when_imported("transformers.integrations.hub_kernels", _patch_hub_kernels)
     _patch_dlpack()
     _patch_encoder()
     _patch_chunked_loss()

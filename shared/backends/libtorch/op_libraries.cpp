@@ -85,9 +85,7 @@ std::string explain_loader(std::string_view why) {
 }
 
 void load(Library& library) {
-  // Libraries name this one, and count on Python's `import torch` to have loaded it. Its own ops,
-  // such as CUDA's, must not be taken for theirs.
-  dlopen("libtorch.so", RTLD_LAZY | RTLD_LOCAL);
+  load_libtorch();  // Its own ops, such as CUDA's, must not be taken for the library's.
   const std::set<std::string> before = foreign_ops();
   for (const fs::path& file : library.files) {
     if (dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL) != nullptr) continue;
@@ -143,6 +141,8 @@ void check_op_libraries(const ReportFinding& report) {
                   library.ops.size(), " ops"));
   }
 }
+
+void load_libtorch() { dlopen("libtorch.so", RTLD_LAZY | RTLD_LOCAL); }
 
 bool is_library_op(std::string_view name) {
   return std::ranges::any_of(libraries(),

@@ -12,6 +12,10 @@ std::vector<std::filesystem::path> find_op_libraries(const OpLibraries& wanted);
 void load_op_libraries();
 void check_op_libraries(const ReportFinding& report);
 
+// Libraries that were built against PyTorch name libtorch.so, and count on Python's `import torch`
+// to have loaded it.
+void load_libtorch();
+
 // `name` has no overload.
 bool is_library_op(std::string_view name);
 

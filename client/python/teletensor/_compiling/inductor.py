@@ -13,9 +13,11 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_fo
 from torch._inductor.scheduler import BaseScheduling
 from torch._inductor.utils import ValueWithLineMap
 from torch._inductor.virtualized import V
+from torch.utils.checkpoint import CheckpointPolicy
 
 from teletensor import _layouts, remote
 from teletensor._compiling import flex, running, splitting, vocabulary
+from teletensor._imports import when_imported
 
 aten: Any = torch.ops.aten
 
@@ -98,7 +100,24 @@ class _Wrapper(PythonWrapperCodegen):
         return ValueWithLineMap(text, []), ValueWithLineMap("", [])
 
 
+def _save_seeds(joint_graph: Any) -> None:
+    """A checkpoint would draw its seeds again, which PyTorch can do only on its own devices."""
+    replace_random = joint_graph.replace_random_passes
+
+    def replace_and_save(module: torch.fx.GraphModule) -> Any:
+        count = replace_random(module)
+        for node in module.graph.find_nodes(
+            op="call_function", target=torch.ops.prims.inductor_seeds.default
+        ):
+            if node.args[1].type == "remote":
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return count
+
+    joint_graph.replace_random_passes = replace_and_save
+
+
 def register() -> None:
+    when_imported("torch._inductor.fx_passes.joint_graph", _save_seeds)
     register_interface_for_device("remote", _Interface)
     common.register_device_op_overrides("remote", CpuDeviceOpOverrides())
     common.register_backend_for_device(
