@@ -23,7 +23,8 @@ std::string hub_token() {
 
 // The action returns nothing, or whether all is well.
 template <class Action>
-CLI::App& UserCommands::add(CLI::App& parent, const char* name, const char* help, Action action) {
+CLI::App& UserCommands::add(CLI::App& parent, const char* name, const char* help,
+                            const Action& action) {
   return *parent.add_subcommand(name, help)->group(kGroup)->callback([this, action] {
     action_ = [action] {
       if constexpr (std::is_void_v<decltype(action())>) {

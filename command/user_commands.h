@@ -21,7 +21,7 @@ class UserCommands {
 
  private:
   template <class Action>
-  CLI::App& add(CLI::App& parent, const char* name, const char* help, Action action);
+  CLI::App& add(CLI::App& parent, const char* name, const char* help, const Action& action);
   // Adds --server. A command that has no other argument also takes the server without that.
   CLI::App& with_server(CLI::App& command, bool is_positional = true);
   void add_login(CLI::App& app);

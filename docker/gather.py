@@ -13,19 +13,17 @@ from pathlib import Path
 
 PREFIX = Path(sys.prefix)
 PACKAGES = Path(sysconfig.get_path("platlib"))
+VISION = "torchvision/_C*.so"
 
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def vision_library(*, has_cuda: bool) -> list[Path]:
-    """PyPI's is linked to torch's CUDA libraries, which take gigabytes, and only a GPU needs."""
-    files = list(PACKAGES.glob("torchvision/_C*.so"))
-    for path in () if has_cuda else files:
-        for name in ("libtorch.so", "libtorch_cuda.so", "libc10_cuda.so"):
-            output_of("patchelf", "--remove-needed", name, path)
-    return files
+def unlink_from_cuda(library: Path) -> None:
+    """torch's CUDA libraries take gigabytes, and only calls on a GPU reach their symbols."""
+    for name in ("libtorch.so", "libtorch_cuda.so", "libc10_cuda.so"):
+        output_of("patchelf", "--remove-needed", name, library)
 
 
 def main() -> None:
@@ -33,9 +31,7 @@ def main() -> None:
     programs = PACKAGES / "teletensor/bin"
     has_cuda = (programs / "libteletensor-cuda-kernels.so").exists()
     files = {*programs.iterdir(), *PACKAGES.glob("teletensor/torch*_*/lib*.so")}
-    files |= set(vision_library(has_cuda=has_cuda))
-    # A worker has loaded torch's libraries by the time that it loads torchvision's.
-    listing = output_of("env", f"LD_LIBRARY_PATH={PACKAGES}/torch/lib", "ldd", *files)
+    listing = output_of("ldd", *files)
     if "not found" in listing:
         sys.exit(f"a library is missing:\n{listing}")
     # A library is copied under the name by which it is needed, which may be a link's.
@@ -44,6 +40,9 @@ def main() -> None:
     if has_cuda:
         # These load each other as they go.
         files |= {*PACKAGES.glob("nvidia/*/lib/*.so*"), *PACKAGES.glob("torch/lib/*cuda*.so")}
+        files.add(PACKAGES / "torch/lib/libtorch.so")
+    # It needs only what a worker has loaded for torch by then.
+    files |= set(PACKAGES.glob(VISION))
     own = {path for path in files if path.is_relative_to(PREFIX)}
     licences = {*PACKAGES.glob("*.dist-info/licenses/**/*"), *PREFIX.glob("licenses/**/*")}
     own |= {path for path in licences if path.is_file()}
@@ -51,6 +50,8 @@ def main() -> None:
         target = root / path.relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
+    for library in () if has_cuda else (root / PACKAGES.relative_to("/")).glob(VISION):
+        unlink_from_cuda(library)
     owners = output_of("dpkg-query", "--search", *map(Path.resolve, files - own)).splitlines()
     names = sorted({line.partition(":")[0] for line in owners if not line.startswith("diversion")})
     (root / PREFIX.relative_to("/") / "packages").write_text("\n".join(names) + "\n")
