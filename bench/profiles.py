@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import ctypes
 import re
-import sys
+import statistics
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,9 +18,21 @@ from sides import DEVICES, NATIVE, Bench
 
 STEPS = 10
 DEAREST = 5
+OURS = ProfilerActivity.CPU, ProfilerActivity.PrivateUse1
+THEIRS = ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (NATIVE != "cpu")
+Training = Callable[[], None]
 
 
-def _training(device: torch.device | str, width: int) -> Callable[[], None]:
+def _keep_freed_memory() -> None:
+    """The profiler's records break up the heap, and native ops would be timed with page faults."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    ctypes.CDLL(None).mallopt(trim_threshold, (2 << 30) - 1)
+    touched = [torch.ones(4 << 20) for _ in range(112)]
+    del touched
+
+
+def _training(device: torch.device | str, width: int) -> Training:
     model = workloads.small_gpt(width, layers=4).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     batch = torch.randint(512, workloads.BATCH_SHAPE).to(device)
@@ -32,11 +45,11 @@ def _training(device: torch.device | str, width: int) -> Callable[[], None]:
     return train
 
 
-def _seconds(train: Callable[[], None], *activities: ProfilerActivity) -> float:
+def _step_ms(train: Training, *activities: ProfilerActivity) -> float:
     with profile(activities=activities) if activities else contextlib.nullcontext():
         start = time.perf_counter()
         train()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / STEPS * 1e3
 
 
 def _op_of(name: str) -> str:
@@ -44,45 +57,49 @@ def _op_of(name: str) -> str:
     return re.sub(r"aten::_scaled_dot_product_.*?(_backward)?$", r"attention\1", name)
 
 
-def _dearest(profiler: profile, names: set[str], *, on_cpu: bool) -> list[str]:
-    """By the time in the outermost of the named ops, since a kernel on the CPU calls other ops."""
+def _ms_by_op(profiler: profile, names: set[str], *, on_cpu: bool) -> dict[str, float]:
+    """In the outermost of the named ops, since a kernel on the CPU calls other ops."""
     totals: dict[str, float] = collections.defaultdict(float)
     due = [event for event in profiler.events() if event.cpu_parent is None]
     while due:
         event = due.pop()
         if (op := _op_of(event.name)) in names:
-            totals[op] += event.cpu_time_total if on_cpu else event.device_time_total
+            totals[op] += (
+                (event.cpu_time_total if on_cpu else event.device_time_total) / STEPS / 1e3
+            )
         else:
             due += event.cpu_children
-    return sorted(totals, key=totals.__getitem__, reverse=True)[:DEAREST]
+    return totals
+
+
+def _ranking(bench: Bench, train: Training, native: Training) -> Iterator[Row]:
+    times: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    for _ in range(bench.rounds):
+        with profile(activities=OURS) as ours:
+            train()
+        with profile(activities=THEIRS) as theirs:
+            native()
+        names = {_op_of(event.name) for event in ours.events() if event.kernels}
+        expected = _ms_by_op(theirs, names, on_cpu=NATIVE == "cpu")
+        for op, milliseconds in _ms_by_op(ours, names, on_cpu=False).items():
+            times[op].append((milliseconds, expected[op]))
+
+    def ranked(side: int) -> list[str]:
+        return sorted(times, key=lambda op: -statistics.median(pair[side] for pair in times[op]))
+
+    for op in ranked(1)[: DEAREST + 2]:
+        yield compared(f"{op} in a step, beside native's profile", "ms", times[op])
+    shared = {*ranked(0)[:DEAREST]} & {*ranked(1)[:DEAREST]}
+    yield Row("its five dearest ops that are among native's five", "", len(shared), target="== 5")
 
 
 def profile_steps(bench: Bench) -> Iterator[Row]:
     torch.set_num_threads(1)
-    both = ProfilerActivity.CPU, ProfilerActivity.PrivateUse1
-    native = _training(NATIVE, 256)
-    with profile(
-        activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (NATIVE != "cpu")]
-    ) as theirs:
-        native()
+    _keep_freed_memory()
     with teletensor.local_server(DEVICES, threads=1) as server:
         device = teletensor.connect(server.link)
         for width in (64, 256):
             train = _training(device, width)
-            pairs = [
-                (_seconds(train, *both) / STEPS * 1e3, _seconds(train) / STEPS * 1e3)
-                for _ in range(bench.rounds)
-            ]
+            pairs = [(_step_ms(train, *OURS), _step_ms(train)) for _ in range(bench.rounds)]
             yield compared(f"GPT {width} wide, a step: profiled to plain", "ms", pairs, "< 1.1")
-        with profile(activities=both) as ours:
-            train()
-    names = {_op_of(event.name) for event in ours.events() if event.kernels}
-    found = _dearest(ours, names, on_cpu=False)
-    expected = _dearest(theirs, names, on_cpu=NATIVE == "cpu")
-    print(f"ours: {found}\nnative: {expected}", file=sys.stderr)
-    yield Row(
-        "its five dearest ops that are among native's",
-        "",
-        len({*found} & {*expected}),
-        target="== 5",
-    )
+        yield from _ranking(bench, train, _training(NATIVE, 256))

@@ -10,7 +10,13 @@ import teletensor
 from sweep import DEVICES, SAMPLES, Sweep, all_ops, arguments_on, tensors
 
 # These read values, and wait for a local GPU too. PyTorch tags the other such ops.
-NEED_VALUES = {"aten::_linalg_check_errors", "aten::_unique", "aten::linspace", "aten::logspace"}
+NEED_VALUES = {
+    "aten::_linalg_check_errors",
+    "aten::_to_sparse",
+    "aten::_unique",
+    "aten::linspace",
+    "aten::logspace",
+}
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(1800)]
 
