@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -21,6 +22,7 @@ DEAREST = 5
 OURS = ProfilerActivity.CPU, ProfilerActivity.PrivateUse1
 THEIRS = ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (NATIVE != "cpu")
 Training = Callable[[], None]
+Inputs = dict[str, torch.Tensor]
 
 
 def _keep_freed_memory() -> None:
@@ -32,14 +34,40 @@ def _keep_freed_memory() -> None:
     del touched
 
 
-def _training(device: torch.device | str, width: int) -> Training:
-    model = workloads.small_gpt(width, layers=4).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-    batch = torch.randint(512, workloads.BATCH_SHAPE).to(device)
+def _gpt(width: int = 256) -> tuple[Any, Inputs]:
+    tokens = torch.randint(512, workloads.BATCH_SHAPE)
+    return workloads.small_gpt(width, layers=4), {"input_ids": tokens, "labels": tokens}
+
+
+def _resnet() -> tuple[Any, Inputs]:
+    import transformers
+
+    config = transformers.ResNetConfig(
+        hidden_sizes=[64, 128, 256, 512], depths=[2, 2, 2, 2], layer_type="basic"
+    )
+    inputs = {"pixel_values": torch.randn(4, 3, 64, 64), "labels": torch.randint(2, (4,))}
+    return transformers.ResNetForImageClassification(config), inputs
+
+
+def _llama() -> tuple[Any, Inputs]:
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=4, **sizes)
+    return transformers.LlamaForCausalLM(config), _gpt()[1]
+
+
+def _training(device: torch.device | str, model: Any, inputs: Inputs) -> Training:
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), foreach=True)
+    inputs = {name: each.to(device) for name, each in inputs.items()}
 
     def train() -> None:
         for _ in range(STEPS):
-            workloads.train_step(model, optimizer, batch).item()
+            optimizer.zero_grad()
+            loss = model(**inputs).loss
+            loss.backward()
+            optimizer.step()
+            loss.item()
 
     train()
     return train
@@ -72,7 +100,7 @@ def _ms_by_op(profiler: profile, names: set[str], *, on_cpu: bool) -> dict[str, 
     return totals
 
 
-def _ranking(bench: Bench, train: Training, native: Training) -> Iterator[Row]:
+def _ranking(bench: Bench, label: str, train: Training, native: Training) -> Iterator[Row]:
     times: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     for _ in range(bench.rounds):
         with profile(activities=OURS) as ours:
@@ -88,9 +116,11 @@ def _ranking(bench: Bench, train: Training, native: Training) -> Iterator[Row]:
         return sorted(times, key=lambda op: -statistics.median(pair[side] for pair in times[op]))
 
     for op in ranked(1)[: DEAREST + 2]:
-        yield compared(f"{op} in a step, beside native's profile", "ms", times[op])
+        yield compared(f"{label}: {op}", "ms", times[op])
     shared = {*ranked(0)[:DEAREST]} & {*ranked(1)[:DEAREST]}
-    yield Row("its five dearest ops that are among native's five", "", len(shared), target="== 5")
+    yield Row(
+        f"{label}: of its five dearest ops, those among native's", "", len(shared), target="== 5"
+    )
 
 
 def profile_steps(bench: Bench) -> Iterator[Row]:
@@ -99,7 +129,10 @@ def profile_steps(bench: Bench) -> Iterator[Row]:
     with teletensor.local_server(DEVICES, threads=1) as server:
         device = teletensor.connect(server.link)
         for width in (64, 256):
-            train = _training(device, width)
+            train = _training(device, *_gpt(width))
             pairs = [(_step_ms(train, *OURS), _step_ms(train)) for _ in range(bench.rounds)]
             yield compared(f"GPT {width} wide, a step: profiled to plain", "ms", pairs, "< 1.1")
-        yield from _ranking(bench, train, _training(NATIVE, 256))
+        for label, make in (("GPT", _gpt), ("Llama", _llama), ("ResNet-18", _resnet)):
+            yield from _ranking(
+                bench, label, _training(device, *make()), _training(NATIVE, *make())
+            )
