@@ -11,6 +11,7 @@
 #include "client/cli/link_commands.h"
 #include "client/cli/run_command.h"
 #include "client/connection/saved_servers.h"
+#include "command/action.h"
 #include "command/usage_error.h"
 #include "command/user_commands.h"
 #include "server/cli/cache_commands.h"
@@ -70,16 +71,7 @@ class CommandLine {
                     bool has_state = true) {
     CLI::App& added = *parent.add_subcommand(name, help)->group(kGroup);
     if (has_state) state_option(added);
-    added.callback([this, action] {
-      action_ = [action] {
-        if constexpr (std::is_void_v<decltype(action())>) {
-          action();
-          return true;
-        } else {
-          return action();
-        }
-      };
-    });
+    added.callback([this, action] { action_ = with_verdict(action); });
     return added;
   }
 

@@ -5,6 +5,7 @@
 #include "client/cli/overview.h"
 #include "client/cli/store_commands.h"
 #include "client/connection/saved_servers.h"
+#include "command/action.h"
 
 namespace teletensor {
 namespace {
@@ -26,14 +27,7 @@ template <class Action>
 CLI::App& UserCommands::add(CLI::App& parent, const char* name, const char* help,
                             const Action& action) {
   return *parent.add_subcommand(name, help)->group(kGroup)->callback([this, action] {
-    action_ = [action] {
-      if constexpr (std::is_void_v<decltype(action())>) {
-        action();
-        return true;
-      } else {
-        return action();
-      }
-    };
+    action_ = with_verdict(action);
   });
 }
 
