@@ -87,10 +87,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     *value = setting("SIMULATED_MEMORY_POOLS", 1);
     return CUDA_SUCCESS;
   }
-  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) {
-    *value = 24;
-    return CUDA_SUCCESS;
-  }
   const int architecture =
       setting("SIMULATED_ARCHITECTURE", std::array{TELETENSOR_CUDA_ARCHITECTURES}[0]);
   const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
