@@ -80,4 +80,4 @@ elif tests_in_wheel
   subdir('tests')
 endif
 
-summary({'Server': have_server, 'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? architectures : false, 'WebGPU': have_wgpu}, bool_yn: true, list_sep: ', ')
+summary({'Server': have_server, 'CPU': have_cpu, 'LibTorch': have_torch ? torch_version : false, 'CUDA': have_cuda ? nvidia_architectures : false, 'ROCm': have_rocm ? amd_architectures : false, 'WebGPU': have_wgpu}, bool_yn: true, list_sep: ', ')

@@ -1,4 +1,4 @@
-# The targets are cpu, cuda and wgpu, which are servers, compiling, which is a larger one for
+# The targets are cpu, cuda, rocm and wgpu, which are servers, compiling, which is a larger one for
 # torch.compile, and client, for tests. From the checkout's root:
 #
 #   docker build --file docker/Dockerfile --target cuda --tag teletensor:cuda .
@@ -9,6 +9,8 @@
 ARG BASE=debian:13-slim
 # For the target compiling: cuda or cpu.
 ARG KIND=cuda
+# For the target rocm: pytorch, or debian for that system's older ROCm and only C++ clients.
+ARG ROCM=pytorch
 # conda-forge has a WebGPU library, which Debian lacks, and a Highway that is new enough.
 ARG MICROMAMBA=mambaorg/micromamba:2
 
@@ -59,6 +61,35 @@ RUN pip install --no-cache-dir --no-build-isolation --config-settings=setup-args
       --config-settings=setup-args=-Dcpu=enabled --config-settings=setup-args=-Dwgpu=disabled \
       --config-settings=setup-args="-Dgpu_architectures=${GPU_ARCHITECTURES}" \
       --config-settings=compile-args="-j$(nproc)" . \
+    && python docker/gather.py /gathered
+
+# PyTorch's index has AMD's libraries and compiler as wheels.
+FROM compilers AS rocm-from-pytorch
+ARG TORCH=2.16
+ARG ROCM_INDEX=https://download.pytorch.org/whl/rocm7.14
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --index-url "${ROCM_INDEX}" "torch==${TORCH}.*" torchvision "rocm[devel]" \
+    && rocm-sdk init
+ENV LIBTORCH=enabled
+
+FROM compilers AS rocm-from-debian
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends \
+      hipcc libamdhip64-dev libhipcub-dev librocblas-dev libhipfft-dev librccl-dev \
+    && rm -rf /var/lib/apt/lists/*
+ENV LIBTORCH=disabled
+
+# hadolint ignore=DL3006
+FROM rocm-from-${ROCM} AS rocm-build
+# With none, the usual ones that its compiler knows.
+ARG GPU_ARCHITECTURES=
+COPY . .
+RUN meson setup /build -Dwheel=true \
+      -Dpython=/opt/teletensor/bin/python -Dpython.install_env=venv \
+      -Drocm=enabled -Dlibtorch="${LIBTORCH}" -Dgpu_architectures="${GPU_ARCHITECTURES}" \
+      -Dcpu=disabled -Dcuda=disabled -Dwgpu=disabled \
+    && ninja -C /build -j"$(nproc)" install \
+    && cp LICENSE /opt/teletensor/licenses \
     && python docker/gather.py /gathered
 
 # It serves only C++ clients, and so needs no torch.
@@ -114,6 +145,13 @@ COPY --from=cuda-build /gathered /
 RUN apt-get update && xargs --arg-file=/opt/teletensor/packages apt-get install --yes --no-install-recommends \
     && rm -rf /var/lib/apt/lists/*
 ENV TELETENSOR_DEVICES=cuda:all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+FROM server AS rocm
+COPY --from=rocm-build /gathered /
+RUN apt-get update && xargs --arg-file=/opt/teletensor/packages apt-get install --yes --no-install-recommends \
+    && rm -rf /var/lib/apt/lists/*
+ENV TELETENSOR_DEVICES=rocm:all
 USER 10001:10001
 
 # Mesa's software driver is taken out, so that a container without its GPU says so.

@@ -30,6 +30,7 @@ def main() -> None:
     root = Path(sys.argv[1])
     programs = PACKAGES / "teletensor/bin"
     has_cuda = (programs / "libteletensor-cuda-kernels.so").exists()
+    has_rocm = (programs / "libteletensor-rocm-kernels.so").exists()
     files = {*programs.iterdir(), *PACKAGES.glob("teletensor/torch*_*/lib*.so")}
     listing = output_of("ldd", *files)
     if "not found" in listing:
@@ -41,6 +42,10 @@ def main() -> None:
         # These load each other as they go.
         files |= {*PACKAGES.glob("nvidia/*/lib/*.so*"), *PACKAGES.glob("torch/lib/*cuda*.so")}
         files.add(PACKAGES / "torch/lib/libtorch.so")
+    if has_rocm:
+        # Beside the libraries lie their kernels, and what their compilers need.
+        parts = ("_rocm_sdk_[cl]*/**/*", "torch/lib/**/*", "torch/share/**/*")
+        files |= {path for part in parts for path in PACKAGES.glob(part) if path.is_file()}
     # It needs only what a worker has loaded for torch by then.
     files |= set(PACKAGES.glob(VISION))
     own = {path for path in files if path.is_relative_to(PREFIX)}
@@ -50,7 +55,7 @@ def main() -> None:
         target = root / path.relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
-    for library in () if has_cuda else (root / PACKAGES.relative_to("/")).glob(VISION):
+    for library in () if has_cuda or has_rocm else (root / PACKAGES.relative_to("/")).glob(VISION):
         unlink_from_cuda(library)
     owners = output_of("dpkg-query", "--search", *map(Path.resolve, files - own)).splitlines()
     names = sorted({line.partition(":")[0] for line in owners if not line.startswith("diversion")})

@@ -1,5 +1,5 @@
 # The kinds of GPU that a server looks for by default, in order. Each has a folder in backends/.
-gpu_kinds = ['cuda']
+gpu_kinds = ['cuda', 'rocm']
 # These it serves only when they are named, since PyTorch's clients can't use them.
 named_kinds = ['wgpu']
 

@@ -87,7 +87,8 @@ programs += {
     'cpp/library/transfer_test.cpp',
     'cpp/library/wgpu_test.cpp',
     'cpp/shared/core_signatures_test.cpp',
-    'cuda/backend_test.cpp',
+    'gpu/backend_test.cpp',
+    'gpu/mixed_test.cpp',
     have_cpu ? 'cpp/library/packed_targets_test.cpp' : [],
     have_wgpu ? 'cpp/shared/wgpu_runtime_test.cpp' : [],
     cpp_pch: '../tools/precompiled/unit_test.h',
@@ -108,6 +109,8 @@ programs += {
   ),
 }
 
+subdir('gpu')
+subdir('rocm')
 if have_cuda
   subdir('cuda')
 endif
@@ -161,7 +164,7 @@ foreach name, program : programs
   test(
     name,
     program,
-    depends: [server_program, plugins, gpu_kernels, have_cuda ? simulated_plugin : []],
+    depends: [server_program, plugins, gpu_kernels, simulated_plugins],
     env: environment({'PATH': fs.parent(server_program.full_path())}, method: 'prepend'),
     timeout: 900,
   )

@@ -99,7 +99,7 @@ def build(prefix: Path, options: list[str], into: Path, **for_backend: str) -> P
 
 
 def meson_options(*, has_server: bool, has_cuda: bool) -> list[str]:
-    features = {"server": has_server, "cuda": has_server and has_cuda}
+    features = {"server": has_server, "cuda": has_server and has_cuda, "rocm": False}
     features["cpu"] = has_server and bool(wheel_inputs.ONEDNN)
     return [f"-D{name}={'enabled' if on else 'disabled'}" for name, on in features.items()]
 

@@ -1,4 +1,4 @@
-"""Builds a GPU bundle against this Python's PyTorch, and checks it on cuda:0.
+"""Builds a GPU bundle against this Python's PyTorch, and checks it on cuda:0 or rocm:0.
 
 With no command it runs every part, those that use the GPU first. The build is kept outside the
 bundle, in $TELETENSOR_CHECK_FOLDER [~/.cache/teletensor-gpu-check], so a newer bundle compiles only
@@ -15,6 +15,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from gpu_smoke.place import gpu_kind
 
 BUNDLE = Path(__file__).resolve().parents[2]
 KEPT = Path(
@@ -34,7 +36,9 @@ LATER_BENCHMARKS = ("collectives", "sharding", "scale", "crowd")
 
 def parts(on_gpu: bool) -> dict[str, list[str]]:
     """By name, the command that each stands for."""
-    found = {"kernels": ["test", "cpp", "--gtest_filter=*Cuda*"]} if on_gpu else {}
+    on_gpus = f"*{gpu_kind().title()}*"
+    found = {"smoke": ["smoke", *([] if on_gpu else ["--cpu"])]}
+    found |= {"kernels": ["test", "cpp", f"--gtest_filter={on_gpus}"]} if on_gpu else {}
     source = BUNDLE / "source"
     files = sorted(path.relative_to(source) for path in source.glob("tests/python/*/test_*.py"))
     for i in range(PYTHON_PARTS):
@@ -44,13 +48,17 @@ def parts(on_gpu: bool) -> dict[str, list[str]]:
         found[f"opinfo-{i + 1}"] = ["test", "opinfo", "-k", f"test_ops_match and ({sweep})"]
     found["modules"] = ["test", "opinfo", "-k", "test_they_match"]
     found["waits"] = ["test", "opinfo", "-k", "test_waits"]
-    found["cpp"] = ["test", "cpp", "--gtest_filter=-*Cuda*"]
+    found["cpp"] = ["test", "cpp", f"--gtest_filter=-{on_gpus}"]
     found |= {f"bench-{name}": ["bench", name, "--check"] for name in BENCHMARKS}
-    for tool in ("conformance", "memcheck", "racecheck", "synccheck") if on_gpu else ():
+    has_checkers = on_gpu and gpu_kind() == "cuda"
+    for tool in ("conformance", "memcheck", "racecheck", "synccheck") if has_checkers else ():
         found[f"sanitizer-{tool}"] = ["test", "compute-sanitizer", tool]
     found |= {f"bench-{name}": ["bench", name, "--check"] for name in LATER_BENCHMARKS}
     found["choices"] = ["test", "opinfo", "-k", "not match_native and not test_waits"]
-    return found | {"simulator": ["test", "cuda"], "hosts": ["test", "hosts"]}
+    return found | {
+        "simulator": ["test", "hip" if gpu_kind() == "rocm" else "cuda"],
+        "hosts": ["test", "hosts"],
+    }
 
 
 def mirror(source: Path, target: Path) -> None:
@@ -103,7 +111,7 @@ def enter(on_gpu: bool) -> Path:
         "CPPFLAGS": f"-isystem {DEPS / 'include'}",
         "LDFLAGS": f"-L{DEPS / 'lib'}",
         "PYTEST_ADDOPTS": "-m 'not pretrained'",
-        "TELETENSOR_TEST_DEVICES": "cuda:0" if on_gpu else "cpu:1",
+        "TELETENSOR_TEST_DEVICES": f"{gpu_kind()}:0" if on_gpu else "cpu:1",
     }
     os.environ.setdefault("TELETENSOR_TEST_ALL_SAMPLES", "")
     return build
@@ -117,18 +125,22 @@ def run(command: list[str], seconds: int = 0) -> int:
 
 def compile_all(build: Path, on_gpu: bool, seconds: int = 0) -> int:
     script = """
-        test -e "$0/build.ninja" || meson setup "$0" "$1" -Dpython="$2" -Dcuda="$3" \\
+        test -e "$0/build.ninja" || meson setup "$0" "$1" -Dpython="$2" "$3" \\
           -Dgpu_architectures="$("$1/tools/gpu_architectures.sh")" \\
           -Dlibtorch=enabled -Dcpu=disabled -Dtests=enabled
         ninja -C "$0" -j "$(nproc)"
     """
-    words = [str(build), str(SOURCE), sys.executable, "enabled" if on_gpu else "auto"]
+    backend = f"-D{gpu_kind()}={'enabled' if on_gpu else 'auto'}"
+    words = [str(build), str(SOURCE), sys.executable, backend]
     return run(["sh", "-ec", f"exec >&2; {script}", *words], seconds)
 
 
 def expand(command: list[str], build: Path) -> list[str]:
     if command[0] == "run":
         return command[1:]
+    if command[0] == "smoke":
+        folders = f"PYTHONPATH={SOURCE / 'tools'}:{os.environ['PYTHONPATH']}"
+        return ["env", folders, sys.executable, "-m", "gpu_smoke", *command[1:]]
     script = "tools/run_tests.py" if command[0] == "test" else "bench/run.py"
     return [sys.executable, str(SOURCE / script), f"--build={build}", *command[1:]]
 

@@ -94,7 +94,7 @@ def main() -> int:
         path
         for folder in CPP_FOLDERS
         for path in sorted((ROOT / folder).rglob("*"))
-        if path.suffix in (".cpp", ".cu", ".cuh", ".h")
+        if path.suffix in (".cpp", ".cu", ".cuh", ".h", ".hpp")
     ]
     if options.fix:
         results = {

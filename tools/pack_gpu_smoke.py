@@ -42,7 +42,8 @@ def main() -> int:
     prefix = wheel_inputs.environment(options.installer, options.python, options.torch)
     flags = [f"-D{feature}=enabled" for feature in ("server", "cuda", "tests")]
     # oneDNN would take most of the size that a smoke test may have.
-    flags += ["-Dcpu=disabled", f"-Dgpu_architectures={options.architectures}"]
+    flags += ["-Dcpu=disabled"]
+    flags += ["-Drocm=disabled", f"-Dgpu_architectures={options.architectures}"]
     with tempfile.TemporaryDirectory() as scratch:
         wheel = build_wheel.build(prefix, flags, Path(scratch))
         for path in own_files:

@@ -18,15 +18,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
+import simulators
+
 ROOT = Path(__file__).resolve().parent.parent
-SUITES = ("python", "opinfo", "wgpu", "cuda", "cpp", "hosts")  # The longest jobs start first.
+SUITES = (
+    "python",
+    "opinfo",
+    "wgpu",
+    "hip",
+    "cuda",
+    "cpp",
+    "hosts",
+)  # The longest jobs start first.
 THREADED = "--gtest_filter=Threads*:Session*:Collective.Threads*:Distributed.*:LostPeer*:Tickets*"
 
 FUZZ_TARGETS = ("batch", "packed", "link", "hello", "safetensors", "settings")
 CPP_PROGRAMS = ("conformance", "library", "protocol", "simulation")
 GPU_PROGRAMS = ("conformance", "library")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
-ON_GPUS = "--gtest_filter=*Cuda*"
 QUICK_LIBRARY_TESTS = (
     "--gtest_filter=Session.*:Tensors.*:Refusals.*:"
     "Autodiff.*/Remote:Collective.*/Remote:Transfer.*/Remote"
@@ -113,20 +122,38 @@ def cpp_jobs(
     ]
 
 
+def simulated_jobs(
+    build: Path, suite: str, arguments: list[str], machine: Variables, scratch: str
+) -> list[Job]:
+    jobs = []
+    for program in GPU_PROGRAMS:
+        own = {"TELETENSOR_SIMULATOR_FOLDER": tempfile.mkdtemp(dir=scratch)}
+        variables = machine | own | {"TELETENSOR_TEST_DEVICES": ""}
+        jobs += cpp_jobs(build, (program,), arguments, variables, suite)
+    return jobs
+
+
 def cuda_jobs(build: Path, arguments: list[str], variables: Variables, scratch: str) -> list[Job]:
     """The backend's plans, and then every test of a GPU, on simulated ones."""
-    simulator = build / "tests/cuda/simulator"
-    libraries = (os.environ | variables).get("LD_LIBRARY_PATH", "")
     jobs = cpp_jobs(build, ("cuda/cuda",), arguments, variables, "cuda")
-    for program in GPU_PROGRAMS if simulator.exists() else ():
-        simulated = variables | {
-            "LD_LIBRARY_PATH": f"{simulator}:{libraries}",
-            "TELETENSOR_PLUGIN_PATH": str(simulator),
-            "TELETENSOR_TEST_DEVICES": "",
-            "TELETENSOR_SIMULATOR_FOLDER": tempfile.mkdtemp(dir=scratch),
-        }
-        jobs += cpp_jobs(build, (program,), [ON_GPUS, *arguments], simulated, "cuda")
-    return jobs
+    machine = simulators.nvidia(build, variables)
+    arguments = ["--gtest_filter=*Cuda*", *arguments]
+    return jobs and jobs + simulated_jobs(build, "cuda", arguments, machine, scratch)
+
+
+def hip_jobs(build: Path, arguments: list[str], variables: Variables, scratch: str) -> list[Job]:
+    """The same on a CDNA GPU with HIP 6, and on an RDNA one with HIP 7 and NVIDIA's beside it."""
+    root = Path(tempfile.mkdtemp(dir=scratch))
+    wide = variables | simulators.amd(build, root, target="gfx90a", hip_version=604)
+    narrow = variables | simulators.amd(build, root, target="gfx1100", hip_version=702)
+    mixed = simulators.nvidia(build, narrow)
+    return [
+        *simulated_jobs(build, "hip 64", ["--gtest_filter=*Rocm*", *arguments], wide, scratch),
+        *simulated_jobs(
+            build, "hip 32", ["--gtest_filter=*Rocm*:*FourKinds*", *arguments], mixed, scratch
+        ),
+        *cpp_jobs(build, ("rocm/team-64", "rocm/team-32"), arguments, variables, "hip"),
+    ]
 
 
 def three_software_adapters(folder: Path) -> Variables:
@@ -169,6 +196,8 @@ def jobs_of(suite: str, build: Path, arguments: list[str], scratch: str) -> list
         return wgpu_jobs(build, arguments)
     if suite == "cuda":
         return cuda_jobs(build, arguments, {}, scratch)
+    if suite == "hip":
+        return hip_jobs(build, arguments, {}, scratch)
     if suite == "quick":
         files = [f"tests/python/{name}" for name in QUICK_PYTHON_FILES]
         return [
@@ -176,6 +205,9 @@ def jobs_of(suite: str, build: Path, arguments: list[str], scratch: str) -> list
             *cpp_jobs(build, ("protocol",), [], {}),
             *cpp_jobs(build, ("library",), [QUICK_LIBRARY_TESTS], {}),
         ]
+    if suite == "rocm":
+        real = [pytest_job("rocm", ["tests/rocm"], arguments)]
+        return real if arguments else real + hip_jobs(build, [], {}, scratch)
     if suite in ("hosts", "containers"):
         # The same tests run on real images, or quickly on this checkout.
         images = "1" if suite == "containers" else ""
@@ -195,7 +227,7 @@ def run_compute_sanitizer(build: Path, arguments: list[str]) -> Counts:
         return collections.Counter(failed=1)
     checks = {
         "conformance": ("memcheck", "conformance", "*_on_Cuda"),
-        **{tool: (tool, "library", "CudaOps.*-*2To31") for tool in SANITIZER_TOOLS},
+        **{tool: (tool, "library", "GpuOps.*/Cuda-*2To31*") for tool in SANITIZER_TOOLS},
     }
     if arguments and arguments[0] in checks:
         checks, arguments = {arguments[0]: checks[arguments[0]]}, arguments[1:]
@@ -217,7 +249,7 @@ def run_sanitized(build: Path, arguments: list[str], scratch: str, **variables: 
         options = f"log_path={reports}/report:allocator_may_return_null=1:print_stacktrace=1"
         suppressions = f"print_suppressions=0:suppressions={ROOT}/tests/cpp"
         # A sanitizer's dlopen ignores the run path of the library that calls it.
-        plugins = [build / "shared/backends" / name for name in ("cpu", "cuda", "libtorch")]
+        plugins = [build / "shared/backends" / name for name in ("cpu", "cuda", "rocm", "libtorch")]
         environment = variables | {
             "PATH": f"{build / 'command'}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": ":".join(map(str, plugins)),
@@ -230,6 +262,7 @@ def run_sanitized(build: Path, arguments: list[str], scratch: str, **variables: 
         }
         jobs = cpp_jobs(build, CPP_PROGRAMS, arguments, environment)
         jobs += cuda_jobs(build, arguments, environment, scratch)
+        jobs += hip_jobs(build, arguments, environment, scratch)
         counts = total_of(run_jobs(jobs, at_once=False))
         for text in (path.read_text(errors="replace") for path in Path(reports).iterdir()):
             if any("failed to allocate" not in line for line in text.splitlines()):
@@ -295,6 +328,7 @@ def main() -> int:
             "packages",
             "libraries",
             "mac",
+            "rocm",
             "sanitize",
             "fuzz",
             "compute-sanitizer",

@@ -5,10 +5,12 @@
 #include "server/compiler/compiler.h"
 #include "server/supervisor/certificate.h"
 #include "server/supervisor/gpu_watch.h"
+#include "server/worker/worker.h"
 #include "shared/backends/device_list.h"
 #include "shared/base/error.h"
 #include "shared/base/findings.h"
 #include "shared/base/settings.h"
+#include "shared/base/temporary_folder.h"
 
 namespace teletensor::server {
 namespace {
@@ -57,8 +59,12 @@ void check_compiler(const ServerSettings& settings, const StateFolder& state,
 
 // The devices are tried by a real worker, in its sandbox.
 bool check_devices(net::EventLoop& loop, const ServerSettings& settings, const StateFolder& state,
-                   const std::vector<std::string>& worker_arguments) {
+                   std::vector<std::string> worker_arguments) {
   wake_gpu_driver(loop, settings.devices, worker_arguments);
+  // Even a read-only container has this place.
+  const TemporaryFolder folder("/dev/shm", "doctor", "mount a tmpfs there");
+  std::filesystem::create_directory(folder.path() / kKernelFolder);
+  worker_arguments.push_back("--own-folder=" + folder.path().native());
   WorkerProcess worker(loop, worker_arguments);
   try {
     loop.run(worker.ready());

@@ -43,10 +43,14 @@ json ask_running_server(const StateFolder& state, const std::function<void(Reque
               "; name its folder with --state");
 }
 
-// "cuda:1,3" or "cpu:0,2" are those devices, and "all" is none in particular.
-std::vector<std::string> parse_granted_devices(const std::string& text) {
+// "cuda:1,3" or "cpu:0,2" are those devices, and "all" is none in particular. Bare numbers are of
+// the running server's kind of GPU.
+std::vector<std::string> parse_granted_devices(const std::string& text, const json& served) {
   std::vector<std::string> names;
   std::string kind = gpu_kinds().front();
+  for (const std::string& each : gpu_kinds()) {
+    if (!served.empty() && served.front().get<std::string>().starts_with(each)) kind = each;
+  }
   for (std::string item : split_list(lowercase(text))) {
     if (item == "all" || item == "auto" || item == "default") return {};
     if (const std::size_t colon = item.find(':'); colon != std::string::npos) {
@@ -89,9 +93,9 @@ void invite(const StateFolder& state, const std::string& name, const SettingText
   SettingTexts others = flags;
   const std::optional<std::string> granted = std::exchange(others.typed["devices"], std::nullopt);
   const ServerSettings given = others.parse();
-  const std::vector<std::string> devices = parse_granted_devices(granted.value_or("all"));
-  if (const json served = devices.empty() ? json() : status_of(state).value("devices", json());
-      served.is_array()) {
+  const json served = granted ? status_of(state).value("devices", json()) : json();
+  const std::vector<std::string> devices = parse_granted_devices(granted.value_or("all"), served);
+  if (served.is_array()) {
     for (const std::string& device : devices) {
       if (std::find(served.begin(), served.end(), device) != served.end()) continue;
       throw Error(ErrorKind::kValue, "--devices: the server has no ", device,

@@ -44,26 +44,16 @@ void require_enabled(const CompilerSettings& settings) {
     throw Error(ErrorKind::kUnsupported, "its operator has set `compiler` to off");
 }
 
-Helper::Folder::Folder() {
-  std::string name = fs::absolute(fs::temp_directory_path()) / "teletensor-compiler-XXXXXX";
-  if (mkdtemp(name.data()) == nullptr) {
-    throw Error(ErrorKind::kFile, "its compiler can't make a folder such as ", name, ": ",
-                describe_errno(errno), "; set TMPDIR there");
-  }
-  path_ = name;
+Helper::Folder::Folder()
+    : TemporaryFolder(fs::temp_directory_path(), "compiler", "set TMPDIR there") {
   // A helper with a uid of its own must read them too. If any is missing, it says so.
   std::error_code ignored;
-  fs::create_directory(path_ / kPackage, ignored);
-  fs::permissions(path_ / kPackage, fs::perms(0755), ignored);
+  fs::create_directory(path() / kPackage, ignored);
+  fs::permissions(path() / kPackage, fs::perms(0755), ignored);
   for (const auto& [file, text] : helper_files()) {
-    std::ofstream(path_ / kPackage / file) << text;
-    fs::permissions(path_ / kPackage / file, fs::perms(0644), ignored);
+    std::ofstream(path() / kPackage / file) << text;
+    fs::permissions(path() / kPackage / file, fs::perms(0644), ignored);
   }
-}
-
-Helper::Folder::~Folder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
 }
 
 Helper::Helper(const HelperOptions& options, std::function<void()> heed)

@@ -5,6 +5,7 @@
 
 #include "server/compiler/process_group.h"
 #include "server/settings/server_settings.h"
+#include "shared/base/temporary_folder.h"
 
 namespace teletensor::server {
 
@@ -34,17 +35,8 @@ class Helper {
 
  private:
   // It holds the package shared/compilation.
-  class Folder {
-   public:
+  struct Folder : TemporaryFolder {
     Folder();
-    Folder(const Folder&) = delete;
-    Folder& operator=(const Folder&) = delete;
-    ~Folder();
-
-    const std::filesystem::path& path() const { return path_; }
-
-   private:
-    std::filesystem::path path_;
   };
 
   ProcessGroup start() const;

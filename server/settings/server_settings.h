@@ -71,7 +71,7 @@ inline const std::vector<SettingField>& setting_fields() {
          into(&S::peer_address, parse_public)},
         {"peers", "LIST", "The servers that this one may dial, such as gpu2,10.0.0.0/24",
          into(&S::peers, parse_peers)},
-        {"devices", "LIST", "cpu:N, cuda:0,1 or cuda:all [every GPU, else one CPU]",
+        {"devices", "LIST", "cpu:N, cuda:0,1 or rocm:all [every GPU, else one CPU]",
          into(&S::devices, parse_devices), kReachesWorkers},
         {"isolation", "MODE", "How workers are confined: auto, uid or off [auto]",
          into(&S::isolation, parse_isolation), kReachesWorkers},

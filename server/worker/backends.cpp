@@ -1,7 +1,5 @@
 #include "server/worker/backends.h"
 
-#include <algorithm>
-
 #include "shared/backends/device_list.h"
 #include "shared/backends/host/host_backend.h"
 
@@ -65,13 +63,7 @@ Backends::Backends(const BackendOptions& options) try : devices_(choose_devices(
   try {
     native_ = working_plugin(kind);
   } catch (const Error&) {
-    if (kind == "cpu") return;
-    // LibTorch can stand in on a device that doesn't suit its own backend. Any other fault must be
-    // mended.
-    const auto suits = [&](const DeviceName& device) {
-      return load_plugin(kind).describe_device(device.index).suits_backend;
-    };
-    if (libtorch_ == nullptr || std::ranges::all_of(devices_, suits)) throw;
+    if (kind != "cpu") throw;
   }
 } catch (const Error& error) {
   throw Error(error.kind(), error.what(),
@@ -103,6 +95,9 @@ void Backends::run_checks(const ReportFinding& report) const {
   for (Plugin* const plugin : {libtorch_, native_}) {
     if (plugin != nullptr) plugin->run_checks(devices_.front().kind, report);
   }
+  if (devices_.front().kind != "cpu") return;
+  for (const std::string& kind : gpu_kinds())
+    if_loadable(kind, [&](Plugin& plugin) { plugin.run_checks("cpu", report); });
 }
 
 }  // namespace teletensor::server

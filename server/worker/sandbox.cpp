@@ -29,6 +29,17 @@ bool keep_only_capabilities(std::uint32_t kept) {
   return syscall(SYS_capset, &header, sets.data()) == 0;
 }
 
+std::optional<std::string> obstacle_to_uid(const SandboxNeeds& needs) {
+  if (needs.needs_kernel_folder) {
+    return "could not reach the files of the GPU's libraries, so use --isolation auto on a Linux "
+           "with Landlock";
+  }
+  const auto folder = needs.opens_libraries_late ? folder_that_hides_libraries() : std::nullopt;
+  if (!folder) return std::nullopt;
+  return concat("could not load the GPU's libraries, until you run `chmod o+x ",
+                printable(folder->native()), "`");
+}
+
 }  // namespace
 
 Isolation parse_isolation(std::string_view text) {
@@ -72,15 +83,12 @@ Sandbox::Sandbox(Isolation isolation, const SandboxNeeds& needs, const SandboxPa
     can_read_key_ = weaknesses_.size() > before;
     if (can_read_key_) prctl(PR_SET_DUMPABLE, 0);
   }
-  if (const auto folder =
-          needs_uid_ && needs.opens_libraries_late ? folder_that_hides_libraries() : std::nullopt) {
+  if (const auto obstacle = needs_uid_ ? obstacle_to_uid(needs) : std::nullopt) {
     needs_uid_ = false;
     can_read_key_ = true;
     prctl(PR_SET_DUMPABLE, 0);
-    weaknesses_.push_back(
-        concat("no uid of its own, so workers can read the server's key; such a "
-               "uid could not load the GPU's libraries, until you run `chmod o+x ",
-               printable(folder->native()), "`"));
+    weaknesses_.push_back("no uid of its own, so workers can read the server's key; such a uid " +
+                          *obstacle);
   }
   if (needs_uid_ && !paths.own_folder.empty())
     std::ignore = chown(paths.own_folder.c_str(), own_uid(), own_uid());
@@ -89,7 +97,7 @@ Sandbox::Sandbox(Isolation isolation, const SandboxNeeds& needs, const SandboxPa
   attempt("no capabilities", "a worker keeps the server's",
           [&] { check(keep_only_capabilities(kept)); });
   attempt("seccomp", "workers can start programs, signal other processes and open sockets",
-          [&] { restrict_syscalls(needs.opens_sockets, !paths.programs.empty()); });
+          [&] { restrict_syscalls(needs, !paths.programs.empty()); });
 }
 
 void Sandbox::close() {

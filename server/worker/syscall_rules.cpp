@@ -31,7 +31,8 @@ constexpr const char* kRefused =
     "perf_event_open userfaultfd io_uring_setup io_uring_enter io_uring_register kexec_load "
     "init_module finit_module";
 
-// Landlock doesn't cover these either. Compilers make such calls, and need nothing from them.
+// Landlock doesn't cover these either. Compilers and some GPUs' libraries make such calls, and need
+// nothing from them, so they are told that the call has worked.
 constexpr const char* kModesAndTimes =
     "chmod fchmod fchmodat fchmodat2 utime utimes utimensat futimesat";
 
@@ -41,7 +42,7 @@ void check(int status) {
 
 }  // namespace
 
-void restrict_syscalls(bool allows_sockets, bool allows_programs) {
+void restrict_syscalls(const SandboxNeeds& needs, bool allows_programs) {
   const std::unique_ptr<void, void (*)(void*)> filter(seccomp_init(SCMP_ACT_ALLOW),
                                                       seccomp_release);
   check(filter ? 0 : -ENOMEM);
@@ -58,7 +59,7 @@ void restrict_syscalls(bool allows_sockets, bool allows_programs) {
   };
   for (const std::string& name : split_list(kRefused)) refuse(name.c_str());
   for (const std::string& name : split_list(kModesAndTimes))
-    refuse(name.c_str(), {}, allows_programs ? 0 : EPERM);
+    refuse(name.c_str(), {}, allows_programs || needs.needs_kernel_folder ? 0 : EPERM);
   if (allows_programs) {
     for (const char* const name : {"setsid", "setpgid"}) refuse(name);
     for (const std::uint64_t flag : {CLONE_NEWUSER, CLONE_PARENT})
@@ -78,7 +79,7 @@ void restrict_syscalls(bool allows_sockets, bool allows_programs) {
   for (const int command : {F_SETOWN, F_SETOWN_EX}) refuse("fcntl", {int_is(1, command)});
   for (const int request : {FIOSETOWN, SIOCSPGRP, TIOCSTI, TIOCLINUX})
     refuse("ioctl", {int_is(1, request)});
-  if (!allows_sockets) {
+  if (!needs.opens_sockets) {
     for (const char* const name : {"socket", "connect", "bind"}) refuse(name);
     refuse("socketpair",
            {{1, SCMP_CMP_MASKED_EQ, 0xf, SOCK_DGRAM}});  // That kind can send anywhere.

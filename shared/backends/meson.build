@@ -14,6 +14,7 @@ host_backend = declare_dependency(link_with: host_library, dependencies: core)
 plugins = []
 gpu_kernels = []
 plugin_rpath = ''
+subdir('gpu')
 foreach backend_name : ['cpu'] + gpu_kinds + named_kinds + ['libtorch']
   subdir(backend_name)
   plugin_rpath += (plugin_rpath == '' ? '' : ':') + '@/shared/backends' / backend_name

@@ -26,6 +26,22 @@ Error cannot_load(std::string_view name, std::string_view why) {
                "; install a build of teletensor that has it, or use another device");
 }
 
+// The libraries of PyTorch's GPU code are named for their vendor.
+Error missing_library(std::string_view name, const std::string& library) {
+  for (const auto& [word, platform] : {std::pair("cuda", "CUDA"), {"hip", "ROCm"}}) {
+    if (library != concat("libtorch_", word, ".so") && library != concat("libc10_", word, ".so"))
+      continue;
+    return Error(ErrorKind::kUnsupported, "this teletensor was built against a PyTorch for ",
+                 platform, ", and the one here has no ", library,
+                 ", so it is for other GPUs or for none; build teletensor against this PyTorch, "
+                 "or install one for ",
+                 platform);
+  }
+  return Error(ErrorKind::kUnsupported, "the ", name, " backend needs the library ",
+               printable(library),
+               ", which is missing; install it, or add its folder to LD_LIBRARY_PATH");
+}
+
 }  // namespace
 
 bool is_in_plugin_path(std::string_view name) { return path_of(name) != file_name(name); }
@@ -38,9 +54,7 @@ Plugin* find_plugin(std::string_view name) {
     const std::size_t missing = why.find(": cannot open shared object file");
     if (missing == std::string::npos) throw cannot_load(name, why);
     if (why.starts_with(path)) return nullptr;
-    throw Error(ErrorKind::kUnsupported, "the ", name, " backend needs the library ",
-                printable(why.substr(0, missing)),
-                ", which is missing; install it, or add its folder to LD_LIBRARY_PATH");
+    throw missing_library(name, why.substr(0, missing));
   }
   auto* const entry =
       reinterpret_cast<Plugin* (*)(std::uint32_t)>(dlsym(library, "teletensor_plugin"));

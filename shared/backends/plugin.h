@@ -21,15 +21,12 @@ class Gpu;
 class GraphCompiler;
 
 // Raise this with any change to Plugin, to Backend, or to a type that they pass.
-inline constexpr std::uint32_t kPluginVersion = 3;
+inline constexpr std::uint32_t kPluginVersion = 4;
 
 struct DeviceInfo {
   std::string description;         // For `doctor`, such as the model's name.
   std::uint64_t memory_bytes = 0;  // 0 for a device that computes in the host's memory.
   int architecture = 0;            // As PyTorch's device properties give it: 86 for 8.6.
-  // False if the device lacks something that only the plugin's own backend needs. LibTorch may then
-  // serve C++ clients too.
-  bool suits_backend = true;
 };
 
 // What is known of a device, by the names of torch.cuda's functions and of its device properties,
@@ -51,6 +48,8 @@ struct SandboxNeeds {
   std::vector<std::filesystem::path> scratch_folders;  // It may create and remove files in these.
   bool opens_sockets = false;
   bool opens_libraries_late = false;  // Others than those that `load_late_libraries` can load.
+  // Its libraries can't do without files in the folder for kernels, and set the modes of those.
+  bool needs_kernel_folder = false;
 };
 
 using ReportFinding =
@@ -105,7 +104,8 @@ class Plugin {
   // Comes before a worker's session. The compiler lasts for as long as the process.
   virtual void use_compiler(GraphCompiler& /*compiler*/) {}
 
-  // What `doctor` checks for devices of that kind, apart from running an op on each.
+  // What `doctor` checks for devices of that kind, apart from running an op on each. The plugins of
+  // GPUs are asked about "cpu" too.
   virtual void run_checks(const std::string& /*kind*/, const ReportFinding& /*report*/) {}
 
   // Between LibTorch and the plugins of GPUs.

@@ -162,15 +162,18 @@ Declaration complete(std::span<const Declared> all, const Declared& own, const R
                          [](const Declaration& d) { return concat("#", d.tag); });
   }
   agreed.root = source;
-  const std::string& own_node = roster.entries[own.rank].node;
+  const Entry& own_entry = roster.entries[own.rank];
   std::set<std::string_view> node_devices;
   for (const Declared& peer : all) {
     Shape arriving = compare.flow_into(peer, source);
     if (peer.rank == own.rank && agreed.discovers_outputs) agreed.outputs = std::move(arriving);
     agreed.parts_adjoin &= peer.declaration->parts_adjoin;
-    if (!agreed.has_node_collective() || roster.entries[peer.rank].node != own_node) continue;
+    const Entry& entry = roster.entries[peer.rank];
+    if (!agreed.has_node_collective() || entry.node != own_entry.node) continue;
     const std::string& device = peer.declaration->node_device;
-    if (device.empty() || !node_devices.insert(device).second) agreed.node_device.clear();
+    // NCCL and RCCL can't work together.
+    if (device.empty() || !node_devices.insert(device).second || entry.backend != own_entry.backend)
+      agreed.node_device.clear();
   }
   return agreed;
 }

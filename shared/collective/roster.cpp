@@ -5,6 +5,17 @@
 #include "shared/base/error.h"
 
 namespace teletensor::collective {
+namespace {
+
+// Remote peers don't tell what kind of device their servers have.
+bool can_mix(const Entry& one, const Entry& other) {
+  const auto is_native_and_local = [](const Entry& entry) {
+    return entry.node.empty() && entry.backend != "libtorch";
+  };
+  return one.backend == other.backend || (is_native_and_local(one) && is_native_and_local(other));
+}
+
+}  // namespace
 
 std::string Roster::name(Rank rank) const {
   const Entry& entry = entries.at(rank);
@@ -40,9 +51,8 @@ void Assembly::add(const Entry& entry, const CollectiveConfig& config) {
   require(!by_id_.contains(entry.id),
           "that id is already in the group; give each peer an id of its own, across all nodes");
   for (const auto& [id, other] : by_id_) {
-    require(other.entry.backend == entry.backend, "its backend is ", printable(entry.backend),
-            ", but that of peer ", id, " is ", printable(other.entry.backend),
-            "; a group uses one backend");
+    require(can_mix(other.entry, entry), "its backend is ", printable(entry.backend),
+            ", but that of peer ", id, " is ", printable(other.entry.backend), "; ", kMixingRule);
     if (other.num_nodes != config.num_nodes) {
       require(false, "its num_nodes is ", shown(config.num_nodes), ", but that of peer ", id,
               " is ", shown(other.num_nodes), "; all nodes must agree on it");

@@ -19,6 +19,9 @@ inline constexpr Rank kNoRank = kMaxPeers;
 inline constexpr std::size_t kGroupKeyBytes = 16;
 inline constexpr std::chrono::hours kLongestTimeout(24 * 7);
 
+inline constexpr std::string_view kMixingRule =
+    "a group's devices are all local or all remote, and all LibTorch's or none";
+
 struct Entry {
   PeerId id{};
   // The same for all the peers of one node: its server's pin, or nothing in the client's process.

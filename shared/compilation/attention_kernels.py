@@ -22,6 +22,8 @@ def _choose(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, caus
         return "plain"
     if query.is_cpu:
         return "cpu"
+    if torch.version.hip:  # Its fused kernels differ by GPU, and save other things for backward.
+        return "plain"
     has_rows = all(each.stride(3) == 1 for each in (query, key, value))
     if not has_rows or query.size(3) % 8 != 0 or query.dtype == torch.float64:
         return "plain"

@@ -28,6 +28,8 @@ def enter() -> None:
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
     if home := _cuda_home():
         os.environ["CUDA_HOME"] = str(home)
+    if home := _rocm_home():
+        os.environ["ROCM_HOME"] = str(home)
 
 
 def _cuda_home() -> Path | None:
@@ -42,6 +44,16 @@ def _cuda_home() -> Path | None:
     return next((x for x in homes if os.access(x / "include/crt/host_config.h", os.R_OK)), None)
 
 
+def _rocm_home() -> Path | None:
+    """The same for AMD's GPUs."""
+    homes = [
+        *(Path(home) for name in ("ROCM_HOME", "ROCM_PATH") if (home := os.getenv(name))),
+        *(Path(folder, "_rocm_sdk_devel") for folder in sys.path[1:]),
+        *(Path("/opt/rocm"), Path("/usr")),
+    ]
+    return next((x for x in homes if os.access(x / "include/hip/hip_runtime.h", os.R_OK)), None)
+
+
 def _compiler() -> Path:
     name = os.environ.get("CXX", "g++")
     if found := shutil.which(name):
@@ -52,8 +64,8 @@ def _compiler() -> Path:
 def folders() -> list[str]:
     """Those that the sandbox must let the helper read, and run programs from."""
     prefixes = [_compiler().parent.parent, _compiler().resolve().parent.parent]
-    prefixes += filter(None, [_cuda_home()])
-    parts = ("bin", "include", "lib", "lib64", "libexec", "nvvm", "targets")
+    prefixes += filter(None, [_cuda_home(), _rocm_home()])
+    parts = ("bin", "include", "lib", "lib64", "libexec", "llvm", "nvvm", "targets")
     return [
         *(sys.prefix, sys.base_prefix, *filter(None, sys.path[1:])),
         *(str(prefix / part) for prefix in prefixes for part in parts),
@@ -70,8 +82,10 @@ def check(kind: str, torch_version: str) -> str:
         )
     if kind != "cpu" and not importlib.util.find_spec("triton"):
         raise ToolchainError(f"{sys.executable} lacks triton; install the one that its torch names")
-    if kind != "cpu" and not _cuda_home():
+    if kind == "cuda" and not _cuda_home():
         raise ToolchainError("it lacks CUDA's headers; install the CUDA toolkit, or set CUDA_HOME")
+    if kind == "rocm" and not _rocm_home():
+        raise ToolchainError("it lacks HIP's headers; install ROCm, or set ROCM_PATH")
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-std=c++17", "-fopenmp", "-shared", "-fPIC", "-xc++", "-", f"-o{folder}/a.so"]
         result = subprocess.run(

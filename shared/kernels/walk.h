@@ -3,7 +3,7 @@
 // A kernel is `compute<W>(op, frame, launch)`, where W is the type that it computes in. It runs on
 // the host and calls `launch(walk, cost, body)`, which runs `body` once for each point of the walk,
 // in any order and on any threads. `cost` is roughly how many elements one body touches. Bodies are
-// trivially copyable and TT_HOST_DEVICE, so a launch can be a loop or a CUDA grid. A launch also
+// trivially copyable and TT_HOST_DEVICE, so a launch can be a loop or a GPU's grid. A launch also
 // has `scratch(bytes)` and `fault(kind, message)`, both valid until the op ends.
 #pragma once
 
@@ -106,7 +106,7 @@ struct Fault {
   Index value = 0;
 
   TT_HOST_DEVICE void raise(Index bad) {
-#ifdef __CUDA_ARCH__
+#ifdef TT_ON_GPU
     value = bad;
     raised = 1;
 #else

@@ -6,11 +6,22 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __CUDACC__
+#ifdef __HIPCC__
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#elif defined(__CUDACC__)
 #include <cuda_fp16.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
 #define TT_HOST_DEVICE __host__ __device__
 #else
 #define TT_HOST_DEVICE
+#endif
+
+// While a file is being compiled for the GPU, rather than for its host.
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define TT_ON_GPU
 #endif
 
 namespace teletensor {
@@ -55,7 +66,7 @@ struct SmallFloat {
 };
 
 TT_HOST_DEVICE inline float decode_f16(std::uint32_t code) {
-#ifdef __CUDA_ARCH__
+#ifdef TT_ON_GPU
   return __half2float(__ushort_as_half(code));
 #else
   if ((code & 0x7c00) != 0x7c00) return SmallFloat<5, 10>::decode(code);
@@ -65,7 +76,7 @@ TT_HOST_DEVICE inline float decode_f16(std::uint32_t code) {
 
 TT_HOST_DEVICE inline std::uint16_t encode_f16(float value) {
   if (std::isnan(value)) return 0x7e00;
-#ifdef __CUDA_ARCH__
+#ifdef TT_ON_GPU
   return __half_as_ushort(__float2half_rn(value));
 #else
   return SmallFloat<5, 10>::encode(value, 0x7c00);

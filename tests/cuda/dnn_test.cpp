@@ -5,7 +5,7 @@
 
 #include "shared/backends/cuda/libraries/dnn_graph.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 namespace {
 
 struct Model {
@@ -90,4 +90,4 @@ TEST_P(DnnPlans, Convolution) {
 }
 
 }  // namespace
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

@@ -1,13 +1,14 @@
-// The cuda backend's arithmetic of grids, layouts and staging.
+// The GPU backend's arithmetic of grids, layouts and staging.
 
 #include <gtest/gtest.h>
 
 #include <random>
 
+#include "shared/backends/cuda/plan/architectures.h"
 #include "shared/backends/cuda/plan/layouts.h"
-#include "shared/backends/cuda/plan/ring.h"
+#include "shared/backends/gpu/plan/ring.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 namespace {
 
 using kernels::walk;
@@ -23,7 +24,7 @@ struct Strided {
 };
 
 TEST(Grid, GivesEachItemToOneWholeTeam) {
-  for (const int team : {1, kWarp, kBlock}) {
+  for (const int team : {1, 32, 64, kBlock}) {
     for (const Index items : {Index{1}, Index{255}, Index{257}, (Grid::kMaxBlocks * 2) + 3}) {
       const Grid grid(items, team);
       std::vector<int> threads(items);
@@ -39,7 +40,7 @@ TEST(Grid, GivesEachItemToOneWholeTeam) {
 
 TEST(Grid, CoversAnyCountWithinCudasLimits) {
   for (const Index items : {Index{1} << 31, kPast32Bits, std::numeric_limits<Index>::max()}) {
-    for (const int team : {1, kWarp, kBlock}) {
+    for (const int team : {1, 32, 64, kBlock}) {
       const Grid grid(items, team);
       EXPECT_LE(Index{grid.blocks} * kBlock, std::numeric_limits<std::int32_t>::max());
       EXPECT_EQ(grid.first(grid.blocks - 1, kBlock - 1), grid.stride - 1);
@@ -63,18 +64,20 @@ TEST(Walk, FindsPointsAndOffsetsPast32Bits) {
 }
 
 TEST(FiberParts, CoverAFiberWithNoneEmpty) {
-  for (const Index fibers : {Index{1}, Index{31}, Index{1000}, kPast32Bits}) {
-    for (const Index length : {Index{1}, Index{17}, Index{4097}, Index{999983}, kPast32Bits}) {
-      for (const bool adjacent : {false, true}) {
-        const FiberParts parts(fibers, length, adjacent);
-        EXPECT_LT((parts.count - 1) * parts.span, length);
-        EXPECT_GE(parts.count * parts.span, length);
-        EXPECT_LE(parts.count, FiberParts::kMaxParts);
+  for (const int warp_size : {32, 64}) {
+    for (const Index fibers : {Index{1}, Index{31}, Index{1000}, kPast32Bits}) {
+      for (const Index length : {Index{1}, Index{17}, Index{4097}, Index{999983}, kPast32Bits}) {
+        for (const bool adjacent : {false, true}) {
+          const FiberParts parts(fibers, length, adjacent, warp_size);
+          EXPECT_LT((parts.count - 1) * parts.span, length);
+          EXPECT_GE(parts.count * parts.span, length);
+          EXPECT_LE(parts.count, FiberParts::kMaxParts);
+        }
       }
     }
+    const FiberParts one_long_sum(1, kPast32Bits, true, warp_size);
+    EXPECT_EQ(one_long_sum.count * one_long_sum.team, kManyThreads);
   }
-  const FiberParts one_long_sum(1, kPast32Bits, true);
-  EXPECT_EQ(one_long_sum.count * one_long_sum.team, kManyThreads);
 }
 
 TEST(Packs, AreTakenOnlyWhereEveryTensorIsAdjacentOrRepeated) {
@@ -186,4 +189,4 @@ TEST(Ring, NeverGivesOutBytesThatAreInUseAndHasRoomForTwoPieces) {
 }
 
 }  // namespace
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

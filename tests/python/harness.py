@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import re
@@ -20,20 +21,17 @@ import psutil
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import simulators
 import teletensor
 from slow_link import SlowLink
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(shutil.which("teletensor")).parents[1]
 SIMULATOR = BUILD / "tests/cuda/simulator"
-ON_GPU = os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith("cuda")
+ON_GPU = os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith(("cuda", "rocm"))
 
 
-def simulated_gpus(**settings):
-    """The variables that put a server on a simulated machine. Its ATen ops only leave zeros."""
-    libraries = f"{SIMULATOR}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    variables = {"LD_LIBRARY_PATH": libraries, "TELETENSOR_PLUGIN_PATH": str(SIMULATOR)}
-    return variables | {f"SIMULATED_{name.upper()}": str(each) for name, each in settings.items()}
+simulated_gpus = functools.partial(simulators.nvidia, BUILD)
 
 
 def fake_cuda():

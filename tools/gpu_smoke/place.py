@@ -1,6 +1,7 @@
 """What the smoke test's steps share."""
 
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
@@ -9,6 +10,13 @@ from typing import Any
 
 # This is the archive `run`, or a checkout's `tools`.
 PACKAGE_ROOT = Path(__file__).resolve().parents[1]
+
+
+def gpu_kind() -> str:
+    """That which this Python's torch is for. Importing it would take seconds."""
+    torch = importlib.util.find_spec("torch")
+    library = torch and Path(str(torch.origin)).with_name("lib").joinpath("libtorch_hip.so")
+    return "rocm" if library and library.exists() else "cuda"
 
 
 @dataclasses.dataclass
@@ -20,11 +28,12 @@ class Place:
 
     @property
     def native_device(self) -> str:
+        """A PyTorch for ROCm has the same name for it."""
         return "cuda:0" if self.on_gpu else "cpu"
 
     @property
     def devices_flag(self) -> str:
-        return "--devices=cuda:all" if self.on_gpu else "--devices=cpu:2"
+        return f"--devices={gpu_kind()}:all" if self.on_gpu else "--devices=cpu:2"
 
     def command_for(self, step: str) -> list[str]:
         flags = [f"--step={step}", f"--folder={self.folder}", *([] if self.on_gpu else ["--cpu"])]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_smoke.extras import layouts, vision
-from gpu_smoke.place import PACKAGE_ROOT, Place, require
+from gpu_smoke.place import PACKAGE_ROOT, Place, gpu_kind, require
 from gpu_smoke.storing import parking, store
 from gpu_smoke.watching import figures, profiler
 from gpu_smoke.workloads import WORKLOADS, Outcome, make_gpt2, median_seconds
@@ -233,7 +233,7 @@ def index(place: Place) -> str:
 
 
 def programs(place: Place) -> str:
-    """From its second replay on, a GPU runs a program as CUDA graphs with single ops between."""
+    """From its second replay on, a GPU runs a program as its graphs with single ops between."""
     import torch
 
     from teletensor import remote
@@ -374,7 +374,8 @@ def run_conformance(place: Place, tests: str, shards: int) -> str:
 
 def conformance(place: Place) -> str:
     """In the process itself, and through a server."""
-    tests = "*_on_Cuda:*_on_RemoteCuda" if place.on_gpu else "*_on_Host:*_on_Remote"
+    name = gpu_kind().title()
+    tests = f"*_on_{name}:*_on_Remote{name}" if place.on_gpu else "*_on_Host:*_on_Remote"
     return run_conformance(place, tests, 5)
 
 

@@ -214,7 +214,7 @@ bool PeerState::has_joined() {
 void detail::require_collectives(std::string_view op, const Device& device) {
   if (is_available(device)) return;
   throw Error(ErrorKind::kUnsupported, op, ": collectives are unavailable on ", device,
-              "; use Cpu, Cuda, Wgpu, LibTorch or Remote devices");
+              "; use Cpu, Cuda, Rocm, Wgpu, LibTorch or Remote devices");
 }
 
 std::vector<Peer> detail::register_new_group(std::string_view purpose,
@@ -254,7 +254,7 @@ std::vector<CollectiveConfig> configs_for(const std::vector<Device>& devices,
   for (const Device& device : devices) {
     require_collectives("configs_for", device);
     require(is_remote(device) == is_remote(devices.front()), "configs_for", devices.front(),
-            " and ", device, " can't be in one group; a group uses one backend");
+            " and ", device, " can't be in one group; ", kMixingRule);
     ++devices_by_node[node_of(device)];
   }
   std::vector<CollectiveConfig> configs;

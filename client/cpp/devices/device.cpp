@@ -42,18 +42,20 @@ Device Device::cpu(unsigned index) {
 }
 
 Device Device::cuda(unsigned index) { return plugin("cuda", index); }
+Device Device::rocm(unsigned index) { return plugin("rocm", index); }
 Device Device::wgpu(unsigned index) { return plugin("wgpu", index); }
 
 Device Device::libtorch(std::string_view where) {
   const std::string typed = lowercase(strip_pasted(where));
-  const std::vector<DeviceName> names = typed == "cpu" || typed.starts_with("cuda")
-                                            ? parse_devices(typed)
-                                            : std::vector<DeviceName>();
+  const std::vector<DeviceName> names =
+      typed == "cpu" || typed.starts_with("cuda") || typed.starts_with("rocm")
+          ? parse_devices(typed)
+          : std::vector<DeviceName>();
   if (names.size() != 1 || names[0].index == kEveryDevice)
     throw Error(ErrorKind::kValue, "'", printable(where),
-                "' is not a LibTorch device; write cpu or cuda:N");
+                "' is not a LibTorch device; write cpu, cuda:N or rocm:N");
   const std::string name =
-      typed == "cpu" ? "libtorch:cpu" : concat("libtorch:cuda:", names[0].index);
+      typed == "cpu" ? "libtorch:cpu" : concat("libtorch:", names[0].kind, ":", names[0].index);
   return local_device(DeviceKind::kLibTorch, name,
                       [&] { return load_plugin("libtorch").make_backend({names}); });
 }
@@ -65,6 +67,7 @@ Device Device::plugin(std::string_view name, unsigned index) {
                 "' is not a backend's name, which has only letters, digits and _");
   }
   const DeviceKind kind = typed == "cuda"   ? DeviceKind::kCuda
+                          : typed == "rocm" ? DeviceKind::kRocm
                           : typed == "wgpu" ? DeviceKind::kWgpu
                                             : DeviceKind::kPlugin;
   return local_device(kind, concat(typed, ":", index), [&] {

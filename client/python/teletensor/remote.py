@@ -182,8 +182,8 @@ def _figures(device: DeviceLike, names: list[str]) -> dict[str, int]:
 def _figure(device: DeviceLike, name: str, what: str) -> int:
     if (value := _figures(device, [name]).get(name)) is None:
         raise NotImplementedError(
-            f"{get_device_name(device)} doesn't tell its {what}; that takes a GPU, NVML beside its "
-            "driver, and a teletensor there that is as new as this one"
+            f"{get_device_name(device)} doesn't tell its {what}; that takes a GPU, on NVIDIA's "
+            "also NVML, and a teletensor there that is as new as this one"
         )
     return value
 

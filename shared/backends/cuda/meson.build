@@ -1,5 +1,5 @@
 have_cuda = false
-if host_machine.system() != 'linux' or (in_wheel and not have_server)
+if not have_gpu_plugins
   subdir_done()
 endif
 
@@ -11,11 +11,7 @@ plugins += shared_module(
   'driver/management.cpp',
   'driver/plugin.cpp',
   link_with: nvidia_driver,
-  dependencies: core,
-  build_rpath: '$ORIGIN',
-  install: true,
-  install_dir: plugin_dir,
-  install_rpath: '$ORIGIN',
+  kwargs: gpu_plugin_settings,
 )
 if get_option('cuda').disabled()
   subdir_done()
@@ -51,18 +47,17 @@ foreach line : found.stdout().splitlines()
   endif
 endforeach
 
-architectures = get_option('gpu_architectures')
-if architectures.length() == 0
+if nvidia_architectures.length() == 0
   # Blackwell's need CUDA 12.8.
   known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
   foreach architecture : ['75', '80', '86', '89', '90', '100', '120']
     if 'sm_' + architecture in known
-      architectures += architecture
+      nvidia_architectures += architecture
     endif
   endforeach
 endif
 cuda_headers = declare_dependency(
-  compile_args: cuda_includes + ('-DTELETENSOR_CUDA_ARCHITECTURES=' + ','.join(architectures)),
+  compile_args: cuda_includes + ('-DTELETENSOR_CUDA_ARCHITECTURES=' + ','.join(nvidia_architectures)),
   dependencies: core,
 )
 cuda_libraries = declare_dependency(
@@ -73,46 +68,23 @@ cuda_libraries = declare_dependency(
 # The tests link this to a simulated GPU as well.
 cuda_host_code = static_library(
   'cuda-host',
-  'backend.cpp',
-  'libraries/attention.cpp',
+  gpu_host_sources,
+  'driver_pool.cpp',
+  'kernels_plugin.cpp',
   'libraries/blas.cpp',
   'libraries/convolution.cpp',
   'libraries/dnn_graph.cpp',
-  'libraries/fft.cpp',
-  'libraries/nccl.cpp',
-  'native_gpu.cpp',
+  'libraries/fused_attention.cpp',
+  'libraries/libraries.cpp',
   'plan/layouts.cpp',
-  'run.cpp',
-  'runtime/arena.cpp',
-  'runtime/gpu.cpp',
-  'runtime/graph.cpp',
-  'runtime/handles.cpp',
-  'runtime/launch_order.cpp',
-  'runtime/pool.cpp',
-  'runtime/staging.cpp',
-  'runtime/status.cpp',
+  'runtime.cpp',
   link_whole: nvidia_driver,
   dependencies: cuda_headers,
 )
 
-cuda_kernel_sources = files(
-  'kernels/shared_kernels.cpp',
-  'kernels/copying.cpp',
-  'kernels/elementwise.cpp',
-  'kernels/packed.cpp',
-  'kernels/reductions.cpp',
-  'kernels/resampling.cpp',
-  'kernels/rows.cpp',
-  'kernels/sorting.cpp',
-)
-
 compiler = cpp.cmd_array()
-nvcc_flags = [
-  '-x', 'cu', '-std=c++20', '-O2', '-DNDEBUG', '--extended-lambda', '-ccbin', compiler[-1],
-  '-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-Wall,-Wextra',
-  '-Xcompiler=-Wno-missing-field-initializers',
-  # These expand to relative paths, so that ccache serves a second clone too.
-  '-I@SOURCE_ROOT@', '-I@SOURCE_ROOT@/shared/include',
+nvcc_flags = gpu_kernel_flags + [
+  '-x', 'cu', '--extended-lambda', '-ccbin', compiler[-1], '-Xcompiler=' + ','.join(gpu_host_flags),
 ]
 foreach include : cuda_includes
   nvcc_flags += '-Xcompiler=' + include
@@ -121,7 +93,7 @@ if get_option('werror')
   nvcc_flags += ['-Werror=all-warnings', '-Xcompiler=-Werror']
 endif
 newest = 0
-foreach architecture : architectures
+foreach architecture : nvidia_architectures
   nvcc_flags += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
   newest = architecture.to_int() > newest ? architecture.to_int() : newest
 endforeach
@@ -129,7 +101,7 @@ endforeach
 nvcc_flags += '-gencode=arch=compute_@0@,code=compute_@0@'.format(newest)
 
 cuda_kernels = []
-foreach source : cuda_kernel_sources + files('kernels/radix_sort.cu')
+foreach source : gpu_kernel_sources + gpu_sort_source
   cuda_kernels += custom_target(
     input: source,
     output: '@BASENAME@.o',

@@ -85,7 +85,7 @@ class TorchPlugin final : public Plugin {
   }
 
   bool has_kernels_for(const std::string& kind) override {
-    return kind == "cpu" || (kind == "cuda" && TELETENSOR_TORCH_CUDA != 0);
+    return kind == "cpu" || (kind == kGpuKind && TELETENSOR_TORCH_GPUS != 0);
   }
 
   std::optional<SandboxNeeds> prepare_worker(const std::filesystem::path& kernel_folder) override {
@@ -109,7 +109,7 @@ class TorchPlugin final : public Plugin {
   // A CPU server needs none of these libraries, so there a fault is only a warning.
   void run_checks(const std::string& kind, const ReportFinding& report) override {
     check_op_libraries(report);
-    if (!has_kernels_for("cuda")) return;
+    if (TELETENSOR_TORCH_GPUS == 0) return;
     const std::string subject = "PyTorch's GPU libraries";
     try {
       report(Finding::kOk, subject, "a worker loads " + translating_errors(load_gpu_libraries));

@@ -7,6 +7,7 @@
 
 #include "shared/backends/device_figures.h"
 #include "shared/backends/libtorch/device_schema.h"
+#include "shared/backends/libtorch/gpu_backend.h"
 
 namespace teletensor::libtorch {
 namespace {
@@ -19,12 +20,13 @@ at::Tensor read_clock(c10::Device device) {
 }
 
 std::int64_t architecture(c10::Device device) {
-  return device.is_cpu() ? 0 : load_plugin("cuda").describe_device(device.index()).architecture;
+  return device.is_cpu() ? 0 : gpu_plugin().describe_device(device.index()).architecture;
 }
 
 at::Tensor figures(c10::Device device, const std::vector<std::string>& names) {
   const Figures known = measure_device(
-      device.is_cpu() ? DeviceName{"cpu"} : DeviceName{"cuda", std::uint32_t(device.index())});
+      device.is_cpu() ? DeviceName{"cpu"}
+                      : DeviceName{std::string(kGpuKind), std::uint32_t(device.index())});
   std::vector<std::int64_t> values;
   values.reserve(names.size());
   for (const std::string& name : names)

@@ -3,7 +3,11 @@
 #include <ATen/Context.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/StreamGuard.h>
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS && defined(USE_ROCM)
+#include <c10/hip/HIPCachingAllocator.h>
+#include <c10/hip/HIPException.h>
+#include <c10/hip/HIPStream.h>
+#elif TELETENSOR_TORCH_GPUS
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
@@ -14,19 +18,21 @@
 #include "shared/backends/libtorch/gpu_libraries.h"
 #include "shared/backends/libtorch/kernel.h"
 #include "shared/backends/libtorch/types.h"
-#include "shared/backends/plugin.h"
 
 namespace teletensor::libtorch {
 namespace {
 
-Plugin& cuda_plugin() {
-  static Plugin& loaded = load_plugin("cuda");
-  return loaded;
-}
+#if TELETENSOR_TORCH_GPUS && defined(USE_ROCM)
+using VendorStream = hipStream_t;
+constexpr auto kCaptureInvalidated = hipErrorStreamCaptureInvalidated;
+#elif TELETENSOR_TORCH_GPUS
+using VendorStream = cudaStream_t;
+constexpr auto kCaptureInvalidated = cudaErrorStreamCaptureInvalidated;
+#endif
 
 c10::Device cuda_device(std::uint32_t index) { return {at::kCUDA, c10::DeviceIndex(index)}; }
 
-Gpu* open_gpu(std::uint32_t index) { return &cuda_plugin().open_gpu(index); }
+Gpu* open_gpu(std::uint32_t index) { return &gpu_plugin().open_gpu(index); }
 
 GpuAddress locate(Buffer& buffer) {
   const c10::Storage& storage = static_cast<TorchBuffer&>(buffer).storage;
@@ -35,9 +41,9 @@ GpuAddress locate(Buffer& buffer) {
 
 // The caching allocator reuses memory only within this process, so each segment is cleared once.
 void clear_new_segments() {
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS
   using c10::cuda::CUDACachingAllocator::TraceEntry;
-  // CUDA's own pools, which PYTORCH_CUDA_ALLOC_CONF can choose, tell of no segments.
+  // The runtime's own pools, which PYTORCH_CUDA_ALLOC_CONF can choose, tell of no segments.
   if (c10::cuda::CUDACachingAllocator::name() != "native") {
     throw Error(
         ErrorKind::kUnsupported,
@@ -57,9 +63,9 @@ void clear_new_segments() {
 
 // A program that uses LibTorch itself may have given this thread another stream than these two.
 c10::Stream stream_for_ops([[maybe_unused]] const Gpu& gpu, c10::Device device) {
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS
   if (void* const recorded = gpu.recording_stream())
-    return c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(recorded), device.index());
+    return c10::cuda::getStreamFromExternal(static_cast<VendorStream>(recorded), device.index());
 #endif
   return c10::Stream(c10::Stream::DEFAULT, device);
 }
@@ -94,7 +100,7 @@ class GpuKernel final : public Kernel {
   std::unique_ptr<Kernel> kernel_;
 };
 
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS
 // Its memory is a private pool of the caching allocator, as that of PyTorch's own graphs is.
 class TorchRecorder final : public GpuRecorder {
  public:
@@ -126,11 +132,11 @@ class TorchRecorder final : public GpuRecorder {
     return *c10::cuda::CUDACachingAllocator::get();
   }
 
-  // A library may have left the capture's error in PyTorch's CUDA runtime, where the next kernel
+  // A library may have left the capture's error in PyTorch's runtime, where the next kernel
   // would take it for its own. Reporting any error clears that.
   static void forget_last_error() {
     try {
-      C10_CUDA_CHECK(cudaErrorStreamCaptureInvalidated);
+      C10_CUDA_CHECK(kCaptureInvalidated);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }
@@ -150,7 +156,7 @@ class TorchRecorder final : public GpuRecorder {
   void use_own_memory(bool uses) override {
     translating_errors([&] {
       if (uses) {
-        allocator().beginAllocateToPool(index_, pool_, [&gpu = gpu_](cudaStream_t stream) {
+        allocator().beginAllocateToPool(index_, pool_, [&gpu = gpu_](VendorStream stream) {
           return stream != nullptr && stream == gpu.recording_stream();
         });
         ++pool_uses_;
@@ -186,7 +192,7 @@ class TorchGpuBackend final : public GpuBackend {
   std::string describe_state() override { return describe_compiled_graphs(); }
   void restore_state(std::string_view state) override { restore_compiled_graphs(state); }
 
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS
   std::unique_ptr<Recorder> recorder(DeviceId id) override {
     return std::make_unique<TorchRecorder>(use(id), c10::DeviceIndex(index_of(id)));
   }
@@ -224,9 +230,9 @@ class TorchGpuBackend final : public GpuBackend {
 
   void cap_memory([[maybe_unused]] Gpu& gpu, [[maybe_unused]] std::uint32_t index,
                   [[maybe_unused]] std::uint64_t size_bytes) override {
-#if TELETENSOR_TORCH_CUDA
+#if TELETENSOR_TORCH_GPUS
     const double share = std::min(
-        1.0, double(size_bytes) / double(cuda_plugin().describe_device(index).memory_bytes));
+        1.0, double(size_bytes) / double(gpu_plugin().describe_device(index).memory_bytes));
     on_gpu(gpu, cuda_device(index), [&] {
       c10::cuda::CUDACachingAllocator::setMemoryFraction(share, c10::DeviceIndex(index));
     });
@@ -240,22 +246,34 @@ class TorchGpuBackend final : public GpuBackend {
   static c10::DeviceAllocator& allocator() { return *c10::getDeviceAllocator(at::kCUDA); }
 };
 
+std::string_view platform_of(std::string_view kind) {
+  return kind == "cuda" ? "CUDA" : kind == "rocm" ? "ROCm" : "";
+}
+
 }  // namespace
 
+Plugin& gpu_plugin() {
+  static Plugin& loaded = load_plugin(kGpuKind);
+  return loaded;
+}
+
 std::unique_ptr<Backend> make_gpu_backend(std::vector<DeviceName> devices) {
-  if (const std::string& kind = devices.front().kind; kind != "cuda") {
+  const std::string& kind = devices.front().kind;
+  const std::string_view platform = platform_of(kind);
+  if (platform.empty()) {
     throw Error(ErrorKind::kUnsupported, "PyTorch has no kernels for ", kind,
-                " devices; serve cpu or cuda devices for its clients");
+                " devices; serve cpu, cuda or rocm devices for its clients");
   }
-  for (const DeviceName& device : devices) cuda_plugin().check_gpu(device.index);
-  if (TELETENSOR_TORCH_CUDA == 0) {
-    throw Error(ErrorKind::kUnsupported,
-                "this teletensor was built against a PyTorch without CUDA; build it against a "
-                "CUDA build of PyTorch");
+  for (const DeviceName& device : devices) load_plugin(kind).check_gpu(device.index);
+  if (kind != kGpuKind || TELETENSOR_TORCH_GPUS == 0) {
+    const bool is_for_others = !kGpuKind.empty() && kind != kGpuKind;
+    throw Error(ErrorKind::kUnsupported, "this teletensor was built against a PyTorch ",
+                is_for_others ? concat("for ", platform_of(kGpuKind), ", and so ") : "", "without ",
+                platform, "; build it against a ", platform, " build of PyTorch");
   }
   if (at::detail::getCUDAHooks().deviceCount() == 0) {
     throw Error(ErrorKind::kUnsupported,
-                "PyTorch finds no GPU, though the driver does: ", cuda_plugin().describe_driver(),
+                "PyTorch finds no GPU, though the driver does: ", gpu_plugin().describe_driver(),
                 "; install a build of PyTorch for that or earlier");
   }
   translating_errors(load_runtime_compiler);

@@ -11,12 +11,13 @@
 #include <filesystem>
 #include <set>
 
-#include "shared/base/error.h"
+#include "shared/backends/libtorch/gpu_backend.h"
 
 namespace teletensor::libtorch {
 namespace {
 
 constexpr const char* kDriver = "libcuda.so.1";
+constexpr const char* kCompilerStub = "libcaffe2_nvrtc.so";  // For hipRTC too.
 constexpr const char* kRemedy =
     "reinstall PyTorch with all of its dependencies, or add the library's folder to "
     "LD_LIBRARY_PATH";
@@ -78,12 +79,17 @@ std::set<std::string> parts_of_cudnn() {
 
 }  // namespace
 
-void load_runtime_compiler() { load(builtins_name()); }
+void load_runtime_compiler() { load(kGpuKind == "rocm" ? kCompilerStub : builtins_name()); }
 
 std::string load_gpu_libraries() {
+  // All else is linked to libtorch_hip.
+  if (kGpuKind == "rocm") {
+    load_runtime_compiler();
+    return kCompilerStub;
+  }
   std::set<std::string> names = parts_of_cudnn();
   names.insert({compiler_name(), builtins_name(), "libtorch_cuda_linalg.so"});
-  names.insert("libcaffe2_nvrtc.so");
+  names.insert(kCompilerStub);
   // Some are linked to the driver, which a machine without GPUs lacks.
   const bool has_driver = dlopen(kDriver, RTLD_LAZY | RTLD_LOCAL) != nullptr;
   std::string list;
@@ -109,7 +115,7 @@ void try_gpu_libraries(c10::Device device) {
                          at::linalg_cholesky(at::eye(2, at::device(device)).mul(4))  // cuSOLVER
                                  .sum()
                                  .item<float>() == 4;
-  TORCH_CHECK(are_right, "an op of NVIDIA's libraries came out wrong; don't use this device");
+  TORCH_CHECK(are_right, "an op of the GPU's libraries came out wrong; don't use this device");
 }
 
 }  // namespace teletensor::libtorch

@@ -1,5 +1,4 @@
 have_torch = false
-torch_has_cuda = false
 if not get_option('libtorch').require(python.found(), error_message: 'there is no Python').allowed()
   subdir_done()
 endif
@@ -18,7 +17,23 @@ if in_wheel
 endif
 torch_libdir = found[2]
 torch_rpath = in_wheel ? [] : ['-Wl,-rpath,' + torch_libdir]
-torch_has_cuda = have_cuda and fs.exists(torch_libdir / 'libtorch_cuda.so')
+
+# Nothing names a symbol of libtorch_cuda or libtorch_hip: loading it is what registers the kernels.
+torch_kind = fs.exists(torch_libdir / 'libtorch_cuda.so') ? 'cuda' : ''
+torch_kind = fs.exists(torch_libdir / 'libtorch_hip.so') ? 'rocm' : torch_kind
+torch_gpus = []
+if torch_kind == 'cuda' and have_cuda
+  torch_gpus += declare_dependency(
+    link_args: ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'],
+    dependencies: cuda_headers,
+  )
+elif torch_kind == 'rocm' and have_rocm
+  torch_gpus += declare_dependency(
+    compile_args: '-DUSE_ROCM=1',
+    link_args: ['-Wl,--no-as-needed,-ltorch_hip,--as-needed', '-lc10_hip'],
+    dependencies: rocm_headers,
+  )
+endif
 
 allowed_ops = []
 foreach line : fs.read('allowed_ops.txt').splitlines()
@@ -80,11 +95,12 @@ if host_machine.system() == 'linux' and (have_server or not in_wheel)
     'value_range.cpp',
     'value_rules.cpp',
     cpp_pch: '../../../tools/precompiled/aten.h',
-    cpp_args: '-DTELETENSOR_TORCH_CUDA=@0@'.format(torch_has_cuda.to_int()),
-    # Nothing names a symbol of libtorch_cuda: loading it is what registers the CUDA kernels.
-    link_args: torch_has_cuda ? ['-Wl,--no-as-needed,-ltorch_cuda,--as-needed', '-lc10_cuda'] : [],
-    dependencies: [torch_kernels, host_backend, torch_has_cuda ? cuda_headers : []],
-    build_rpath: in_wheel ? '' : '$ORIGIN/../cuda',
+    cpp_args: [
+      '-DTELETENSOR_TORCH_KIND="@0@"'.format(torch_kind),
+      '-DTELETENSOR_TORCH_GPUS=@0@'.format(torch_gpus.length()),
+    ],
+    dependencies: [torch_kernels, host_backend, torch_gpus],
+    build_rpath: in_wheel ? '' : '$ORIGIN/../cuda:$ORIGIN/../rocm',
     install: true,
     install_dir: in_wheel ? python.get_install_dir() / 'teletensor' / torch_folder : plugin_dir,
     install_rpath: in_wheel ? '$ORIGIN/../bin:$ORIGIN/../../torch/lib' : '$ORIGIN:' + torch_libdir,

@@ -14,7 +14,7 @@ namespace teletensor::ops {
 
 inline constexpr std::string_view kPrefix = "core::";
 
-// Kernels carry sizes and strides by value, and a CUDA launch has little room for them.
+// Kernels carry sizes and strides by value, and a GPU's launch has little room for them.
 inline constexpr std::size_t kMaxCoreRank = 12;
 
 // A call's arguments by position, once their kinds are known to match the op's parameters.

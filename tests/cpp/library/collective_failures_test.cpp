@@ -174,11 +174,11 @@ TEST_F(Registration, EachRefusalHasItsOwnMessage) {
   const Peer first = register_peer(PeerId{0}, remote[0], pair);
   refused(kValue, "it is on another server", remote[1], pair);
   for (const std::string& layout : layouts()) {
-    if (layout == "OneSession" || layout == "ThreeServers" || layout == "WgpuSessions" ||
-        layout.starts_with("Cuda") || lacks_gpu(layout))
+    if (layout != "Cpu" && layout != "Wgpu" && layout != "LibTorch" && layout != "ManySessions")
       continue;
+    if (lacks_gpu(layout)) continue;
     const Device other = devices_in(layout, 1)[0];
-    refused(kValue, "a group uses one backend", other, pair);
+    refused(kValue, "all local or all remote, and all LibTorch's or none", other, pair);
     if (other.kind() != DeviceKind::kRemote)
       refused(kUnsupported, "only Remote devices join", other, configs[0]);
   }

@@ -8,10 +8,10 @@
 namespace teletensor::testing {
 namespace {
 
-// The GPU check sets this to "cuda:0".
+// The GPU check sets this to "cuda:0" or "rocm:0".
 std::string gpus() {
   const char* const named = std::getenv("TELETENSOR_TEST_DEVICES");
-  return named != nullptr && std::string_view(named).starts_with("cuda") ? named : "";
+  return named != nullptr && !std::string_view(named).starts_with("cpu") ? named : "";
 }
 
 }  // namespace
@@ -23,16 +23,22 @@ const LocalServer& shared_server() {
   return kServer;
 }
 
-unsigned gpu_count() { return TELETENSOR_CUDA ? load_plugin("cuda").count_devices() : 0; }
-
-bool gpus_are_simulated() {
-  return gpu_count() > 0 &&
-         load_plugin("cuda").describe_device(0).description.starts_with("Simulated GPU");
+std::string kind_in(std::string_view name) {
+  return name.find("Rocm") != std::string_view::npos ? "rocm" : "cuda";
 }
 
-const LocalServer& gpu_server() {
-  static const LocalServer kServer({.devices = "auto"});
-  return kServer;
+unsigned gpu_count(const std::string& kind) {
+  return kind != "cuda" || TELETENSOR_CUDA ? load_plugin(kind).count_devices() : 0;
+}
+
+bool gpus_are_simulated(const std::string& kind) {
+  return gpu_count(kind) > 0 &&
+         load_plugin(kind).describe_device(0).description.starts_with("Simulated GPU");
+}
+
+const LocalServer& gpu_server(const std::string& kind) {
+  static std::map<std::string, LocalServer> by_kind;
+  return by_kind.try_emplace(kind, LocalServerOptions{.devices = kind + ":all"}).first->second;
 }
 
 unsigned wgpu_count() { return load_plugin("wgpu").count_devices(); }
@@ -55,19 +61,22 @@ bool computes_in_f64(const Device& device) {
 // Where the wgpu backend is built there is an adapter, if only lavapipe.
 bool lacks_gpu(std::string_view name) {
   const auto has = [&](const char* word) { return name.find(word) != std::string_view::npos; };
-  return (has("Cuda") && gpu_count() == 0) || (has("Wgpu") && !TELETENSOR_WGPU);
+  if (has("FourKinds")) return !TELETENSOR_CPU || lacks_gpu("Cuda Rocm Wgpu");
+  return (has("Cuda") && gpu_count("cuda") == 0) || (has("Rocm") && gpu_count("rocm") == 0) ||
+         (has("Wgpu") && !TELETENSOR_WGPU);
 }
 
 Device device_named(const std::string& name) {
   if (name == "Host" || lacks_gpu(name)) return Device::host();
   if (name == "Cuda") return Device::cuda();
+  if (name == "Rocm") return Device::rocm();
   if (name == "Wgpu") return Device::wgpu();
   if (name == "Cpu") return Device::cpu();
   if (name == "LibTorch") return Device::libtorch(gpus().empty() ? "cpu" : gpus());
-  const std::string& link = (name == "RemoteCuda"   ? gpu_server()
-                             : name == "RemoteWgpu" ? wgpu_server()
-                                                    : shared_server())
-                                .link();
+  const std::string link = (name == "RemoteCuda" || name == "RemoteRocm" ? gpu_server(kind_in(name))
+                            : name == "RemoteWgpu"                       ? wgpu_server()
+                                                                         : shared_server())
+                               .link();
   static std::map<std::string, Device> sessions;
   return sessions.try_emplace(name, Device::remote(link, {.libtorch = name == "RemoteLibTorch"}))
       .first->second;
@@ -75,7 +84,8 @@ Device device_named(const std::string& name) {
 
 const std::vector<std::string>& device_names() {
   static const std::vector<std::string> kNames = {
-      "Host",     "Remote",         "Cuda", "RemoteCuda", "Wgpu", "RemoteWgpu",
+      "Host",     "Remote",         "Cuda", "RemoteCuda",
+      "Rocm",     "RemoteRocm",     "Wgpu", "RemoteWgpu",
 #if TELETENSOR_CPU
       "Cpu",
 #endif

@@ -13,11 +13,13 @@ bool on_gpus();
 // It has two devices, unless the GPU check names others.
 const LocalServer& shared_server();
 
-// None if this build has no CUDA.
-unsigned gpu_count();
-bool gpus_are_simulated();
-// It has every GPU.
-const LocalServer& gpu_server();
+// "cuda" or "rocm", for a device's or a layout's name that has one of those in it.
+std::string kind_in(std::string_view name);
+// None if this build has no code for them.
+unsigned gpu_count(const std::string& kind);
+bool gpus_are_simulated(const std::string& kind);
+// It has every GPU of that kind.
+const LocalServer& gpu_server(const std::string& kind);
 
 unsigned wgpu_count();
 // It has every adapter.
@@ -32,8 +34,8 @@ bool lacks_gpu(std::string_view name);
 #define TT_SKIP_WITHOUT_GPU(name) \
   if (lacks_gpu(name)) GTEST_SKIP() << "there is no GPU"
 
-// "Host", "Cpu" or "Remote"; or "Cuda", "Wgpu" or "LibTorch", with or without "Remote" before it.
-// Host stands in for a GPU that is not there, until the test is skipped.
+// "Host", "Cpu" or "Remote"; or "Cuda", "Rocm", "Wgpu" or "LibTorch", with or without "Remote"
+// before it. Host stands in for a GPU that is not there, until the test is skipped.
 Device device_named(const std::string& name);
 const std::vector<std::string>& device_names();
 

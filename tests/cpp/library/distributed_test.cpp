@@ -286,7 +286,7 @@ TEST(DistributedRefusals, EachHasItsOwnMessage) {
   expect_error(kValue, "Sum or Mean",
                [&] { start_communication_server(devices, {.gradients = Reduction::kMax}); });
   if (std::ranges::count(device_names(), "LibTorch") > 0)
-    expect_error(kValue, "one backend",
+    expect_error(kValue, "all LibTorch's or none",
                  [&] { start_communication_server({devices[0], device_named("LibTorch")}); });
   expect_error(kUnsupported, "unavailable on host",
                [&] { (void)all_reduce(on_host, Reduction::kSum, {Device::host()}); });

@@ -22,19 +22,34 @@ const std::vector<std::string>& three_links() {
 }
 
 Device gpu_in(const std::string& layout, unsigned i) {
-  const unsigned index = i % gpu_count();
-  if (layout == "Cuda") return Device::cuda(index);
-  const RemoteOptions options{.index = index,
-                              .own_session = layout == "CudaSessions" || i != index};
-  if (layout == "CudaSessions" || i % 2 == 0) return Device::remote(gpu_server().link(), options);
-  static const LocalServer kSecond({.devices = "auto"});
-  return Device::remote(kSecond.link(), options);
+  const std::string kind = kind_in(layout);
+  const unsigned index = i % gpu_count(kind);
+  const bool is_one_server = layout.ends_with("Sessions");
+  if (!is_one_server && !layout.ends_with("Servers")) return Device::plugin(kind, index);
+  const RemoteOptions options{.index = index, .own_session = is_one_server || i != index};
+  if (is_one_server || i % 2 == 0) return Device::remote(gpu_server(kind).link(), options);
+  static std::map<std::string, LocalServer> seconds;
+  return Device::remote(
+      seconds.try_emplace(kind, LocalServerOptions{.devices = kind + ":all"}).first->second.link(),
+      options);
+}
+
+// The fifth and sixth are second GPUs, so each vendor's server then has its own collective too.
+Device of_each_kind(bool is_remote, unsigned i) {
+  const std::string kind = std::array{"cuda", "rocm", "wgpu", "cpu"}.at(i % 4);
+  const unsigned index = i % 4 < 2 ? i / 4 % gpu_count(kind) : 0;
+  if (!is_remote) return kind == "cpu" ? Device::cpu() : Device::plugin(kind, index);
+  const LocalServer& server = kind == "cpu"    ? shared_server()
+                              : kind == "wgpu" ? wgpu_server()
+                                               : gpu_server(kind);
+  return Device::remote(server.link(), {.index = index, .own_session = true});
 }
 
 Device device_in(const std::string& layout, unsigned i) {
   if (lacks_gpu(layout)) return Device::host();
   if (layout == "Cpu") return Device::cpu(i);
-  if (layout.starts_with("Cuda")) return gpu_in(layout, i);
+  if (layout.starts_with("Cuda") || layout.starts_with("Rocm")) return gpu_in(layout, i);
+  if (layout.starts_with("FourKinds")) return of_each_kind(layout != "FourKinds", i);
   if (layout == "Wgpu") return Device::wgpu(i % wgpu_count());
   if (layout == "WgpuSessions") return Device::remote(wgpu_server().link(), {.own_session = true});
   if (layout == "LibTorch") return device_named("LibTorch");
@@ -58,12 +73,13 @@ Devices devices_in(const std::string& layout, std::size_t count) {
 
 const std::vector<std::string>& layouts() {
   static const std::vector<std::string> kLayouts = {
-      "OneSession", "ThreeServers", "Cuda", "CudaSessions", "CudaServers", "Wgpu", "WgpuSessions",
+      "OneSession",   "ThreeServers", "Cuda", "CudaSessions", "CudaServers", "Rocm",
+      "RocmSessions", "RocmServers",  "Wgpu", "WgpuSessions", "FourKinds",   "FourKindsOfServer",
 #if TELETENSOR_CPU
       "Cpu",
 #endif
 #if TELETENSOR_LIBTORCH
-      "LibTorch",   "ManySessions",
+      "LibTorch",     "ManySessions",
 #endif
   };
   return kLayouts;

@@ -15,6 +15,9 @@ using Devices = std::vector<Device>;
 //   Cuda            the GPUs, in this process
 //   CudaSessions    one server's GPUs, each in a session of its own
 //   CudaServers     the GPUs, taken from two servers in turn
+//   Rocm, RocmSessions, RocmServers   the same with AMD's
+//   FourKinds       an NVIDIA GPU, an AMD one, an adapter and a CPU in turn, in this process
+//   FourKindsOfServer   the same, each from a server of that kind
 //   Wgpu            the adapters, in this process
 //   WgpuSessions    one server's, each in a session of its own
 //   ThreeServers    with 1, 2 and 3 devices; $TELETENSOR_TEST_LINKS may name the servers

@@ -1,12 +1,14 @@
-// Programs on a server, beside the same ops sent one by one. On a GPU they run as CUDA graphs.
+// Programs on a server, beside the same ops sent one by one. On a GPU they run as its graphs.
 
 #include <fstream>
+#include <map>
+#include <numeric>
 #include <random>
 
 #include "client/connection/connection.h"
 #include "shared/ops/core/table.h"
 #include "tests/cpp/library/devices.h"
-#include "tests/cuda/simulator/faults.h"
+#include "tests/gpu/simulator/faults.h"
 
 namespace teletensor::testing {
 namespace {
@@ -137,10 +139,11 @@ class Programs : public ::testing::TestWithParam<std::string> {
   // The simulator can write its log only outside the sandbox.
   static const LocalServer& server() {
     if (GetParam() == "Remote") return shared_server();
-    if (!gpus_are_simulated()) return gpu_server();
+    const std::string kind = kind_in(GetParam());
+    if (!gpus_are_simulated(kind)) return gpu_server(kind);
     setenv("SIMULATED_GRAPH_LOG", graph_log().c_str(), 1);
-    static const LocalServer kServer({.flags = {"--isolation=off"}, .devices = "cuda:0"});
-    return kServer;
+    static std::map<std::string, LocalServer> by_kind;
+    return by_kind.try_emplace(kind, LocalServerOptions{{"--isolation=off"}, kind}).first->second;
   }
 
   static std::filesystem::path graph_log() {
@@ -150,7 +153,7 @@ class Programs : public ::testing::TestWithParam<std::string> {
 
   // The count of nodes in each graph that has been launched since the last call, if that is known.
   static std::optional<std::vector<int>> take_launches() {
-    if (GetParam() == "Remote" || !gpus_are_simulated()) return std::nullopt;
+    if (GetParam() == "Remote" || !gpus_are_simulated(kind_in(GetParam()))) return std::nullopt;
     std::ifstream log(graph_log());
     std::vector<int> launches(std::istream_iterator<int>(log), {});
     std::filesystem::remove(graph_log());
@@ -194,7 +197,7 @@ class Programs : public ::testing::TestWithParam<std::string> {
   std::unique_ptr<Session> session;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Programs, ::testing::Values("Remote", "RemoteCuda"),
+INSTANTIATE_TEST_SUITE_P(, Programs, ::testing::Values("Remote", "RemoteCuda", "RemoteRocm"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Programs, RandomOnesWithBoundResultsEqualTheirOps) {
@@ -296,6 +299,26 @@ TEST_P(Programs, TheServerNeverTakesAnotherStorageForAFreedOne) {
   session->stream().send(instruction::Replay{program->number, 1000000000000});
   expect_error(ErrorKind::kValue, "has been freed", [&] { session->stream().synchronize(); });
   EXPECT_EQ(session->read(target), (Floats{0, 1, 2, 3, 4, 5, 6, 7}));
+}
+
+// Some versions of HIP can't have the runtime's copies and fills in a graph.
+TEST_P(Programs, CopiesStayInAGraphAndASortCostsItOnlyThatOp) {
+  const auto model = [](const Tensor& x) {
+    const Tensor bytes = (x * 2 + 1).astype(DType::kU8);
+    const Tensor joined = concatenate({bytes, bytes[Slice(1, {})]});  // The last part is unaligned.
+    return (argsort(joined.astype(DType::kI32) * -1, 0) + 1) * 2 - 3;
+  };
+  const Device device = Device::remote(server().link());
+  const auto run = Graph::finish({model(Graph::input({37}, Device::capture()))}).on(device);
+  for (int round = 0; round < 5; ++round) {
+    take_launches();
+    const Tensor input = randint(0, 100, {37}, Device::host()).astype(DType::kF32);
+    EXPECT_EQ(values_of(run({input.to_device(device)})[0]), values_of(model(input)));
+  }
+  if (const auto launches = take_launches()) {
+    EXPECT_LE(launches->size(), 2U);
+    EXPECT_GE(std::reduce(launches->begin(), launches->end()), 10);
+  }
 }
 
 TEST_P(Programs, AGraphWithLibraryCallsAndOneThatCannotBeCapturedIsRight) {

@@ -139,7 +139,7 @@ TEST_P(Refusals, MoreMemoryThanExists) {
 }
 
 TEST(DeviceNames, AreTakenAsTypedOrRefused) {
-  REFUSED(kValue, "write cpu or cuda:N", Device::libtorch("gpu"));
+  REFUSED(kValue, "write cpu, cuda:N or rocm:N", Device::libtorch("gpu"));
   REFUSED(kValue, "only letters, digits and _", Device::plugin("../evil"));
   REFUSED(kUnsupported, "can't load the abacus backend", Device::plugin(" ABACUS\r\n"));
   REFUSED(kBadLink, "teletensor://", Device::remote("gpu-box:7447"));

@@ -13,7 +13,9 @@ class Store : public ::testing::TestWithParam<std::string> {
   void SetUp() override { TT_SKIP_WITHOUT_GPU(GetParam()); }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Store, ::testing::Values("OneSession", "CudaSessions", "WgpuSessions"),
+INSTANTIATE_TEST_SUITE_P(, Store,
+                         ::testing::Values("OneSession", "CudaSessions", "RocmSessions",
+                                           "WgpuSessions"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Store, AnotherDeviceLoadsWhatWasSaved) {

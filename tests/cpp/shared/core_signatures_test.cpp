@@ -181,6 +181,13 @@ TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnCuda) {
   run_arbitrary_calls(backends);
 }
 
+TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnRocm) {
+  TT_SKIP_WITHOUT_GPU("Rocm");
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(load_plugin("rocm").make_backend({{{"rocm", 0}}}));
+  run_arbitrary_calls(backends);
+}
+
 TEST(CoreSignatures, WhateverPassesAShapeRuleRunsSafelyOnWgpu) {
   TT_SKIP_WITHOUT_GPU("Wgpu");
   std::vector<std::unique_ptr<Backend>> backends;

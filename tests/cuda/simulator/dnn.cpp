@@ -5,8 +5,8 @@
 #include <map>
 #include <memory>
 
-#include "tests/cuda/simulator/machine.h"
-#include "tests/cuda/simulator/values.h"
+#include "tests/gpu/simulator/machine.h"
+#include "tests/gpu/simulator/values.h"
 
 using namespace teletensor;
 using namespace teletensor::simulator;

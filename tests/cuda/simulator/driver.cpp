@@ -15,7 +15,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "tests/cuda/simulator/faults.h"
+#include "tests/gpu/simulator/faults.h"
 
 namespace {
 

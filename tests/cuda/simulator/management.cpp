@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "tests/cuda/simulator/faults.h"
+#include "tests/gpu/simulator/faults.h"
 
 namespace {
 

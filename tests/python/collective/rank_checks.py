@@ -245,7 +245,7 @@ def one_ranks_own_mistake_reaches_the_others(own):
 
     with pytest.raises(ValueError, match=r"\[7\] can't be split evenly among 3 ranks"):
         gather()
-    if not os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith("cuda"):
+    if not os.environ.get("TELETENSOR_TEST_DEVICES", "").startswith(("cuda", "rocm")):
         with pytest.raises(IndexError, match="18" if own.rank == 2 else "failed at rank 2"):
             reduce_poison()
     with pytest.raises(NotImplementedError, match="pass src"):

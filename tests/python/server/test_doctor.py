@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,33 +22,18 @@ from harness import (
     status,
     worker_of,
 )
+from starting import expect_refusal, run
 
 PLUGIN = BUILD / "shared/backends/cuda/libteletensor-cuda-kernels.so"
 needs_plugin = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA")
-needs_no_driver = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="there is a driver")
+needs_no_driver = pytest.mark.skipif(
+    Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists(), reason="there is a driver"
+)
 
 
-def run(state, *words, **variables):
-    if variables:
-        variables["LD_LIBRARY_PATH"] = simulated_gpus()["LD_LIBRARY_PATH"]
-    flags = ["--listen=127.0.0.1:0", "--stop-at-end-of-input"] if words[0] == "serve" else []
-    result = subprocess.run(
-        ["teletensor", *words, *flags, f"--state={state}"],
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        input="",
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    return result.returncode, result.stdout + result.stderr
-
-
-def expect_refusal(state, devices, cause, **variables):
-    for verb in ("serve", "doctor"):
-        code, output = run(state, verb, f"--devices={devices}", **variables)
-        assert code == 1
-        assert re.search(cause, output), output
-        assert "serving" not in output
+def nvidia_driver():
+    """The simulator's, beside the real kernels."""
+    return {"LD_LIBRARY_PATH": simulated_gpus()["LD_LIBRARY_PATH"]}
 
 
 @needs_no_driver
@@ -74,7 +58,7 @@ def test_with_no_driver_cuda_is_refused_and_the_default_is_the_cpu(tmp_path):
     ],
 )
 def test_each_fault_of_a_gpu_host_has_its_own_message(tmp_path, devices, variables, cause):
-    expect_refusal(tmp_path, devices, cause, **variables)
+    expect_refusal(tmp_path, devices, cause, **nvidia_driver() | variables)
 
 
 @needs_plugin
@@ -82,14 +66,16 @@ def test_a_missing_library_is_named(tmp_path):
     plugin = Path(shutil.copy(PLUGIN, tmp_path))
     plugin.write_bytes(plugin.read_bytes().replace(b"libnccl.so.2\0", b"libgone.so.2\0"))
     cause = "needs the library libgone.so.2, which is missing.*LD_LIBRARY_PATH"
-    expect_refusal(tmp_path / "state", "cuda:0", cause, TELETENSOR_PLUGIN_PATH=tmp_path)
+    expect_refusal(
+        tmp_path / "state", "cuda:0", cause, TELETENSOR_PLUGIN_PATH=tmp_path, **nvidia_driver()
+    )
 
 
 @needs_plugin
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch has CUDA")
 def test_a_pytorch_without_cuda_leaves_the_gpus_to_cpp_clients(tmp_path):
     shutil.copy(SIMULATOR / PLUGIN.name, tmp_path)
-    machine = {"SIMULATED_GPUS": 2, "TELETENSOR_PLUGIN_PATH": tmp_path}
+    machine = nvidia_driver() | {"SIMULATED_GPUS": 2, "TELETENSOR_PLUGIN_PATH": tmp_path}
     tmp_path /= "state"
     code, output = run(tmp_path, "serve", **machine)
     assert code == 0
@@ -110,9 +96,10 @@ def test_doctor_checks_the_devices_of_the_config_file(tmp_path):
 
 
 @needs_plugin
-def test_a_gpu_without_memory_pools_is_served_by_libtorch(tmp_path):
-    code, output = run(tmp_path, "doctor", **simulated_gpus(gpus=1, memory_pools=0))
-    assert code == 0
+def test_a_gpu_without_memory_pools_needs_no_pytorch(tmp_path):
+    shutil.copy(SIMULATOR / PLUGIN.name, tmp_path)
+    machine = simulated_gpus(gpus=1, memory_pools=0) | {"TELETENSOR_PLUGIN_PATH": tmp_path}
+    output = run(tmp_path / "state", "doctor", **machine)[1]
     assert "ok      C++ clients on cuda:0: an op runs" in output
 
 

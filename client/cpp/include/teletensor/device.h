@@ -76,7 +76,8 @@ enum class DeviceKind : std::uint8_t {
   kRemote,
   kCapture,
   kPlugin,
-  kWgpu
+  kWgpu,
+  kRocm
 };
 
 enum class LogLevel : std::uint8_t { kInfo, kWarning, kError };
@@ -116,11 +117,12 @@ class TELETENSOR_API Device {
   // The tuned CPU backend, on OMP_NUM_THREADS threads or else all cores. Each index is a device of
   // its own on those same cores, which is for trying several replicas without a server.
   static Device cpu(unsigned index = 0);
-  // A GPU of this machine, with no PyTorch involved.
+  // An NVIDIA or an AMD GPU of this machine, with no PyTorch involved.
   static Device cuda(unsigned index = 0);
+  static Device rocm(unsigned index = 0);
   // A GPU of this machine from any maker, through WebGPU.
   static Device wgpu(unsigned index = 0);
-  // ATen, on "cpu" or "cuda:N".
+  // ATen, on "cpu", "cuda:N" or "rocm:N".
   static Device libtorch(std::string_view where = "cpu");
   // A device of any backend that is installed as libteletensor-NAME.so.
   static Device plugin(std::string_view name, unsigned index = 0);

@@ -4,7 +4,7 @@
 
 #include "shared/base/text.h"
 
-namespace teletensor {
+namespace teletensor::gpu {
 namespace {
 
 // From nvml.h.
@@ -31,7 +31,7 @@ bool succeeds(const char* name, Arguments... arguments) {
 template <class Answer, class... Arguments>
 std::optional<Answer> ask(const char* function, const GpuInfo& gpu, Arguments... arguments) {
   static const bool kStarted = succeeds("nvmlInit_v2");
-  std::string name = to_hex(gpu.uuid);
+  std::string name = to_hex(gpu.identity);
   for (const std::size_t place : {20, 16, 12, 8}) name.insert(place, "-");
   name.insert(0, "GPU-");
   void* device = nullptr;
@@ -68,4 +68,4 @@ Figures measure_gpu(const GpuInfo& gpu) {
   return figures;
 }
 
-}  // namespace teletensor
+}  // namespace teletensor::gpu

@@ -4,10 +4,10 @@
 
 #include "shared/backends/cuda/driver/nvidia_driver.h"
 
-namespace teletensor {
+namespace teletensor::gpu {
 
 std::optional<std::uint64_t> free_gpu_bytes(const GpuInfo& gpu);
 
 Figures measure_gpu(const GpuInfo& gpu);
 
-}  // namespace teletensor
+}  // namespace teletensor::gpu

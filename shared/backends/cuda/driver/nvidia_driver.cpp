@@ -7,7 +7,7 @@
 
 #include "shared/base/error.h"
 
-namespace teletensor {
+namespace teletensor::gpu {
 namespace {
 
 // From cuda.h.
@@ -70,7 +70,7 @@ GpuInfo describe_gpu(int index) {
   std::array<char, 256> name{};
   check(call("cuDeviceGetName", name.data(), int(name.size() - 1), device));
   GpuInfo gpu{name.data(), std::string(16, '\0')};
-  check(call("cuDeviceGetUuid", gpu.uuid.data(), device));
+  check(call("cuDeviceGetUuid", gpu.identity.data(), device));
   std::size_t memory_bytes = 0;
   check(call("cuDeviceTotalMem_v2", &memory_bytes, device));
   gpu.memory_bytes = memory_bytes;
@@ -124,14 +124,9 @@ const GpuInfo& require_gpu(std::uint32_t index) {
   }
   const std::size_t count = driver->gpus.size();
   if (index < count) return driver->gpus[index];
-  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
   throw Error(ErrorKind::kUnsupported, "there is no cuda:", index, ": the NVIDIA driver finds ",
-              count == 0   ? "no GPU"
-              : count == 1 ? "only cuda:0"
-                           : concat("only cuda:0 to cuda:", count - 1),
-              visible != nullptr
-                  ? concat("; check CUDA_VISIBLE_DEVICES, which is '", printable(visible), "'")
-                  : "; check nvidia-smi");
+              describe_count(count, "cuda"), "; ",
+              check_first_of({"CUDA_VISIBLE_DEVICES"}, "nvidia-smi"));
 }
 
 bool load_nvidia_driver() { return library() != nullptr; }
@@ -140,4 +135,4 @@ std::string format_cuda_version(int version) {
   return concat(version / 1000, ".", version % 1000 / 10);
 }
 
-}  // namespace teletensor
+}  // namespace teletensor::gpu

@@ -7,8 +7,9 @@
 #include <cstdlib>
 
 #include "shared/backends/cuda/driver/management.h"
+#include "shared/backends/gpu/libraries/nccl_settings.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 namespace {
 
 namespace fs = std::filesystem;
@@ -16,17 +17,6 @@ namespace fs = std::filesystem;
 Plugin& kernels() {
   static Plugin& loaded = load_plugin("cuda-kernels");
   return loaded;
-}
-
-// The operator's own values stand.
-void configure_libraries() {
-  // NCCL works only within this host, and its sockets have no TLS.
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  setenv("NCCL_RAS_ENABLE", "0", 0);
-  // So GPUs that can't reach each other say so as they join, while there is still a way round.
-  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-  // Or cuBLAS may not repeat its results for a client that asks for that.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
 }
 
 class CudaPlugin final : public Plugin {
@@ -43,8 +33,7 @@ class CudaPlugin final : public Plugin {
 
   DeviceInfo describe_device(std::uint32_t index) override {
     const GpuInfo& gpu = require_gpu(index);
-    return {concat(gpu.name, ", sm_", gpu.architecture), gpu.memory_bytes, gpu.architecture,
-            gpu.has_memory_pools};
+    return {concat(gpu.name, ", sm_", gpu.architecture), gpu.memory_bytes, gpu.architecture};
   }
 
   std::string describe_driver() override {
@@ -65,7 +54,9 @@ class CudaPlugin final : public Plugin {
   }
 
   std::optional<SandboxNeeds> prepare_worker(const fs::path& kernel_folder) override {
-    configure_libraries();
+    configure_nccl();
+    // Or cuBLAS may not repeat its results for a client that asks for that.
+    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
     if (!kernel_folder.empty()) setenv("CUDA_CACHE_PATH", (kernel_folder / "cuda").c_str(), 1);
     if (!load_nvidia_driver()) return std::nullopt;
     // The driver names its threads in /proc, and fails if it can't. The shared memory and the
@@ -93,6 +84,6 @@ class CudaPlugin final : public Plugin {
 };
 
 }  // namespace
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu
 
-TELETENSOR_PLUGIN(teletensor::cuda::CudaPlugin)
+TELETENSOR_PLUGIN(teletensor::gpu::CudaPlugin)

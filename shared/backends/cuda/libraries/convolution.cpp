@@ -1,10 +1,10 @@
 // Convolution and its two gradients, by cuDNN.
 
-#include "shared/backends/cuda/kernels/steps.h"
 #include "shared/backends/cuda/libraries/dnn_plan.h"
-#include "shared/backends/cuda/routines.h"
+#include "shared/backends/gpu/kernels/steps.h"
+#include "shared/backends/gpu/routines.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 namespace {
 
 using Unknown = DnnGraph::Unknown;
@@ -41,4 +41,4 @@ Routine convolution_routine(const ops::CheckedCall& call) {
   return {};
 }
 
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

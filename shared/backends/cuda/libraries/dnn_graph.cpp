@@ -1,6 +1,6 @@
 #include "shared/backends/cuda/libraries/dnn_graph.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 namespace {
 
 constexpr std::int64_t kMaxEngines = 32;
@@ -343,4 +343,4 @@ DnnGraph attention_graph(const std::array<DnnLayout, 4>& layouts, DType dtype, b
   return graph;
 }
 
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

@@ -8,9 +8,9 @@
 #include <cudnn.h>
 
 #include "shared/backends/cuda/plan/layouts.h"
-#include "shared/backends/cuda/runtime/handles.h"
+#include "shared/backends/gpu/runtime/handles.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 
 void check(cudnnStatus_t status, std::string_view doing);
 
@@ -97,4 +97,4 @@ DnnGraph convolution_graph(DnnGraph::Unknown unknown, const DnnConvolution& geom
 // followed by the scale and, if it is causal, by minus infinity.
 DnnGraph attention_graph(const std::array<DnnLayout, 4>& layouts, DType dtype, bool causal);
 
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

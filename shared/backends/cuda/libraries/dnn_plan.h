@@ -2,9 +2,9 @@
 #pragma once
 
 #include "shared/backends/cuda/libraries/dnn_graph.h"
-#include "shared/backends/cuda/run.h"
+#include "shared/backends/cuda/libraries/libraries.h"
 
-namespace teletensor::cuda {
+namespace teletensor::gpu {
 
 class DnnPlan {
  public:
@@ -16,7 +16,7 @@ class DnnPlan {
     const auto lock = run.gpu().lock_libraries();
     if (!tried_) {
       graph_ = make();
-      planned_ = graph_.plan({run.gpu().dnn()}, dtype != DType::kF32,
+      planned_ = graph_.plan({NvidiaLibraries::of(run).dnn(run.stream())}, dtype != DType::kF32,
                              kSpareBytes + (elements * info(dtype).size_bytes));
       tried_ = true;
     }
@@ -26,7 +26,7 @@ class DnnPlan {
   void execute(std::span<void* const> arguments, Run& run) const {
     void* const workspace = run.scratch(graph_.workspace_bytes());
     const auto lock = run.gpu().lock_libraries();
-    graph_.execute(run.gpu().dnn(), arguments, workspace);
+    graph_.execute(NvidiaLibraries::of(run).dnn(run.stream()), arguments, workspace);
   }
 
  private:
@@ -35,4 +35,4 @@ class DnnPlan {
   DnnGraph graph_;
 };
 
-}  // namespace teletensor::cuda
+}  // namespace teletensor::gpu

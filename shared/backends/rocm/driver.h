@@ -1,0 +1,19 @@
+// These look at AMD's kernel driver, amdgpu, through its files. They need no library.
+#pragma once
+
+#include "shared/backends/plugin.h"
+
+namespace teletensor::rocm {
+
+bool has_driver();
+
+// /dev/kfd, and then the GPUs' files in /dev/dri.
+std::vector<std::filesystem::path> device_files();
+
+// Throws, and says why, unless there is a driver that this process may use.
+void require_driver();
+
+// Adds what the driver tells of the GPU whose PCI address is among the figures.
+void add_measurements(Figures& figures);
+
+}  // namespace teletensor::rocm
