@@ -78,17 +78,31 @@ class Buildah(contextlib.ExitStack):
         self("copy", container, shutil.which("micromamba"), "/bin/micromamba")
         self("commit", "--format=docker", "--timestamp=0", container, MICROMAMBA)
 
-    def build(self, target):
+    def build(self, target, *flags):
         self.make_base()
         self.make_micromamba()
         name = f"localhost/teletensor:{target}"
         self(
             *("build", "--isolation=chroot", "--format=docker", "--layers", "--pull-never"),
             *(f"--file={ROOT}/docker/Dockerfile", f"--build-arg=BASE={BASE}"),
-            *(f"--build-arg=MICROMAMBA={MICROMAMBA}", f"--target={target}", f"--tag={name}", ROOT),
+            *(f"--build-arg=MICROMAMBA={MICROMAMBA}", f"--target={target}", f"--tag={name}"),
+            *(*flags, ROOT),
             stdout=None,
         )
         config = json.loads(self("inspect", "--type=image", name))["Docker"]["config"]
         root = self("mount", self.open(name))
         Path(root, "etc/hosts").touch()
         return Image(["--ro-bind", root, "/", "--tmpfs", "/tmp"], config)
+
+
+def run(image, word, *flags):
+    """A server's command with that word, alone. The flags are bubblewrap's."""
+    uid, gid = image.config["User"].split(":")
+    command = ["bwrap", "--unshare-all", "--uid", uid, "--gid", gid, "--die-with-parent"]
+    command += [*image.mounts, "--proc", "/proc", "--dev", "/dev", "--clearenv"]
+    command += ["--perms", "700", "--tmpfs", "/var/lib/teletensor"]
+    for each in image.config["Env"]:
+        command += ["--setenv", *each.split("=", 1)]
+    command += [*flags, *image.config["Entrypoint"], word]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return result.returncode, result.stdout + result.stderr

@@ -187,7 +187,7 @@ def test_the_files_pass_their_linters():
     for file in (ROOT / "docker").glob("*.yaml"):
         result = subprocess.run(
             ["docker-compose", f"--file={file}", "config", "--quiet"],
-            env=os.environ | {"TELETENSOR_ADVERTISE": "gpu"},
+            env=os.environ | {"TELETENSOR_ADVERTISE": "gpu", "RENDER_GID": "109"},
             capture_output=True,
             text=True,
         )

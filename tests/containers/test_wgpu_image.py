@@ -2,12 +2,12 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
 import images
+from images import run
 
 pytestmark = [
     pytest.mark.timeout(300, func_only=True),
@@ -21,18 +21,6 @@ def image():
         pytest.skip(reason)
     with images.Buildah() as buildah:
         yield buildah.build("wgpu")
-
-
-def run(image, word, *flags):
-    uid, gid = image.config["User"].split(":")
-    command = ["bwrap", "--unshare-all", "--uid", uid, "--gid", gid, "--die-with-parent"]
-    command += [*image.mounts, "--proc", "/proc", "--dev", "/dev", "--clearenv"]
-    command += ["--perms", "700", "--tmpfs", "/var/lib/teletensor"]
-    for each in image.config["Env"]:
-        command += ["--setenv", *each.split("=", 1)]
-    command += [*flags, *image.config["Entrypoint"], word]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    return result.returncode, result.stdout + result.stderr
 
 
 def test_without_a_gpu_it_exits_with_the_remedy(image):

@@ -16,7 +16,8 @@ if have_rocm
   executable(
     'compile-probe',
     'compile_probe.cpp',
-    dependencies: [server, rocm_headers, cpp.find_library('hiprtc', dirs: rocm_folders)],
+    dependencies: [server, rocm_headers, cpp.find_library('hiprtc', dirs: rocm_folders, required: false)],
+    link_args: rocm_links[0],  # HIP itself, which before version 6 has hipRTC in it.
     build_rpath: '$ORIGIN/../../shared/backends/rocm',
     build_by_default: false,
   )
