@@ -20,21 +20,37 @@ bool is_libtorch_required(const std::string& kind) {
   return libtorch != nullptr && libtorch->has_kernels_for(kind);
 }
 
+void add(SandboxNeeds& all, const SandboxNeeds& more) {
+  for (const auto paths : {&SandboxNeeds::readable, &SandboxNeeds::listable,
+                           &SandboxNeeds::writable, &SandboxNeeds::scratch_folders})
+    (all.*paths).insert((all.*paths).end(), (more.*paths).begin(), (more.*paths).end());
+  all.opens_sockets |= more.opens_sockets;
+  all.opens_libraries_late |= more.opens_libraries_late;
+  all.needs_kernel_folder |= more.needs_kernel_folder;
+}
+
 }  // namespace
 
 SandboxNeeds load_plugins(const std::vector<DeviceName>& devices, const OpLibraries& op_libraries,
                           const std::filesystem::path& kernel_folder) {
-  std::optional<SandboxNeeds> needs;
-  std::string native = "cpu";
+  // Only a driver that has started knows whether it has GPUs, and that is too late. So with no
+  // devices named, it gets ready for each vendor that has a driver here.
+  SandboxNeeds all;
+  std::vector<std::string> natives;
   for (const std::string& kind :
        devices.empty() ? gpu_kinds() : std::vector{devices.front().kind}) {
-    if (needs || kind == "cpu") break;
-    if_loadable(kind, [&](Plugin& plugin) { needs = plugin.prepare_worker(kernel_folder); });
-    if (needs) native = kind;
+    if (kind == "cpu") break;
+    if_loadable(kind, [&](Plugin& plugin) {
+      const std::optional<SandboxNeeds> needs = plugin.prepare_worker(kernel_folder);
+      if (!needs) return;
+      add(all, *needs);
+      natives.push_back(kind);
+    });
   }
+  if (natives.empty()) natives = {"cpu"};
   if_loadable("libtorch", [&](Plugin& plugin) { plugin.prepare_worker(kernel_folder); });
-  if_loadable(native, [](Plugin& plugin) { plugin.load_libraries(); });
-  SandboxNeeds all = needs.value_or(SandboxNeeds());
+  for (const std::string& kind : natives)
+    if_loadable(kind, [](Plugin& plugin) { plugin.load_libraries(); });
   if_loadable("libtorch", [&](Plugin& plugin) {
     for (const std::filesystem::path& file : plugin.find_op_libraries(op_libraries))
       all.readable.push_back(file);

@@ -25,8 +25,8 @@ bool is_gpu_host() { return has_driver() && has_kernels(); }
 
 Plugin& kernels() {
   static Plugin& loaded = []() -> Plugin& {
+    if (has_driver() && !has_kernels()) throw Error(ErrorKind::kUnsupported, kNoKernels);
     require_driver();
-    if (!has_kernels()) throw Error(ErrorKind::kUnsupported, kNoKernels);
     return load_plugin("rocm-kernels");
   }();
   return loaded;
@@ -92,7 +92,8 @@ class RocmPlugin final : public Plugin {
         .needs_kernel_folder = true};
   }
 
-  void load_libraries() override { kernels(); }
+  // The driver's files are tried later, since the sandbox may take away the right to open them.
+  void load_libraries() override { load_plugin("rocm-kernels"); }
 
   void run_checks(const std::string& kind, const ReportFinding& report) override {
     if (kind == "cpu" && has_driver() && !has_kernels())

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import simulators
 import teletensor
@@ -14,6 +16,7 @@ from harness import BUILD, command, eventually, get, invite
 from starting import expect_refusal, run
 
 SIMULATOR = BUILD / "tests/rocm/simulator"
+NVIDIAS = BUILD / "tests/cuda/simulator"
 KERNELS = "libteletensor-rocm-kernels.so"
 
 pytestmark = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="NVIDIA's GPUs come first")
@@ -53,6 +56,13 @@ def test_they_are_served_by_default_and_doctor_runs_an_op_on_each(machine, state
     assert re.search("FAILED  PyTorch clients: .*without ROCm", output)
 
 
+@pytest.mark.skipif(not NVIDIAS.exists(), reason="this build has no CUDA")
+def test_nvidias_come_first_but_not_a_driver_of_theirs_with_no_gpu(machine, state):
+    assert "serving cuda:0" in run(state, "serve", **simulators.nvidia(BUILD, machine))[1]
+    no_device = simulators.nvidia(BUILD, machine, loss_file="/dev/null")
+    assert "serving rocm:0" in run(state, "serve", **no_device)[1]
+
+
 @pytest.mark.skipif(Path("/dev/kfd").exists(), reason="there is a driver")
 def test_with_no_driver_rocm_is_refused(state):
     expect_refusal(state, "rocm:all", "needs AMD's driver.*amdgpu.*--device /dev/kfd")
@@ -76,7 +86,7 @@ def test_each_fault_of_the_gpus_has_its_own_message(machine, state, devices, var
 @pytest.mark.parametrize("name", ["kfd", "dri/renderD128"])
 def test_a_device_file_that_is_shut_names_the_group(machine, root, state, name, devices):
     (root / "dev" / name).chmod(0)
-    cause = f"can't open /dev/{name[:8]}.*Permission denied.*usermod -aG render"
+    cause = f"can't open /dev/{name[:8]}.*permission denied.*usermod -aG render"
     expect_refusal(state, devices, cause, **machine)
 
 
@@ -113,10 +123,14 @@ def test_a_pytorch_for_the_other_vendor_is_named(machine, root, state):
 
 
 def test_two_copies_of_hip_in_one_process_are_refused(machine, root, state):
-    empty = BUILD / "tests/libslow-lookup.so"
-    copies = [shutil.copy(empty, root / f"libamdhip64.so.{major}") for major in (6, 7)]
+    copies = [root / f"libamdhip64.so.{major}" for major in (6, 7)]
+    for library in copies:
+        subprocess.run(["g++", "-shared", "-xc++", "/dev/null", "-o", library], check=True)
     machine["LD_PRELOAD"] = ":".join(map(str, copies))
-    expect_refusal(state, "rocm:all", "different copies of HIP, .*so.6 and .*so.7", **machine)
+    output = run(state, "doctor", **machine)[1]
+    assert re.search(
+        "FAILED  PyTorch clients: .*different copies of HIP, .*so.6 and .*so.7", output
+    )
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a worker a uid")
@@ -142,11 +156,22 @@ def amd_server(machine, root, monkeypatch):
 
 def test_top_has_the_drivers_figures(amd_server):
     seen = json.loads(command("status", "--json", amd_server.link).stdout)
-    assert [(each["name"], each["utilization_percent"]) for each in seen["devices"]] == [
+    assert [(each["name"], each["utilization"]) for each in seen["devices"]] == [
         ("rocm:0", 41),
         ("rocm:1", 7),
     ]
     assert re.search(r"rocm:1 +7% +7.0 MiB", command("top", "--state", amd_server.state).stdout)
+
+
+@pytest.mark.skipif(not NVIDIAS.exists(), reason="this build has no CUDA")
+def test_the_metrics_count_a_sessions_memory_on_them(machine, monkeypatch):
+    # This brings the stand-in for LibTorch, whose ops only leave zeros.
+    for name, value in simulators.nvidia(BUILD, machine).items():
+        monkeypatch.setenv(name, value)
+    with teletensor.local_server("rocm:1", metrics="127.0.0.1:0") as server:
+        held = torch.empty(1 << 20, dtype=torch.uint8).to(teletensor.connect(server.link))
+        torch.remote.synchronize(held.device)
+        eventually(lambda: re.search('device="rocm:1"} 1048576', get(server, "/metrics")[1]))
 
 
 def test_health_fails_while_the_driver_is_gone(amd_server, root):
