@@ -10,8 +10,8 @@
 #include <filesystem>
 #include <thread>
 
-#include "server/ipc/process_memory.h"
 #include "shared/base/error.h"
+#include "shared/base/process_memory.h"
 
 namespace teletensor::server {
 namespace {

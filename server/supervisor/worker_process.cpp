@@ -8,8 +8,8 @@
 #include <cstring>
 
 #include "server/ipc/ledger.h"
-#include "server/ipc/process_memory.h"
 #include "shared/base/error.h"
+#include "shared/base/process_memory.h"
 #include "shared/net/rpc_connection.h"
 
 namespace teletensor::server {

@@ -6,7 +6,7 @@
 #include <array>
 #include <thread>
 
-#include "server/ipc/process_memory.h"
+#include "shared/base/process_memory.h"
 
 namespace teletensor::server {
 namespace {

@@ -1,8 +1,9 @@
 #include "shared/backends/device_figures.h"
 
 #include <fstream>
-#include <limits>
 #include <thread>
+
+#include "shared/base/process_memory.h"
 
 namespace teletensor {
 namespace {
@@ -55,13 +56,9 @@ Figures measure_host() {
   Figures figures = {{"multi_processor_count", std::thread::hardware_concurrency()}};
   if (const std::optional<std::int64_t> percent = percent_of_cores_busy())
     figures["utilization"] = *percent;
-  std::ifstream file("/proc/meminfo");
-  std::string name;
-  for (std::int64_t kibibytes = 0; file >> name >> kibibytes;
-       file.ignore(std::numeric_limits<std::streamsize>::max(), '\n')) {
-    if (name == "MemTotal:") figures["device_memory_total"] = kibibytes << 10;
-    if (name == "MemAvailable:")
-      figures["device_memory_used"] = figures["device_memory_total"] - (kibibytes << 10);
+  if (const std::int64_t total_bytes = bytes_listed("/proc/meminfo", "MemTotal"); total_bytes > 0) {
+    figures["device_memory_total"] = total_bytes;
+    figures["device_memory_used"] = total_bytes - bytes_listed("/proc/meminfo", "MemAvailable");
   }
   return figures;
 }

@@ -4,11 +4,12 @@ PyTorch's own copy of a library comes first, since a process must hold only one.
 """
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
-HEADERS = ("hip/hip_runtime.h", "hipcub", "rocblas", "hipfft", "rccl")
+HEADERS = ("hipcub", "rocblas", "hipfft", "rccl")
 LIBRARIES = ("amdhip64", "rocblas", "hipfft", "rccl")
 
 
@@ -29,6 +30,9 @@ def main() -> None:
     home = hipcc.parents[1]
     for name in HEADERS:
         first([home / "include"], name)
+    text = first([home / "include"], "hip/hip_version.h").read_text()
+    if tuple(map(int, re.findall(r"define HIP_VERSION_M\w+ (\d+)", text))) < (5, 7):
+        sys.exit(f"the HIP in {home} is older than 5.7; set ROCM_PATH to a newer ROCm")
     own = [*home.glob("lib/*-linux-gnu"), home / "lib64", home / "lib"]
     folders = [*(Path(entry, "torch/lib") for entry in sys.path), *own]
     libraries = [first(folders, f"lib{name}.so") for name in LIBRARIES]

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <string>
 
-namespace teletensor::server {
+namespace teletensor {
 
 // From a line such as "MemTotal: 123 kB", or 0 if there is none.
 inline std::uint64_t bytes_listed(const std::string& path, const std::string& name) {
@@ -17,4 +17,4 @@ inline std::uint64_t bytes_listed(const std::string& path, const std::string& na
   return 0;
 }
 
-}  // namespace teletensor::server
+}  // namespace teletensor
