@@ -143,9 +143,9 @@ def cuda_jobs(build: Path, arguments: list[str], variables: Variables, scratch: 
 
 def hip_jobs(build: Path, arguments: list[str], variables: Variables, scratch: str) -> list[Job]:
     """The same on a CDNA GPU with HIP 6, and on an RDNA one with HIP 7 and NVIDIA's beside it."""
-    root = Path(tempfile.mkdtemp(dir=scratch))
-    wide = variables | simulators.amd(build, root, target="gfx90a", hip_version=604)
-    narrow = variables | simulators.amd(build, root, target="gfx1100", hip_version=702)
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    wide = variables | simulators.amd(build, folder / "64", target="gfx90a", hip_version=604)
+    narrow = variables | simulators.amd(build, folder / "32", target="gfx1100", hip_version=702)
     mixed = simulators.nvidia(build, narrow)
     return [
         *simulated_jobs(build, "hip 64", ["--gtest_filter=*Rocm*", *arguments], wide, scratch),

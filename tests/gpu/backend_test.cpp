@@ -329,6 +329,26 @@ TEST_F(RocmBlocks, StayWithinTheLimitWhetherFreedOrTiny) {
   EXPECT_EQ(use().peak_reserved_bytes, kLimit);
 }
 
+TEST(RocmFigures, AreTheDriversInPytorchsUnits) {
+  if (!gpus_are_simulated("rocm")) GTEST_SKIP() << "it writes the driver's files";
+  const char* const root = std::getenv("SIMULATED_ROOT");
+  ASSERT_NE(root, nullptr);
+  const auto sensors =
+      std::filesystem::path(root) / "sys/bus/pci/devices/0000:c4:00.0/hwmon/hwmon7";
+  std::filesystem::create_directories(sensors);
+  // Only the second of each pair of sensors has a number.
+  std::ofstream(sensors / "temp1_input") << "N/A\n";
+  std::ofstream(sensors / "temp2_input") << "61000\n";
+  std::ofstream(sensors / "power1_input") << "412000000\n";
+  std::ofstream(sensors / "freq1_input") << "2100000000\n";
+  Figures figures = load_plugin("rocm").measure_device(3);
+  EXPECT_EQ(figures["temperature"], 61);
+  EXPECT_EQ(figures["power_draw"], 412000);
+  EXPECT_EQ(figures["sm_clock"], 2100);
+  EXPECT_FALSE(figures.contains("utilization"));
+  EXPECT_EQ(load_plugin("rocm").free_memory_bytes(3), std::nullopt);
+}
+
 class GpuFaults : public GpuOps {
  protected:
   void SetUp() override {

@@ -1,6 +1,7 @@
 // This folder is built twice: for NVIDIA's GPUs with ../cuda, and for AMD's with ../rocm. It calls
 // the runtime by CUDA's names, which ../rocm/runtime.h gives to HIP's. A vendor's folder also
-// defines what is declared here, `require_gpu`, `Libraries::make` and `vendor_routine`.
+// defines what is declared here, and `require_gpu`, `make_allocator`, `Libraries::make` and
+// `vendor_routine`.
 #pragma once
 
 #include <cstdint>

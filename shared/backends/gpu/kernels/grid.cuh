@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kBlock)
 template <int N, class Body>
 void start_points(cudaStream_t stream, const Grid& grid, const Walk<N>& walk, const Body& body) {
   static_assert(sizeof grid + sizeof walk + sizeof body <= 4096, "the limit of older drivers");
+  forget_last_error();
   each_point<<<grid.blocks, kBlock, 0, stream>>>(grid, walk, body);
   check(cudaGetLastError(), "launch a kernel");
 }
@@ -34,6 +35,7 @@ void start_points(cudaStream_t stream, const Grid& grid, const Walk<N>& walk, co
 template <class Body>
 void start_teams(cudaStream_t stream, const Grid& grid, const Body& body) {
   static_assert(sizeof grid + sizeof body <= 4096, "the limit of older drivers");
+  forget_last_error();
   each_item<<<grid.blocks, kBlock, 0, stream>>>(grid, body);
   check(cudaGetLastError(), "launch a kernel");
 }

@@ -17,6 +17,7 @@ void radix_sort(Pairs& pairs, int key_bits, Run& run) {
                                           key_bits, run.stream()),
           "sort");
   };
+  forget_last_error();
   sort(nullptr);  // Only sizes the scratch.
   sort(run.scratch(std::max<std::size_t>(scratch_bytes, 1)));
   pairs = {pairs.count, keys.Current(), values.Current(), keys.Alternate(), values.Alternate()};

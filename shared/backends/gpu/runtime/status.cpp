@@ -14,9 +14,11 @@ namespace {
 
 }  // namespace
 
+void forget_last_error() noexcept { std::ignore = cudaGetLastError(); }
+
 // The runtime also keeps the status for the next caller who asks, and CUB does ask.
 void drop(cudaError_t status) noexcept {
-  if (status != cudaSuccess) std::ignore = cudaGetLastError();
+  if (status != cudaSuccess) forget_last_error();
 }
 
 void check(cudaError_t status, std::string_view doing) {

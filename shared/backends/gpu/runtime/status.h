@@ -6,7 +6,8 @@
 
 namespace teletensor::gpu {
 
-// `doing` completes "CUDA failed to". An error that ruins the context gives kSessionEnded.
+// `doing` completes "CUDA failed to" or "HIP failed to". An error that ruins the context gives
+// kSessionEnded.
 void check(cudaError_t status, std::string_view doing);
 
 // For a query: false if the work is not complete.
@@ -17,6 +18,10 @@ bool has_allocated(cudaError_t status);
 
 // For a destructor, which has no one to tell. An error that lasts is seen by the next call.
 void drop(cudaError_t status) noexcept;
+
+// Comes before a launch, whose status is the thread's last error. A library that shares the runtime
+// may have left one there that it has dealt with.
+void forget_last_error() noexcept;
 
 // Throws if the context is ruined.
 void require_context();
