@@ -81,8 +81,9 @@ ENV LIBTORCH=disabled
 
 # hadolint ignore=DL3006
 FROM rocm-from-${ROCM} AS rocm-build
-# With none, the usual ones that its compiler knows.
+# With none, the usual ones that its ROCm supports.
 ARG GPU_ARCHITECTURES=
+WORKDIR /source
 COPY . .
 RUN meson setup /build -Dwheel=true \
       -Dpython=/opt/teletensor/bin/python -Dpython.install_env=venv \

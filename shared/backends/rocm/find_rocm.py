@@ -1,4 +1,4 @@
-"""Prints what the build needs of ROCm, as lines of "KIND PATH", or says what is missing.
+"""Prints what the build needs of ROCm, as lines of "KIND VALUE", or says what is missing.
 
 PyTorch's own copy of a library comes first, since a process must hold only one.
 """
@@ -31,11 +31,13 @@ def main() -> None:
     for name in HEADERS:
         first([home / "include"], name)
     text = first([home / "include"], "hip/hip_version.h").read_text()
-    if tuple(map(int, re.findall(r"define HIP_VERSION_M\w+ (\d+)", text))) < (5, 7):
+    major, minor = map(int, re.findall(r"define HIP_VERSION_M\w+ (\d+)", text))
+    if (major, minor) < (5, 7):
         sys.exit(f"the HIP in {home} is older than 5.7; set ROCM_PATH to a newer ROCm")
     own = [*home.glob("lib/*-linux-gnu"), home / "lib64", home / "lib"]
     folders = [*(Path(entry, "torch/lib") for entry in sys.path), *own]
     libraries = [first(folders, f"lib{name}.so") for name in LIBRARIES]
+    print("version", f"{major}.{minor}")
     print("hipcc", hipcc)
     print("include", home / "include")
     # AMD's wheels have what runs in packages of its own.

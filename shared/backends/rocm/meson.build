@@ -29,7 +29,9 @@ rocm_folders = []
 foreach line : found.stdout().splitlines()
   kind = line.split()[0]
   path = line.replace(kind + ' /', '/')
-  if kind == 'hipcc'
+  if kind == 'version'
+    hip_version = line.split()[1]
+  elif kind == 'hipcc'
     hipcc = find_program(path)
   elif kind == 'include'
     # Naming the system's folder any earlier would break the compiler's order.
@@ -42,10 +44,10 @@ foreach line : found.stdout().splitlines()
 endforeach
 
 if amd_architectures.length() == 0
-  foreach target : '908 90a 942 950 1030 1100 1101 1102 1151 1200 1201'.split()
-    if run_command(hipcc, '--offload-arch=gfx' + target, '-xhip', '-E', '/dev/null', check: false).returncode() == 0
-      amd_architectures += 'gfx' + target
-    endif
+  # A compiler may know a GPU before rocPRIM does.
+  amd_architectures = ['gfx908', 'gfx90a', 'gfx1030', 'gfx1100', 'gfx1101', 'gfx1102']
+  foreach since, more : {'6.0': 'gfx942', '6.4': ['gfx1151', 'gfx1200', 'gfx1201'], '7.0': 'gfx950'}
+    amd_architectures += hip_version.version_compare('>=' + since) ? more : []
   endforeach
 endif
 rocm_headers = declare_dependency(compile_args: rocm_flags, dependencies: core)
