@@ -39,7 +39,6 @@ dependencies:
   - psutil
   - bubblewrap
   - mesa-lavapipe  # a Vulkan driver that computes on the CPU
-  - libcxx-headers=20  # a Mac's standard library, to compile the client with
   - docker-compose  # to check the Compose files
   - transformers=5
   - accelerate
