@@ -45,6 +45,6 @@ void restore_current_gpu(std::intptr_t saved) noexcept {
   kSet(reinterpret_cast<void*>(saved));  // NOLINT(performance-no-int-to-ptr)
 }
 
-bool graphs_take_copies() { return true; }
+bool has_full_graphs() { return true; }
 
 }  // namespace teletensor::gpu

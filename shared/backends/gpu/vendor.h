@@ -24,7 +24,8 @@ bool is_sticky(cudaError_t status);
 std::intptr_t save_current_gpu() noexcept;
 void restore_current_gpu(std::intptr_t saved) noexcept;
 
-// Whether a graph may have the runtime's own copies and fills, as well as kernels.
-bool graphs_take_copies();
+// Whether a graph may have the runtime's own copies and fills as well as kernels, and may be
+// destroyed while it runs.
+bool has_full_graphs();
 
 }  // namespace teletensor::gpu

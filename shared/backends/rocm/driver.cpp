@@ -24,6 +24,17 @@ bool can_open(const fs::path& file) {
   return bool(Descriptor(open(file.c_str(), O_RDWR | O_CLOEXEC)));
 }
 
+fs::path folder_of(const Figures& gpu) {
+  std::array<char, 32> address{};
+  std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.0", int(gpu.at("pci_domain_id")),
+                int(gpu.at("pci_bus_id")), int(gpu.at("pci_device_id")));
+  return root() / "sys/bus/pci/devices" / address.data();
+}
+
+void read(Figures& figures, const char* name, const fs::path& file, std::int64_t unit = 1) {
+  if (std::int64_t value = 0; std::ifstream(file) >> value) figures.emplace(name, value / unit);
+}
+
 }  // namespace
 
 bool has_driver() { return access((root() / "dev/kfd").c_str(), F_OK) == 0; }
@@ -58,29 +69,24 @@ void require_driver() {
               "$USER` and a new login, or with a container's --group-add");
 }
 
-void add_measurements(Figures& figures) {
-  std::array<char, 32> address{};
-  std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.0", int(figures["pci_domain_id"]),
-                int(figures["pci_bus_id"]), int(figures["pci_device_id"]));
-  const fs::path device = root() / "sys/bus/pci/devices" / address.data();
-  const auto read = [&](const char* name, const fs::path& file, std::int64_t unit = 1) {
-    if (std::int64_t value = 0; std::ifstream(file) >> value) figures.emplace(name, value / unit);
-  };
-  read("utilization", device / "gpu_busy_percent");
-  read("memory_usage", device / "mem_busy_percent");
-  // For an integrated GPU these count only the small part of its memory that is set aside.
-  if (figures["is_integrated"] == 0) {
-    read("device_memory_used", device / "mem_info_vram_used");
-    read("device_memory_total", device / "mem_info_vram_total");
-  }
+// For an integrated GPU the driver counts only the small part of its memory that is set aside.
+void add_memory(Figures& figures) {
+  if (figures["is_integrated"] != 0) return;
+  read(figures, "device_memory_used", folder_of(figures) / "mem_info_vram_used");
+  read(figures, "device_memory_total", folder_of(figures) / "mem_info_vram_total");
+}
+
+void add_activity(Figures& figures) {
+  read(figures, "utilization", folder_of(figures) / "gpu_busy_percent");
+  read(figures, "memory_usage", folder_of(figures) / "mem_busy_percent");
   // A GPU may have only the second of two sensors.
   std::error_code ignored;
-  for (const fs::path& sensors : fs::directory_iterator(device / "hwmon", ignored)) {
-    read("temperature", sensors / "temp1_input", 1000);
-    read("temperature", sensors / "temp2_input", 1000);
-    read("power_draw", sensors / "power1_average", 1000);
-    read("power_draw", sensors / "power1_input", 1000);
-    read("sm_clock", sensors / "freq1_input", 1'000'000);
+  for (const fs::path& sensors : fs::directory_iterator(folder_of(figures) / "hwmon", ignored)) {
+    read(figures, "temperature", sensors / "temp1_input", 1000);
+    read(figures, "temperature", sensors / "temp2_input", 1000);
+    read(figures, "power_draw", sensors / "power1_average", 1000);
+    read(figures, "power_draw", sensors / "power1_input", 1000);
+    read(figures, "sm_clock", sensors / "freq1_input", 1'000'000);
   }
 }
 

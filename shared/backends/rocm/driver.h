@@ -13,7 +13,9 @@ std::vector<std::filesystem::path> device_files();
 // Throws, and says why, unless there is a driver that this process may use.
 void require_driver();
 
-// Adds what the driver tells of the GPU whose PCI address is among the figures.
-void add_measurements(Figures& figures);
+// These add what the driver tells of the GPU whose PCI address is among the figures. The second is
+// slow, since it asks the GPU's firmware.
+void add_memory(Figures& figures);
+void add_activity(Figures& figures);
 
 }  // namespace teletensor::rocm

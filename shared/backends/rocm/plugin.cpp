@@ -61,12 +61,14 @@ class RocmPlugin final : public Plugin {
 
   Figures measure_device(std::uint32_t index) override {
     Figures figures = kernels().measure_device(index);
-    add_measurements(figures);
+    add_memory(figures);
+    add_activity(figures);
     return figures;
   }
 
   std::optional<std::uint64_t> free_memory_bytes(std::uint32_t index) override {
-    const Figures known = measure_device(index);
+    Figures known = kernels().measure_device(index);
+    add_memory(known);
     if (!known.contains("device_memory_total") || !known.contains("device_memory_used")) return {};
     return known.at("device_memory_total") - known.at("device_memory_used");
   }

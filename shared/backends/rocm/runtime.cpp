@@ -20,8 +20,9 @@ std::intptr_t save_current_gpu() noexcept {
 
 void restore_current_gpu(std::intptr_t saved) noexcept { drop(hipSetDevice(int(saved))); }
 
-// HIP 6 can't tell where a captured copy goes, and 7.0 may leave a captured fill undone.
-bool graphs_take_copies() {
+// Before 6.2 HIP frees a running graph's memory. 6.4 can't tell where a captured copy goes, and 7.0
+// may leave a captured fill undone.
+bool has_full_graphs() {
   constexpr int kFirstGoodVersion = 7'02'00000;
   int version = 0;
   check(hipRuntimeGetVersion(&version), "tell its version");

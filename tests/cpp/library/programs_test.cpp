@@ -321,6 +321,17 @@ TEST_P(Programs, CopiesStayInAGraphAndASortCostsItOnlyThatOp) {
   }
 }
 
+TEST_P(Programs, OneThatIsDroppedWhileItRunsStillFinishes) {
+  const Device device = Device::remote(server().link());
+  Tensor x = zeros({4}, device);
+  {
+    const Tensor input = Graph::input({4}, Device::capture());
+    const auto run = Graph::finish({(input + 2) * 3 - input - 5 - input}).on(device);
+    for (int round = 0; round < 5; ++round) x = run({x})[0];
+  }
+  EXPECT_EQ(values_of(x + 1), Floats(4, 6));
+}
+
 TEST_P(Programs, AGraphWithLibraryCallsAndOneThatCannotBeCapturedIsRight) {
   const auto model = [](const Tensor& x) {
     const Tensor images = (matmul(x, x.transpose()) * 0.1).reshape({1, 1, 13, 13});

@@ -29,7 +29,7 @@ int current_gpu() {
 }
 
 int warp_size() { return 32; }
-bool graphs_show_copies() { return true; }
+bool has_full_graphs() { return true; }
 
 bool is_default(Stream stream) {
   require(stream != nullptr, "the stream must be named");

@@ -32,7 +32,7 @@ void require(bool condition, std::string_view rule);
 int current_gpu();
 int warp_size();
 bool is_default(Stream stream);
-bool graphs_show_copies();
+bool has_full_graphs();
 
 inline constexpr int kPinned = -1;
 

@@ -396,7 +396,7 @@ Status VENDOR(GraphDestroy)(VENDOR(Graph_t) graph) {
 Status VENDOR(GraphInstantiateWithFlags)(VENDOR(GraphExec_t) * executable, VENDOR(Graph_t) graph,
                                          unsigned long long /*flags*/) {
   for (const CUgraphNode_st& node : graph->nodes) {
-    require(node.type == VENDOR(GraphNodeTypeKernel) || graphs_show_copies(),
+    require(node.type == VENDOR(GraphNodeTypeKernel) || has_full_graphs(),
             "this version's graphs can be trusted only with kernels");
   }
   *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
@@ -404,6 +404,9 @@ Status VENDOR(GraphInstantiateWithFlags)(VENDOR(GraphExec_t) * executable, VENDO
 }
 
 Status VENDOR(GraphExecDestroy)(VENDOR(GraphExec_t) executable) {
+  const auto held = lock();
+  require(has_full_graphs() || executable->graph.use_count() == 1,
+          "this version's graphs must outlast their launches");
   delete executable;
   return VENDOR(Success);
 }

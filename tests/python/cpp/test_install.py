@@ -97,7 +97,7 @@ def test_a_plugin_that_is_built_outside_the_tree_is_served(installed, project, m
         with pytest.raises(teletensor.ConnectError, match="PyTorch has no kernels for outside"):
             teletensor.connect(server.link)
     shutil.copy(BUILD / "tests/libslow-lookup.so", plugins / "libteletensor-stale.so")
-    assert "is not a plugin of version 3; build it again" in doctor("stale:0")
+    assert "is not a plugin of version 4; build it again" in doctor("stale:0")
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")

@@ -30,7 +30,7 @@ thread_local int current = 0;
 
 int current_gpu() { return current; }
 bool is_default(Stream stream) { return stream == nullptr; }
-bool graphs_show_copies() { return version() >= 702; }
+bool has_full_graphs() { return version() >= 702; }
 
 int warp_size() {
   static const int kLanes = target().starts_with("gfx9") ? 64 : 32;

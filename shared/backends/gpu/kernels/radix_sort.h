@@ -7,7 +7,7 @@ namespace teletensor::gpu {
 
 struct Pairs {
   static Pairs in_scratch(Index count, Run& run) {
-    if (!graphs_take_copies()) run.keep_out_of_graphs();  // A long sort fills its scratch.
+    if (!has_full_graphs()) run.keep_out_of_graphs();  // A long sort fills its scratch.
     return {count, run.scratch_for<std::uint64_t>(count), run.scratch_for<Index>(count),
             run.scratch_for<std::uint64_t>(count), run.scratch_for<Index>(count)};
   }

@@ -12,10 +12,10 @@ class Run;
 
 // An operand of one strided-batched product.
 struct Matrices {
-  void* data;
-  DType dtype;
+  void* data = nullptr;
+  DType dtype = DType::kF32;
   BlasMatrix each;
-  std::int64_t stride;
+  std::int64_t stride = 0;
 };
 
 // The address of a 0 or a 1, of the type that products of that dtype are summed in.

@@ -147,8 +147,7 @@ void RuntimeGpu::copy(char* to, const char* from, std::size_t size_bytes) {
 }
 
 void RuntimeGpu::copy_bytes(char* to, const char* from, std::size_t size_bytes) const {
-  if (is_recording() && !graphs_take_copies())
-    return copy_by_kernel(to, from, size_bytes, stream());
+  if (is_recording() && !has_full_graphs()) return copy_by_kernel(to, from, size_bytes, stream());
   check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDeviceToDevice, stream()), "copy a tensor");
 }
 

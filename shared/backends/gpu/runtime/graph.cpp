@@ -16,10 +16,13 @@ class Graph final : public Recording {
     executable_.reset(executable);
   }
 
-  // The runtime lets the launches that are under way finish.
   ~Graph() override {
     const std::shared_lock may_block(calls_);
     const OnGpu current(gpu_, std::nothrow);
+    try {
+      if (!has_full_graphs()) Event(stream_).wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a ruined context runs no graph
+    }
     executable_ = nullptr;
   }
 
@@ -46,7 +49,7 @@ bool stays_on_gpu(cudaGraphNode_t node) {
   cudaGraphNodeType type{};
   check(cudaGraphNodeGetType(node, &type), "examine a graph");
   if (type == cudaGraphNodeTypeKernel || type == cudaGraphNodeTypeEmpty) return true;
-  if (!graphs_take_copies()) return false;
+  if (!has_full_graphs()) return false;
   if (type != cudaGraphNodeTypeMemcpy) return type == cudaGraphNodeTypeMemset;
   cudaMemcpy3DParms copy{};
   check(cudaGraphMemcpyNodeGetParams(node, &copy), "examine a graph");
